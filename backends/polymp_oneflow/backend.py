@@ -1,0 +1,33 @@
+"""The OneFlow backend, put together."""
+
+from __future__ import annotations
+
+import os
+
+# Read at import. Below this level OneFlow reports, among other things, a missing GPU as an error.
+os.environ.setdefault("GLOG_minloglevel", "3")
+
+import oneflow as flow
+
+from polymp.base.backend import BaseBackend
+from polymp.interfaces.engine import Engine
+from polymp.training.job import Job
+from polymp_oneflow import SPEC
+from polymp_oneflow.graph.engine import GraphEngine
+from polymp_oneflow.kernels import OneFlowKernels
+from polymp_oneflow.modules import OneFlowModules
+from polymp_oneflow.runtime import OneFlowRuntime
+from polymp_oneflow.tensors import OneFlowAutograd, OneFlowTensors
+
+
+class OneFlowBackend(BaseBackend):
+    spec = SPEC
+    version = str(flow.__version__)
+    tensors = OneFlowTensors(flow)
+    autograd = OneFlowAutograd(flow, flow.autograd.Function)
+    kernels = OneFlowKernels(flow)
+    modules = OneFlowModules(flow.nn.Module)
+    runtime = OneFlowRuntime()
+
+    def graph_engine(self, job: Job) -> Engine:
+        return GraphEngine(job)

@@ -1,0 +1,25 @@
+"""What OneFlow can do."""
+
+from __future__ import annotations
+
+from polymp.interfaces.capabilities import Capabilities, Capability
+
+
+def capabilities(device: str) -> Capabilities:
+    table = {
+        "bf16": Capability("native", "OneFlow's bf16 kernels; enable_amp in a graph."),
+        "fp16": Capability("native", "OneFlow's fp16 kernels; enable_amp in a graph."),
+        "all_reduce": Capability("native", "OneFlow's asynchronous collective operators."),
+        "timeout": Capability(
+            "limited", "A wait cannot be interrupted, so the rank reports the cause and exits."
+        ),
+        "graph": Capability(
+            "limited",
+            "nn.Graph. A model that reads tensor values in Python, changes a buffer or calls "
+            "OneFlow's functional dropout runs eagerly.",
+        ),
+    }
+    if device == "cpu":
+        half = Capability("emulated", "OneFlow has no half-precision CPU matmul.")
+        table |= {"bf16": half, "fp16": half}
+    return table

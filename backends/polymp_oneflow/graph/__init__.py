@@ -1,0 +1,1 @@
+"""The engine that trains through `nn.Graph`."""

@@ -1,0 +1,49 @@
+"""OneFlow's operators, where their meaning or their signature is not PyTorch's."""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+
+import oneflow as flow
+from oneflow import Tensor
+from oneflow.nn import functional
+
+from polymp.base.torch_like import TorchLikeKernels
+from polymp.parallel.mesh import current_mesh
+from polymp_oneflow import private
+from polymp_oneflow.tensors import destination
+
+
+class OneFlowKernels(TorchLikeKernels):
+    def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
+        if device == "cpu" or private.is_tracing():  # a graph has enable_amp instead
+            return contextlib.nullcontext()
+        return super().autocast(device, dtype)
+
+    def arange(self, count: int, device: str) -> Tensor:
+        return flow.arange(count, **destination(device))
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, weight, bias)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.sparse_softmax_cross_entropy(labels, logits)
+
+    def layer_norm(self, x: Tensor, dims: int, eps: float) -> Tensor:
+        last = list(range(x.ndim - dims, x.ndim))
+        centred = x - x.mean(last, keepdim=True)
+        return centred * flow.rsqrt((centred * centred).mean(last, keepdim=True) + eps)
+
+    def dropout(self, x: Tensor, p: float) -> Tensor:
+        # OneFlow's own dropout gives every site in a graph the same mask, whatever the seed.
+        generator = None
+        if x.is_lazy:
+            generator = flow.Generator()
+            generator.manual_seed(current_mesh().random.next_site())
+        if x.is_global:
+            whole = [flow.sbp.broadcast if s == flow.sbp.partial_sum else s for s in x.sbp]
+            noise = flow.rand(*x.shape, generator=generator, placement=x.placement, sbp=whole)
+        else:
+            noise = flow.rand(tuple(x.shape), generator=generator, device=x.device)
+        return x * ((noise >= p).to(x.dtype) / (1 - p))

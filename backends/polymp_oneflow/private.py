@@ -1,0 +1,138 @@
+"""The backend's calls to OneFlow's private API. The conformance suite exercises each."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import oneflow as flow
+from oneflow.framework import c_api_util
+
+_internal = flow._oneflow_internal
+
+
+def synchronize() -> None:
+    """Wait for the eager operators, which run asynchronously on the CPU too."""
+    _internal.eager.Sync()
+
+
+def is_tracing() -> bool:
+    return bool(_internal.lazy_mode.is_enabled())
+
+
+def assign(target: flow.Tensor, source: flow.Tensor) -> None:
+    """`copy_` first broadcasts its source, which has no half-precision kernel."""
+    flow._C.assign_local_tensor(target, source)
+
+
+def on_grad(parameter: flow.Tensor, callback: Callable[[], None]) -> None:
+    """The public `register_hook` fires before the gradient has accumulated."""
+    parameter._register_post_grad_accumulation_hook(lambda _: callback())
+
+
+def apply_function(
+    forward: Callable[..., Any], backward: Callable[..., Any], tensor: flow.Tensor
+) -> flow.Tensor:
+    """`autograd.Function.apply` takes only tensors; its base also takes the two rules."""
+    return _internal.autograd.AutogradFunctionBase.apply("Custom", forward, backward, tensor)
+
+
+def all_reduce(tensor: flow.Tensor, ranks: Sequence[int]) -> flow.Tensor:
+    """`flow.comm` has no groups, and a change of SBP must be called by every rank."""
+    devices = " ".join(f'device_name: "@{rank}:{_device_index(rank)}"' for rank in ranks)
+    placement = f'device_tag: "{tensor.device.type}" {devices}'
+    return flow._C.dispatch_eager_ccl_all_reduce(_all_reduce_op(), tensor, parallel_conf=placement)
+
+
+@functools.cache
+def _all_reduce_op() -> Any:
+    return flow.stateful_op("eager_ccl_all_reduce").Input("in").Output("out").Build()
+
+
+def _device_index(rank: int) -> int:
+    return rank % (flow.env.get_world_size() // flow.env.get_node_size())
+
+
+def traced_operators() -> list[Any]:
+    """The operators of the graph that is being traced, so far."""
+    return list(c_api_util.GetCurrentJob().net.op)
+
+
+def producers(tensors: Sequence[flow.Tensor]) -> list[str]:
+    """The operators that give traced tensors their values, which an in-place operator changes."""
+    for tensor in tensors:
+        flow._C.identity(tensor)
+    probes = [op for op in traced_operators() if op.user_conf.op_type_name == "identity"]
+    return [op.user_conf.input["in"].s[0] for op in probes[len(probes) - len(tensors) :]]
+
+
+def compiled_job(graph: flow.nn.Graph) -> Any:
+    """The graph's operators and configuration after OneFlow's passes."""
+    return graph._full_graph_proto
+
+
+def generated_state(graph: flow.nn.Graph) -> dict[str, flow.Tensor]:
+    """The variables that OneFlow added. `state_dict` gives local copies of them on one rank."""
+    native = graph._c_nn_graph
+    return dict(zip(native.additional_var_names, native.additional_var_tensors, strict=True))
+
+
+class ExemptingAdamW(flow.optim.AdamW):
+    """Exempts parameters from decay within one group, since OneFlow clips each group by itself."""
+
+    exempt: Sequence[flow.Tensor] = ()
+
+    def _generate_conf_for_graph(self, train_conf: Any, variables: Any) -> Any:
+        (conf,) = super()._generate_conf_for_graph(train_conf, variables)
+        for parameter in self.exempt:
+            name = re.escape(variables[parameter].name)
+            conf.weight_decay_conf.excludes.pattern.append(f"^{name}$")
+        return [conf]
+
+
+class ExemptingSGD(flow.optim.SGD):
+    """As `ExemptingAdamW`."""
+
+    exempt: Sequence[flow.Tensor] = ()
+
+    def _generate_conf_for_graph(self, train_conf: Any, variables: Any) -> Any:
+        confs = super()._generate_conf_for_graph(train_conf, variables)
+        for parameter in self.exempt:
+            variables[parameter].l2 = 0.0
+        return confs
+
+
+GRADIENT_NORM = "polymp-GradientNorm"
+
+
+def compile_with_gradient_norm(graph: flow.nn.Graph, *inputs: flow.Tensor) -> None:
+    """Compile a graph that clips, adding a variable for the norm, which it has no way to return."""
+    graph.build_graph(*inputs)
+    job = compiled_job(graph)
+    operators = {op.name: op for op in job.net.op}
+    norm = next(op for name, op in operators.items() if "GlobalNorm-GlobalPow" in name)
+    step = operators["System-Train-TrainStep"]
+
+    variable = job.net.op.add()
+    variable.CopyFrom(step)
+    variable.name = GRADIENT_NORM
+    variable.variable_conf.data_type = _internal.deprecated.GetProtoDtype4OfDtype(flow.float32)
+    del variable.variable_conf.shape.dim[:]
+    variable.variable_conf.initializer.constant_conf.value = 0
+
+    write = job.net.op.add()
+    write.name, write.user_conf.op_type_name = f"{GRADIENT_NORM}-Assign", "assign"
+    write.user_conf.input["ref"].s.append(f"{GRADIENT_NORM}/out")
+    write.user_conf.input["value"].s.append(norm.user_conf.output["out"].s[0])
+    write.user_conf.input_order.extend(["ref", "value"])
+
+    group = next(g for g in job.placement.placement_group if norm.name in g.op_set.op_name)
+    for added in (variable, write):
+        added.device_tag, added.scope_symbol_id = norm.device_tag, norm.scope_symbol_id
+        group.op_set.op_name.append(added.name)
+    del variable.variable_conf.nd_sbp[:]
+    variable.variable_conf.nd_sbp.extend(["B"] * max(len(group.parallel_conf.hierarchy.dim), 1))
+    graph._full_graph_proto = job
+    graph.finish_complie_and_init_runtime()

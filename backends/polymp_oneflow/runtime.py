@@ -1,0 +1,133 @@
+"""OneFlow's processes. Its runtime joins the ranks when it is imported."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from types import TracebackType
+from typing import Literal, NoReturn
+
+import oneflow as flow
+
+from polymp.interfaces.runtime import Runtime, Transport, Wait
+from polymp.parallel.group import UNEVEN_RANKS
+from polymp_oneflow import private
+
+
+class _Watchdog:
+    """OneFlow waits for a peer for ever, and nothing can interrupt it but an exit."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._waiting: tuple[str, float] | None = None
+        threading.Thread(target=self._watch, name="polymp-watchdog", daemon=True).start()
+
+    @contextlib.contextmanager
+    def timing(self, operation: str) -> Iterator[None]:
+        self._waiting = operation, time.monotonic()
+        try:
+            yield
+        finally:
+            self._waiting = None
+
+    def _watch(self) -> None:
+        while not (waiting := self._waiting) or time.monotonic() - waiting[1] < self._timeout:
+            time.sleep(0.5)
+        print(
+            f"polymp.CollectiveError: Rank {flow.env.get_rank()} waited {self._timeout:g} s in "
+            f"{waiting[0]}. {UNEVEN_RANKS}",
+            file=sys.stderr,
+        )
+        _exit_at_once()
+
+
+class OneFlowTransport(Transport):
+    dtypes = ("float32", "float64", "int64", "int32")  # a half format aborts the process
+
+    def __init__(self, ranks: Sequence[int], watchdog: _Watchdog) -> None:
+        self._ranks, self._watchdog = ranks, watchdog
+        self._own = flow.env.get_rank()
+
+    def all_reduce_(self, tensor: flow.Tensor, op: Literal["sum", "max"]) -> Wait:
+        if op == "max":  # OneFlow only sums
+            result = self.all_gather(tensor).reshape(len(self._ranks), -1).amax(0)
+        else:
+            with self._watchdog.timing("all_reduce"):
+                result = private.all_reduce(tensor, self._ranks)
+
+        def wait() -> None:
+            with self._completed("all_reduce"):
+                private.assign(tensor, result)
+
+        return wait
+
+    def all_gather(self, tensor: flow.Tensor) -> flow.Tensor:
+        parts = {self._own: tensor}
+        with self._completed("all_gather"):
+            # One order of the pairs for everyone, so that no two ranks wait for each other.
+            for source, target in itertools.permutations(self._ranks, 2):
+                if source == self._own:
+                    flow.comm.send(tensor, target, send_meta=False)
+                elif target == self._own:
+                    parts[source] = _receive(tensor, source)
+        return flow.cat([parts[rank] for rank in self._ranks])
+
+    def broadcast_(self, tensor: flow.Tensor, source: int) -> None:
+        with self._completed("broadcast"):
+            if self._ranks[source] != self._own:
+                private.assign(tensor, _receive(tensor, self._ranks[source]))
+                return
+            for target in self._ranks:
+                if target != self._own:
+                    flow.comm.send(tensor, target, send_meta=False)
+
+    @contextlib.contextmanager
+    def _completed(self, operation: str) -> Iterator[None]:
+        """Operators run asynchronously: without this, the wait would fall at some later read."""
+        with self._watchdog.timing(operation):
+            yield
+            private.synchronize()
+
+
+class OneFlowRuntime(Runtime):
+    def cuda_devices(self) -> int:
+        return flow.cuda.device_count()
+
+    def start(self, device: str, timeout: float) -> tuple[int, int]:
+        if device != "cpu":
+            flow.cuda.set_device(device)
+        if flow.env.get_world_size() > 1:
+            self._watchdog = _Watchdog(timeout)
+            report = sys.excepthook
+
+            def report_and_exit(
+                kind: type[BaseException], error: BaseException, trace: TracebackType | None
+            ) -> None:
+                report(kind, error, trace)
+                _exit_at_once()
+
+            sys.excepthook = report_and_exit
+        return flow.env.get_rank(), flow.env.get_world_size()
+
+    def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
+        own = next(ranks for ranks in partition if flow.env.get_rank() in ranks)
+        return OneFlowTransport(own, self._watchdog)
+
+    def seed(self, seed: int) -> None:
+        flow.manual_seed(seed)
+
+
+def _receive(like: flow.Tensor, source: int) -> flow.Tensor:
+    return flow.comm.recv(source, shape=like.shape, dtype=like.dtype, device=like.device)
+
+
+def _exit_at_once() -> NoReturn:
+    """An orderly exit would wait for the other ranks, which are waiting for this one."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

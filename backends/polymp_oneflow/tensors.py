@@ -1,0 +1,71 @@
+"""OneFlow's tensors and autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import oneflow as flow
+
+from polymp.base.torch_like import TorchLikeAutograd, TorchLikeTensors, distinct
+from polymp.errors import SetupError
+from polymp.interfaces.types import HALF_DTYPES, Array, Shape
+from polymp_oneflow import private
+
+
+def destination(device: str) -> dict[str, Any]:
+    """Where a new tensor goes: while a graph over several ranks is traced, on all of them."""
+    mode = flow.utils.global_view.current_global_mode()
+    return {"placement": mode.placement, "sbp": mode.sbp} if mode.is_enabled else {"device": device}
+
+
+class OneFlowTensors(TorchLikeTensors):
+    def device(self, tensor: flow.Tensor) -> str:
+        return tensor.placement.type if tensor.is_global else super().device(tensor)
+
+    def from_numpy(self, array: Array, device: str) -> flow.Tensor:
+        if array.dtype.name not in self.dtypes:
+            raise SetupError(f"OneFlow has no {array.dtype.name} tensors; use int32.")
+        return flow.tensor(array, dtype=self.dtypes[array.dtype.name], **destination(device))
+
+    def full(self, shape: Shape, value: float, dtype: str, device: str) -> flow.Tensor:
+        filled = self.dtypes["float32" if dtype in HALF_DTYPES else dtype]
+        tensor = flow.full(tuple(shape) or (1,), value, dtype=filled, **destination(device))
+        return self.cast(tensor if len(shape) else tensor.reshape(()), dtype)
+
+    def cast(self, tensor: flow.Tensor, dtype: str) -> flow.Tensor:
+        source = self.dtype(tensor)
+        if source != dtype and "bfloat16" in (source, dtype):  # it only casts to and from float32
+            tensor = super().cast(tensor, "float32")
+        return super().cast(tensor, dtype)
+
+    def clone(self, tensor: flow.Tensor) -> flow.Tensor:
+        return tensor.detach().contiguous().clone()
+
+    def same_memory(self, first: flow.Tensor, second: flow.Tensor) -> bool:
+        return False
+
+    def copy_(self, target: flow.Tensor, source: flow.Tensor) -> None:
+        values = self.cast(source.detach(), self.dtype(target)).contiguous()
+        if target.is_contiguous():
+            private.assign(target.data, values)
+        else:
+            target.data.copy_(values)
+
+    def scale_(self, target: flow.Tensor, factor: float) -> None:
+        if self.dtype(target) in HALF_DTYPES:
+            self.copy_(target, target.float() * factor)
+        else:
+            super().scale_(target, factor)
+
+
+class OneFlowAutograd(TorchLikeAutograd):
+    def on_grad(self, parameter: flow.Tensor, callback: Callable[[], None]) -> None:
+        private.on_grad(parameter, callback)
+
+    def custom_gradient(
+        self, tensor: flow.Tensor, forward: Callable[[Any], Any], backward: Callable[[Any], Any]
+    ) -> flow.Tensor:
+        return private.apply_function(
+            lambda _, x: distinct(forward(x), x), lambda _, grad: backward(grad), tensor
+        )

@@ -1,0 +1,29 @@
+"""polymp's Paddle backend. This module describes it without importing Paddle."""
+
+import os
+
+from polymp.interfaces.backend import BackendSpec
+from polymp_paddle.capabilities import capabilities
+
+
+def _rank_environment(rank: int, world_size: int, host: str, port: int) -> dict[str, str]:
+    return {
+        "GLOG_minloglevel": os.environ.get("GLOG_minloglevel", "2"),  # noqa: SIM112
+        "PADDLE_TRAINER_ID": str(rank),
+        "PADDLE_TRAINERS_NUM": str(world_size),
+        "PADDLE_MASTER": f"{host}:{port}",
+        # Paddle only reads this as a name; it opens no port there.
+        "PADDLE_CURRENT_ENDPOINT": f"{host}:{port + 1 + rank}",
+    }
+
+
+SPEC = BackendSpec(
+    name="paddle",
+    aliases=("paddlepaddle",),
+    framework="paddle",
+    implementation="polymp_paddle.backend:PaddleBackend",
+    capabilities=capabilities,
+    install_hint='In polymp\'s folder, run: pip install ".[paddle]", or install a GPU build.',
+    priority=2,
+    rank_environment=_rank_environment,
+)

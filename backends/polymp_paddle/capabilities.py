@@ -1,0 +1,24 @@
+"""What Paddle can do."""
+
+from __future__ import annotations
+
+from polymp.interfaces.capabilities import Capabilities, Capability
+
+
+def capabilities(device: str) -> Capabilities:
+    table = {
+        "bf16": Capability("native", "Paddle's bf16 kernels."),
+        "fp16": Capability("native", "Paddle's fp16 kernels."),
+        "all_reduce": Capability("native", "NCCL, on its own stream."),
+        "timeout": Capability("native", "The process group's own."),
+        "graph": Capability("unsupported", "Paddle trains through the eager engine."),
+    }
+    if device == "cpu":
+        half = Capability("emulated", "Paddle has no half-precision CPU kernels.")
+        table |= {
+            "bf16": half,
+            "fp16": half,
+            "all_reduce": Capability("native", "gloo, driven from a thread."),
+            "timeout": Capability("limited", "Paddle's gloo gives up after 30 s at the latest."),
+        }
+    return table

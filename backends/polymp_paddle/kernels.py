@@ -1,0 +1,116 @@
+"""Paddle's operators, where their meaning or their signature is not PyTorch's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import paddle
+from paddle import Tensor
+from paddle.nn import functional
+
+from polymp.base.torch_like import TorchLikeKernels
+from polymp.interfaces.kernels import Elementwise, Pair, Reduction
+from polymp.interfaces.types import Shape
+from polymp_paddle import private
+from polymp_paddle.tensors import AUTOGRAD, cast_values, place
+
+
+class PaddleKernels(TorchLikeKernels):
+    def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
+        if device == "cpu":  # auto_cast only warns there
+            return paddle.amp.auto_cast(enable=False)
+        return paddle.amp.auto_cast(enable=dtype is not None, dtype=dtype or "float16")
+
+    def round_to(self, x: Tensor, dtype: str) -> Tensor:
+        if dtype == "bfloat16":
+            return x.astype(dtype).astype("float32")
+        source = "float16" if x.dtype == paddle.float16 else x.dtype
+
+        def rounded(values: Tensor) -> Tensor:
+            return cast_values(values, dtype).astype("float32")
+
+        if x.stop_gradient:
+            return rounded(x)
+        return AUTOGRAD.custom_gradient(x, rounded, lambda grad: rounded(grad).astype(source))
+
+    def elementwise(self, name: Elementwise, x: Tensor) -> Tensor:
+        return getattr(functional if name in ("relu", "silu", "sigmoid") else paddle, name)(x)
+
+    def reduce(self, name: Reduction, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+        return getattr(paddle, name)(x, axis=list(dims), keepdim=keepdim)
+
+    def arange(self, count: int, device: str) -> Tensor:
+        return paddle.arange(count, dtype="int64", device=place(device))
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if 0 in shape:  # to reshape, a 0 means "keep this size"
+            return paddle.zeros(list(shape), x.dtype)
+        return super().reshape(x, shape)
+
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return paddle.transpose(x, list(dims))
+
+    def narrow(self, x: Tensor, dim: int, start: int, length: int) -> Tensor:
+        return paddle.slice(x, [dim], [start], [start + length])
+
+    def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
+        return paddle.take_along_axis(x, index, dim, broadcast=False)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        product = paddle.matmul(x, weight, transpose_y=True)
+        return product if bias is None else product + bias
+
+    def avg_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
+        return functional.avg_pool2d(x, kernel, stride, padding, exclusive=False)
+
+    def softmax(self, x: Tensor, dim: int) -> Tensor:
+        return functional.softmax(x, dim)
+
+    def log_softmax(self, x: Tensor, dim: int) -> Tensor:
+        # Paddle's own clips at -64.
+        shifted = x - paddle.max(x.detach(), axis=dim, keepdim=True)
+        return shifted - paddle.log(paddle.sum(paddle.exp(shifted), axis=dim, keepdim=True))
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        # Paddle's own clips at 64.
+        shifted = logits - paddle.max(logits.detach(), axis=1, keepdim=True)
+        chosen = paddle.index_sample(shifted, labels.unsqueeze(1)).squeeze(1)
+        return paddle.log(paddle.sum(paddle.exp(shifted), axis=1)) - chosen
+
+    def batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        if not training:
+            return functional.batch_norm(x, running_mean, running_var, weight, bias, epsilon=eps)
+        # With a momentum of 0 the kernel hands back the batch's own statistics. Its variance is
+        # the biased one, where PyTorch keeps the unbiased.
+        mean, variance = paddle.zeros_like(running_mean), paddle.ones_like(running_var)
+        result = functional.batch_norm(x, mean, variance, weight, bias, True, 0.0, eps)
+        count = math.prod(x.shape) / x.shape[1]
+        for running, new in (running_mean, mean), (running_var, variance * (count / (count - 1))):
+            paddle.assign(running + (new - running) * momentum, private.alias(running))
+        return result
+
+    def fused_adamw_(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        moments: Sequence[Tensor],
+        step: int,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+    ) -> bool:
+        private.adamw_(weight, gradient, moments, step, lr, betas, eps, weight_decay)
+        return True

@@ -1,0 +1,69 @@
+"""The backend's calls to Paddle's private API. The conformance suite exercises each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+
+def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
+    """Public slices are views only while a global flag says so."""
+    return tensor.detach().reshape([-1])._slice(start, stop)
+
+
+def alias(tensor: paddle.Tensor) -> paddle.Tensor:
+    """The same memory under a new version counter, so that a pending backward accepts a write."""
+    other = paddle.Tensor()
+    other.get_tensor()._share_data_with(tensor.get_tensor())
+    return other
+
+
+def share_memory(target: paddle.Tensor, source: paddle.Tensor) -> None:
+    """`target.data = source` would copy."""
+    target.get_tensor()._share_data_with(source.get_tensor())
+
+
+def set_grad(parameter: paddle.Tensor, gradient: paddle.Tensor | None) -> None:
+    """`parameter.grad = gradient` would copy, and `clear_gradient` frees the object it is given."""
+    if gradient is None:
+        parameter.clear_gradient(False)
+    else:
+        parameter._copy_gradient_from(alias(gradient))
+
+
+def on_grad(parameter: paddle.Tensor, callback: Callable[[], None]) -> None:
+    """The public `register_hook` fires before the gradient has accumulated."""
+    parameter._register_backward_hook(callback)
+
+
+def adamw_(
+    weight: paddle.Tensor,
+    gradient: paddle.Tensor,
+    moments: Sequence[paddle.Tensor],
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """The kernel of `paddle.optimizer.AdamW`, which itself only takes whole parameters."""
+    rate, *powers = (paddle.full([1], x, "float32") for x in (lr, *(b**step for b in betas)))
+    paddle._C_ops.adamw_(
+        weight, gradient, rate, *moments, None, *powers, None, None,
+        *betas, eps, 1.0, weight_decay, True, False, 1000, False, False, False,
+    )  # fmt: skip
+
+
+def open_store(host: str, port: int, is_server: bool, timeout: float) -> Any:
+    """`new_group` over one shared store often hangs at four ranks; a store each is reliable."""
+    return core.TCPStore(host, port, is_server, 0, max(round(timeout), 1))
+
+
+def gloo_group(store: Any, rank: int, size: int, number: int) -> Any:
+    return core.ProcessGroupGloo.create(store, rank, size, number)
+
+
+REDUCE_OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}

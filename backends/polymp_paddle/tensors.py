@@ -1,0 +1,87 @@
+"""Paddle's tensors and autograd."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import paddle
+
+from polymp.base.torch_like import TorchLikeAutograd, TorchLikeTensors
+from polymp.interfaces.types import HALF_DTYPES, Array, Shape
+from polymp_paddle import private
+
+
+def place(device: str) -> str:
+    return device.replace("cuda", "gpu")
+
+
+def cast_values(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
+    if dtype == "float16" and tensor.dtype != paddle.float16 and tensor.place.is_cpu_place():
+        # The CPU cast turns magnitudes near 1e-25 into values up to 1e-4. They round to zero.
+        tensor = tensor.astype("float32")
+        tensor = tensor * (tensor.abs() > 2.0**-25).astype("float32")
+    return tensor.astype(dtype)
+
+
+class PaddleTensors(TorchLikeTensors):
+    def device(self, tensor: paddle.Tensor) -> str:
+        return "cpu" if tensor.place.is_cpu_place() else f"cuda:{tensor.place.gpu_device_id()}"
+
+    def from_numpy(self, array: Array, device: str) -> paddle.Tensor:
+        return paddle.to_tensor(array, place=place(device))
+
+    def to_numpy(self, tensor: paddle.Tensor) -> Array:
+        return tensor.contiguous().numpy()
+
+    def full(self, shape: Shape, value: float, dtype: str, device: str) -> paddle.Tensor:
+        return paddle.full(list(shape), value, dtype, device=place(device))
+
+    def cast(self, tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
+        source = self.dtype(tensor)
+        if source == dtype:
+            return tensor
+        if "float16" not in (source, dtype) or tensor.stop_gradient:
+            return cast_values(tensor, dtype)
+        return AUTOGRAD.custom_gradient(
+            tensor, lambda x: cast_values(x, dtype), lambda grad: cast_values(grad, source)
+        )
+
+    def clone(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        return tensor.detach().contiguous().clone()
+
+    def view(self, tensor: paddle.Tensor, start: int, shape: Shape) -> paddle.Tensor:
+        return private.flat_slice(tensor, start, start + math.prod(shape)).reshape(list(shape))
+
+    def copy_(self, target: paddle.Tensor, source: paddle.Tensor) -> None:
+        paddle.assign(self.cast(source.detach(), self.dtype(target)), private.alias(target))
+
+    def zero_(self, target: paddle.Tensor) -> None:
+        private.alias(target).zero_()
+
+    def add_(self, target: paddle.Tensor, source: paddle.Tensor) -> None:
+        private.alias(target).add_(self.cast(source.detach(), self.dtype(target)))
+
+    def scale_(self, target: paddle.Tensor, factor: float) -> None:
+        dtype = self.dtype(target)
+        if dtype in HALF_DTYPES:  # the CPU has no arithmetic for them
+            self.copy_(target, target.astype("float32") * factor)
+        else:
+            private.alias(target).scale_(factor)
+
+    def set_storage_(self, target: paddle.Tensor, source: paddle.Tensor) -> None:
+        private.share_memory(target, source)
+
+
+class PaddleAutograd(TorchLikeAutograd):
+    def input_gradients(self, gradient: paddle.Tensor) -> paddle.Tensor:
+        return gradient
+
+    def set_grad(self, parameter: paddle.Tensor, gradient: paddle.Tensor | None) -> None:
+        private.set_grad(parameter, gradient)
+
+    def on_grad(self, parameter: paddle.Tensor, callback: Callable[[], None]) -> None:
+        private.on_grad(parameter, callback)
+
+
+AUTOGRAD = PaddleAutograd(paddle, paddle.autograd.PyLayer)

@@ -1,0 +1,14 @@
+"""polymp's PyTorch backend. This module describes it without importing PyTorch."""
+
+from polymp.interfaces.backend import BackendSpec
+from polymp_torch.capabilities import capabilities
+
+SPEC = BackendSpec(
+    name="torch",
+    aliases=("pytorch",),
+    framework="torch",
+    implementation="polymp_torch.backend:TorchBackend",
+    capabilities=capabilities,
+    install_hint='In polymp\'s folder, run: pip install ".[torch]"',
+    priority=1,
+)

@@ -1,0 +1,34 @@
+"""What PyTorch can do."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from polymp.interfaces.capabilities import Capabilities, Capability
+
+
+def capabilities(device: str) -> Capabilities:
+    table = {
+        "bf16": Capability("native", "PyTorch's bf16 kernels."),
+        "fp16": Capability("native", "PyTorch's fp16 kernels."),
+        "all_reduce": Capability("native", "Asynchronous torch.distributed calls."),
+        "timeout": Capability("native", "The process group's own."),
+        "graph": Capability("unsupported", "PyTorch trains through the eager engine."),
+    }
+    if device == "cpu":
+        table["fp16"] = Capability("emulated", "The CPU's fp16 matmul is slower than fp32's.")
+        if not _cpu_has_bf16():
+            table["bf16"] = Capability(
+                "emulated", "This CPU has no bf16 instructions, so fp32 matmul is faster."
+            )
+    return table
+
+
+@functools.cache
+def _cpu_has_bf16() -> bool:
+    try:
+        words = Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return False
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(words)

@@ -1,0 +1,64 @@
+"""PyTorch's processes, over torch.distributed."""
+
+from __future__ import annotations
+
+import atexit
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from polymp.base import environment
+from polymp.interfaces.runtime import Runtime, Transport, Wait
+
+
+class TorchTransport(Transport):
+    dtypes = ("float16", "bfloat16", "float32", "float64", "int64", "int32", "int8", "uint8")
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    def all_reduce_(self, tensor: torch.Tensor, op: Literal["sum", "max"]) -> Wait:
+        native = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
+        return dist.all_reduce(tensor, native, self._group, async_op=True).wait
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        rows = tensor.new_empty(self._group.size(), tensor.numel())
+        dist.all_gather(list(rows), tensor, self._group)
+        return rows.view(-1)
+
+    def broadcast_(self, tensor: torch.Tensor, source: int) -> None:
+        dist.broadcast(tensor, group=self._group, group_src=source)
+
+
+class TorchRuntime(Runtime):
+    def cuda_devices(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def start(self, device: str, timeout: float) -> tuple[int, int]:
+        self._timeout = timedelta(seconds=timeout)
+        if device != "cpu":
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            if environment.world_size() == 1:
+                return 0, 1
+            for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
+                environment.required(name)
+            dist.init_process_group("gloo" if device == "cpu" else "nccl", timeout=self._timeout)
+            atexit.register(_disconnect)
+        return dist.get_rank(), dist.get_world_size()
+
+    def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
+        groups = [list(ranks) for ranks in partition]
+        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=self._timeout)
+        return TorchTransport(own)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,54 @@
+"""Mixed-precision and parallel training that works the same on PyTorch, Paddle and OneFlow."""
+
+from typing import TYPE_CHECKING, Any
+
+from polymp import nn, ops
+from polymp.arrays import tensor, to_numpy
+from polymp.errors import CollectiveError, NonFiniteError, PolympError, SetupError
+from polymp.interfaces.types import Tensor
+from polymp.parallel.mesh import Mesh, init
+from polymp.precision.loss_scale import LossScaler
+from polymp.registry import backend, set_backend
+from polymp.training.optimizers import SGD, AdamW
+from polymp.training.schedules import Schedule
+from polymp.training.trainer import EvalResult, StepResult, Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "AdamW",
+    "CollectiveError",
+    "EvalResult",
+    "FusedAllReduceBuffer",
+    "LossScaler",
+    "Mesh",
+    "NonFiniteError",
+    "PolympError",
+    "PrecisionWrapper",
+    "Schedule",
+    "SetupError",
+    "StepResult",
+    "Tensor",
+    "Trainer",
+    "backend",
+    "init",
+    "nn",
+    "ops",
+    "set_backend",
+    "tensor",
+    "to_numpy",
+]
+
+if TYPE_CHECKING:
+    from polymp.parallel.all_reduce import FusedAllReduceBuffer
+    from polymp.precision.wrapper import PrecisionWrapper
+else:
+
+    def __getattr__(name: str) -> Any:
+        """These classes are the backend's own, so naming one binds it."""
+        if name == "PrecisionWrapper":
+            return backend().precision_wrapper
+        if name == "FusedAllReduceBuffer":
+            return backend().all_reduce_buffer
+        raise AttributeError(f"module 'polymp' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Base classes for backends, which implement what can be written once."""

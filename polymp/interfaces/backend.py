@@ -1,0 +1,74 @@
+"""The contract of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from polymp.interfaces.all_reduce import FusedAllReduceBuffer
+from polymp.interfaces.autograd import Autograd
+from polymp.interfaces.capabilities import Capabilities
+from polymp.interfaces.engine import Engine
+from polymp.interfaces.kernels import Kernels
+from polymp.interfaces.modules import Modules
+from polymp.interfaces.precision import PrecisionWrapper
+from polymp.interfaces.runtime import Runtime
+from polymp.interfaces.tensors import Tensors
+
+if TYPE_CHECKING:
+    from polymp.training.job import Job
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    """What an entry point in the group `polymp.backends` names. It imports no framework."""
+
+    name: str
+    framework: str
+    """The framework's import name."""
+    implementation: str
+    """The `Backend` subclass, as "module:Class"."""
+    capabilities: Callable[[str], Capabilities]
+    """The table for "cpu" or "cuda"."""
+    install_hint: str
+    aliases: tuple[str, ...] = ()
+    priority: int = 100
+    """Without POLYMP_BACKEND, the installed backend with the lowest number is used."""
+    rank_environment: Callable[[int, int, str, int], Mapping[str, str]] | None = None
+    """Further variables for a rank, given the rank, the world size, and rank 0's host and port."""
+    rank_zero_first: bool = False
+    """Whether a launcher should let rank 0 open its port before it starts the others."""
+
+
+class Backend(ABC):
+    """A framework's primitives, and its implementation of each interface."""
+
+    spec: BackendSpec
+    version: str
+    tensors: Tensors
+    autograd: Autograd
+    kernels: Kernels
+    modules: Modules
+    runtime: Runtime
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    @abstractmethod
+    def precision_wrapper(self) -> type[PrecisionWrapper]: ...
+
+    @property
+    @abstractmethod
+    def all_reduce_buffer(self) -> type[FusedAllReduceBuffer]: ...
+
+    def has_half_kernels(self, device: str) -> bool:
+        """Whether the framework can multiply half-precision tensors there, however slowly."""
+        return device != "cpu"
+
+    def graph_engine(self, job: Job) -> Engine:
+        """Needed only if the capability "graph" is supported."""
+        raise NotImplementedError

@@ -1,0 +1,27 @@
+"""What a backend can do on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Support: TypeAlias = Literal["native", "emulated", "limited", "unsupported"]
+
+FEATURES = {
+    "bf16": "bfloat16 computation",
+    "fp16": "float16 computation",
+    "all_reduce": "gradient all-reduce that overlaps the backward pass",
+    "timeout": "a time limit on waiting for other ranks",
+    "graph": "a compiled training step",
+}
+
+
+@dataclass(frozen=True)
+class Capability:
+    support: Support
+    reason: str
+
+
+Capabilities: TypeAlias = Mapping[str, Capability]
+"""One entry for each key of `FEATURES`."""

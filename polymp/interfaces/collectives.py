@@ -1,0 +1,40 @@
+"""The contract of a group of ranks."""
+
+from __future__ import annotations
+
+from typing import Literal, Protocol, TypeAlias
+
+from polymp.interfaces.runtime import Wait
+from polymp.interfaces.types import Tensor
+
+ReduceOp: TypeAlias = Literal["sum", "mean", "max", "min"]
+
+
+class Collectives(Protocol):
+    """Every member calls the same operations in the same order.
+
+    Tensors may have any dtype and strides. Results are new tensors with no history.
+    """
+
+    @property
+    def rank(self) -> int:
+        """This process's place in the group."""
+
+    @property
+    def size(self) -> int: ...
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        """Half formats are summed in float32, and a NaN on any rank survives "max" and "min"."""
+
+    def start_sum_(self, flat: Tensor, divisor: float = 1) -> Wait:
+        """Start replacing `flat` with its sum over `divisor`, and return at once."""
+
+    def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """The equally shaped tensors of all ranks, joined along `dim`."""
+
+    def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """This rank's equal share, along `dim`, of the sum."""
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor: ...
+
+    def barrier(self) -> None: ...

@@ -1,0 +1,44 @@
+"""The contract of an engine, which runs a trainer's steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from polymp.interfaces.types import Tensor
+
+if TYPE_CHECKING:
+    from polymp.training.batches import SharedBatch
+
+
+class NotCompilable(Exception):
+    """A graph engine cannot run this model. It has changed nothing."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The same on every rank."""
+
+    values: dict[str, float]
+    """The loss, under "loss", and the metrics: each a weighted mean over the whole batch."""
+    grad_norm: float = 0.0
+    updated: bool = False
+    """False in an evaluation, and after gradients that were not finite."""
+
+
+class Engine(Protocol):
+    """Every method but `optimizer_bytes` is collective."""
+
+    name: str
+
+    def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
+        """One update. An engine that compiled the schedule and the scale has the same values."""
+
+    def evaluate(self, batch: SharedBatch) -> Outcome:
+        """The model is already in evaluation mode."""
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the whole model's weights and persistent buffers."""
+
+    def optimizer_bytes(self) -> int:
+        """The size of the optimizer's tensors on this rank."""

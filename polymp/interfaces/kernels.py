@@ -1,0 +1,146 @@
+"""Primitives for computation. Each has PyTorch's meaning, and is differentiable."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Literal, TypeAlias
+
+from polymp.interfaces.types import Shape, Tensor
+
+Pair: TypeAlias = tuple[int, int]
+Elementwise: TypeAlias = Literal[
+    "abs", "cos", "exp", "isfinite", "isnan", "log", "relu", "rsqrt", "sigmoid", "silu", "sin",
+    "sqrt", "tanh",
+]  # fmt: skip
+Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin"]
+
+
+class Kernels(ABC):
+    """`polymp.ops` checks the arguments, makes dimensions non-negative and picks the precision."""
+
+    @abstractmethod
+    def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
+        """Run the framework's own products in `dtype`; None turns that off."""
+
+    @abstractmethod
+    def round_to(self, x: Tensor, dtype: str) -> Tensor:
+        """A float32 tensor whose value, and whose gradient, are rounded to a half format."""
+
+    @abstractmethod
+    def elementwise(self, name: Elementwise, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def gelu(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def reduce(self, name: Reduction, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor: ...
+
+    @abstractmethod
+    def argmax(self, x: Tensor, dim: int) -> Tensor: ...
+
+    @abstractmethod
+    def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def arange(self, count: int, device: str) -> Tensor: ...
+
+    @abstractmethod
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor: ...
+
+    @abstractmethod
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor: ...
+
+    @abstractmethod
+    def expand(self, x: Tensor, shape: Shape) -> Tensor: ...
+
+    @abstractmethod
+    def narrow(self, x: Tensor, dim: int, start: int, length: int) -> Tensor: ...
+
+    @abstractmethod
+    def concat(self, tensors: Sequence[Tensor], dim: int) -> Tensor: ...
+
+    @abstractmethod
+    def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    @abstractmethod
+    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def conv2d(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Pair,
+        padding: Pair,
+        dilation: Pair,
+        groups: int,
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def max_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor: ...
+
+    @abstractmethod
+    def avg_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor: ...
+
+    @abstractmethod
+    def adaptive_avg_pool2d(self, x: Tensor, size: Pair) -> Tensor: ...
+
+    @abstractmethod
+    def softmax(self, x: Tensor, dim: int) -> Tensor: ...
+
+    @abstractmethod
+    def log_softmax(self, x: Tensor, dim: int) -> Tensor: ...
+
+    @abstractmethod
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The loss of each row of `[rows, classes]` logits; every label is a class."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, dims: int, eps: float) -> Tensor:
+        """Normalise over the last `dims` dimensions, with no weight."""
+
+    @abstractmethod
+    def batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def dropout(self, x: Tensor, p: float) -> Tensor:
+        """Each call draws a new mask from the stream that `Runtime.seed` seeds; 0 < p < 1."""
+
+    def fused_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+    ) -> Tensor | None:
+        """Attention over `[batch, heads, length, width]`, or None without a fused kernel."""
+        return None
+
+    def fused_adamw_(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        moments: Sequence[Tensor],
+        step: int,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+    ) -> bool:
+        """Update flat tensors in place, or return False without a fused kernel."""
+        return False

@@ -1,0 +1,48 @@
+"""Primitives for processes: devices, random state and traffic between ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, TypeAlias
+
+from polymp.interfaces.types import Tensor
+
+Wait: TypeAlias = Callable[[], object]
+"""Blocks until an operation has ended, and raises if it failed."""
+
+
+class Transport(ABC):
+    """The framework's own collectives over one group. Ranks count from 0 within the group.
+
+    Every tensor is contiguous, has at least one element and is of one of `dtypes`.
+    """
+
+    dtypes: Collection[str]
+
+    @abstractmethod
+    def all_reduce_(self, tensor: Tensor, op: Literal["sum", "max"]) -> Wait:
+        """Start a reduction in place, and return before it ends. Never given a half format."""
+
+    @abstractmethod
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """The flat tensors of all ranks, end to end."""
+
+    @abstractmethod
+    def broadcast_(self, tensor: Tensor, source: int) -> None: ...
+
+
+class Runtime(ABC):
+    @abstractmethod
+    def cuda_devices(self) -> int: ...
+
+    @abstractmethod
+    def start(self, device: str, timeout: float) -> tuple[int, int]:
+        """Join the other ranks, if any, and return the rank and the world size."""
+
+    @abstractmethod
+    def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
+        """Called by every rank with the same groups; returns the transport of the caller's."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None: ...

@@ -1,0 +1,148 @@
+"""Starting the ranks of a run on this machine, and supervising them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from polymp import registry
+from polymp.base.environment import free_port
+from polymp.errors import check_integer
+
+_HOST = "127.0.0.1"
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 3.0
+_RANK_ZERO_SECONDS = 10.0
+_PR_SET_PDEATHSIG = 1
+
+
+def launch(command: Sequence[str], nproc: int) -> int:
+    """Run a command as `nproc` ranks, and return the run's exit code.
+
+    The first rank to fail is named on standard error, and ends the others.
+    """
+    with _terminated_as_interrupted(), started_ranks([command] * nproc) as ranks:
+        while True:
+            codes = [rank.poll() for rank in ranks]
+            failed = [(code, rank) for rank, code in enumerate(codes) if code]
+            if failed:
+                break
+            if None not in codes:
+                return 0
+            time.sleep(_POLL_SECONDS)
+        code, rank = min(failed)  # a signal, being negative, is likelier the cause than an error
+        _wait_for(ranks, 1.0)  # ranks that fail together should each get to say why
+    how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
+    print(f"polymp: rank {rank} {how}, so the run has ended.", file=sys.stderr)
+    return 2 if code == 2 else 1
+
+
+@contextlib.contextmanager
+def started_ranks(
+    commands: Sequence[Sequence[str]],
+    pass_fds: Sequence[int] = (),
+    output: IO[bytes] | None = None,
+) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """One process for each command. None of them, nor a child of one, outlives the block."""
+    check_integer("nproc", len(commands))
+    port = free_port()
+    ranks: list[subprocess.Popen[bytes]] = []
+    try:
+        for rank, command in enumerate(commands):
+            process = subprocess.Popen(
+                command,
+                env=_rank_environment(rank, len(commands), port),
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=pass_fds[rank : rank + 1],
+                start_new_session=True,
+                preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+            )
+            ranks.append(process)
+            if rank == 0 and len(commands) > 1 and registry.selected().rank_zero_first:
+                _wait_for_port(port, process)
+        yield ranks
+    finally:
+        _signal_groups(ranks, signal.SIGTERM)
+        _wait_for(ranks, _GRACE_SECONDS)
+        _signal_groups(ranks, signal.SIGKILL)
+        for process in ranks:
+            process.wait()
+
+
+def _rank_environment(rank: int, world_size: int, port: int) -> dict[str, str]:
+    spec = registry.selected()
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(cores // world_size, 1))
+    defaults = {
+        "MKL_NUM_THREADS": threads,
+        "OPENBLAS_NUM_THREADS": threads,
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "PYTHONUNBUFFERED": "1",
+    }
+    own = {
+        "OMP_NUM_THREADS": threads,
+        "POLYMP_BACKEND": spec.name,
+        "MASTER_ADDR": _HOST,
+        "MASTER_PORT": str(port),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+    }
+    if spec.rank_environment:
+        own.update(spec.rank_environment(rank, world_size, _HOST, port))
+    return {**defaults, **os.environ, **own}
+
+
+def _die_with_parent() -> None:
+    """So that even a SIGKILL of the launcher leaves no rank behind."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _wait_for_port(port: int, server: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _RANK_ZERO_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex((_HOST, port)) == 0:
+                return
+        time.sleep(_POLL_SECONDS)
+
+
+def _wait_for(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and any(rank.poll() is None for rank in ranks):
+        time.sleep(_POLL_SECONDS)
+
+
+def _signal_groups(ranks: Sequence[subprocess.Popen[bytes]], number: int) -> None:
+    for rank in ranks:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(rank.pid, number)
+
+
+def _signal_name(number: int) -> str:
+    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
+
+
+@contextlib.contextmanager
+def _terminated_as_interrupted() -> Iterator[None]:
+    """Let SIGTERM unwind the stack, as Ctrl-C does, so that the ranks are ended in order."""
+
+    def unwind(number: int, frame: Any) -> None:
+        raise SystemExit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,198 @@
+"""Walking a native model, and changing how its layers run for the length of a `with` block."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from polymp.errors import SetupError
+from polymp.interfaces.modules import Table
+from polymp.interfaces.precision import LayerChoice
+from polymp.interfaces.types import Module, Tensor
+from polymp.registry import backend
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One place where a model keeps a tensor. A tied weight has several."""
+
+    name: str
+    owner: Module
+    table: Table
+    key: str
+    is_parameter: bool
+    persistent: bool
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor = self.table[self.key]
+        assert tensor is not None
+        return tensor
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, backend().modules.base):
+        kind = type(model)
+        raise SetupError(
+            f"The model is a {kind.__module__}.{kind.__qualname__}, not a module of the "
+            f"{backend().name} backend. Set POLYMP_BACKEND to the model's framework."
+        )
+
+
+def walk(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    """Every layer by name, parents first. A shared layer comes once for each of its names."""
+    yield prefix, model
+    for key, child in backend().modules.children(model).items():
+        if child is not None:
+            yield from walk(child, _join(prefix, key))
+
+
+def distinct_layers(model: Module) -> list[Module]:
+    return list({id(layer): layer for _, layer in walk(model)}.values())
+
+
+def slots(model: Module) -> list[Slot]:
+    modules = backend().modules
+    found = []
+    for prefix, layer in walk(model):
+        parameters = modules.parameters(layer)
+        for table in (parameters, modules.buffers(layer)):
+            for key, value in table.items():
+                if value is not None:
+                    is_parameter = table is parameters and not modules.is_statistic(layer, key)
+                    persistent = table is parameters or modules.is_persistent(layer, key)
+                    name = _join(prefix, key)
+                    found.append(Slot(name, layer, table, key, is_parameter, persistent))
+    return found
+
+
+def distinct(found: Iterable[Slot]) -> list[Slot]:
+    """The first slot of each tensor."""
+    first: dict[int, Slot] = {}
+    for slot in found:
+        first.setdefault(id(slot.tensor), slot)
+    return list(first.values())
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a shell-style pattern matches the whole name, or its end after a dot."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+
+
+def abridged(names: list[str]) -> str:
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def select(
+    model: Module, choices: LayerChoice | Iterable[LayerChoice], setting: str
+) -> dict[str, Module]:
+    """The chosen layers by name, in the model's order. A choice that matches none is an error."""
+    layers = dict(walk(model))
+    if isinstance(choices, (str, type, backend().modules.base)):
+        choices = [choices]
+    chosen: set[str] = set()
+    for choice in choices:
+        found = {name for name, layer in layers.items() if _is_chosen(name, layer, choice)}
+        if not found:
+            listed = abridged([name for name in layers if name])
+            raise SetupError(f"{setting}: {choice!r} matches no layer. The model has: {listed}")
+        chosen |= found
+    return {name: layer for name, layer in layers.items() if name in chosen}
+
+
+@contextlib.contextmanager
+def intercepted(layer: Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Run `around(forward, *args, **kwargs)` in place of the layer's `forward`.
+
+    Unlike hooks, this means the same in every framework, and can put a `with` around the call.
+    """
+    own = vars(layer)
+    previous = own.get("forward")
+    own["forward"] = functools.partial(around, layer.forward)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        if previous is None:
+            del own["forward"]
+        else:
+            own["forward"] = previous
+
+
+@contextlib.contextmanager
+def read_through(layer: Module, convert: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+    """Make `layer.weight` and its like give `convert(key, parameter)`, whoever reads them."""
+    modules = backend().modules
+    table = modules.parameters(layer)
+    modules.set_parameters(layer, _ConvertingTable(table, convert))
+    try:
+        yield
+    finally:
+        modules.set_parameters(layer, table)
+
+
+@contextlib.contextmanager
+def substituted(replacements: Iterable[tuple[Slot, Tensor]]) -> Iterator[None]:
+    """Put other tensors in a model's slots."""
+    changes = [(slot, slot.tensor, tensor) for slot, tensor in replacements]
+    for slot, _, tensor in changes:
+        slot.table[slot.key] = tensor
+    try:
+        yield
+    finally:
+        for slot, original, _ in changes:
+            slot.table[slot.key] = original
+
+
+@contextlib.contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """Evaluation mode, after which each layer has its own mode again."""
+    modes = [(layer, layer.training) for layer in distinct_layers(model)]
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[0][1])
+        for layer, training in modes:
+            layer.training = training
+
+
+class _ConvertingTable(MutableMapping[str, "Tensor | None"]):
+    def __init__(self, table: Table, convert: Callable[[str, Tensor], Tensor]) -> None:
+        self._table, self._convert = table, convert
+
+    def __getitem__(self, key: str) -> Tensor | None:
+        value = self._table[key]
+        return None if value is None else self._convert(key, value)
+
+    def __setitem__(self, key: str, value: Tensor | None) -> None:
+        self._table[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._table[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def items(self) -> Any:
+        """Unconverted, so that `parameters()` still lists the real parameters."""
+        return self._table.items()
+
+
+def _is_chosen(name: str, layer: Module, choice: LayerChoice) -> bool:
+    if isinstance(choice, str):
+        return bool(name) and matches(name, choice)
+    return isinstance(layer, choice) if isinstance(choice, type) else layer is choice
+
+
+def _join(prefix: str, key: str) -> str:
+    return f"{prefix}.{key}" if prefix else key

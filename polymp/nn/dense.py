@@ -1,0 +1,126 @@
+"""Linear layers, embeddings and convolutions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from polymp import ops
+from polymp.errors import SetupError, check_choice, check_integer
+from polymp.interfaces.types import Tensor
+from polymp.nn import initial
+from polymp.nn.module import Layer
+from polymp.ops._checks import pair
+
+
+class Linear(Layer):
+    """Its weight is `[out_features, in_features]` on every backend."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__()
+        check_integer("in_features", in_features)
+        check_integer("out_features", out_features)
+        self.in_features, self.out_features = in_features, out_features
+        self.weight, self.bias = _weight_and_bias((out_features, in_features), bias, dtype, device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
+
+
+class Embedding(Layer):
+    """Its rows start from a normal distribution with the deviation `init_std`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        init_std: float = 1.0,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__()
+        check_integer("num_embeddings", num_embeddings)
+        check_integer("embedding_dim", embedding_dim)
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = padding_idx
+        values = initial.normal((num_embeddings, embedding_dim), init_std)
+        if padding_idx is not None:
+            if not -num_embeddings <= padding_idx < num_embeddings:
+                raise SetupError(f"padding_idx is {padding_idx}, beyond {num_embeddings} rows.")
+            values[padding_idx] = 0
+        self.weight = initial.parameter(values, dtype, device)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return ops.embedding(ids, self.weight, self.padding_idx)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+class _Convolution(Layer):
+    _dims: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__()
+        check_integer("in_channels", in_channels)
+        check_integer("out_channels", out_channels)
+        common = math.gcd(in_channels, out_channels)
+        check_choice("groups", groups, (n for n in range(1, common + 1) if common % n == 0))
+        self.stride, self.dilation = pair("stride", stride), pair("dilation", dilation)
+        self.padding, self.groups = pair("padding", padding, 0), groups
+        kernel = pair("kernel_size", kernel_size)[: self._dims]
+        shape = (out_channels, in_channels // groups, *kernel)
+        self.weight, self.bias = _weight_and_bias(shape, bias, dtype, device)
+
+
+class Conv1d(_Convolution):
+    _dims = 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        geometry = self.stride[0], self.padding[0], self.dilation[0]
+        return ops.conv1d(x, self.weight, self.bias, *geometry, self.groups)
+
+
+class Conv2d(_Convolution):
+    _dims = 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        geometry = self.stride, self.padding, self.dilation
+        return ops.conv2d(x, self.weight, self.bias, *geometry, self.groups)
+
+
+def _weight_and_bias(
+    shape: Sequence[int], bias: bool, dtype: Any, device: str | None
+) -> tuple[Tensor, Tensor | None]:
+    fan_in = math.prod(shape[1:])
+    weight = initial.parameter(initial.uniform(shape, fan_in), dtype, device)
+    if not bias:
+        return weight, None
+    return weight, initial.parameter(initial.uniform(shape[:1], fan_in), dtype, device)

@@ -1,0 +1,1 @@
+"""Ranks, their collectives, and the ways to spread a model and its gradients over them."""

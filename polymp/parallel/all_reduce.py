@@ -1,0 +1,115 @@
+"""The fused all-reduce buffer, for hand-written training loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from polymp.errors import PolympError, SetupError, check_integer
+from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import HALF_DTYPES, Tensor
+from polymp.parallel.buckets import plan_buckets
+from polymp.parallel.mesh import current_mesh
+from polymp.parallel.reducer import GradientReducer
+from polymp.parallel.replicas import copy_from_first_rank
+from polymp.registry import backend
+
+
+class FusedAllReduceBuffer:
+    """Keeps gradients in flat buckets, and averages them over ranks during the backward pass.
+
+        buffer = polymp.FusedAllReduceBuffer(model.parameters())
+        loss.backward()
+        buffer.finish()
+        optimizer.step()
+        buffer.zero()
+
+    Making one is collective: every rank's parameters take the values of the group's first rank.
+
+    Args:
+        parameters: In the same order on every rank. Frozen ones get no bucket.
+        accumulation_steps: The backward passes in a step; a step may also have fewer.
+        bucket_bytes: The size limit of a bucket.
+        fp32_main_grad: Accumulate the gradients of half-precision parameters in float32.
+        group: The ranks to average over; the mesh's data-parallel group by default.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        *,
+        accumulation_steps: int = 1,
+        bucket_bytes: int = DEFAULT_BUCKET_BYTES,
+        fp32_main_grad: bool = False,
+        group: Collectives | None = None,
+    ) -> None:
+        check_integer("accumulation_steps", accumulation_steps)
+        check_integer("bucket_bytes", bucket_bytes)
+        group = group or current_mesh().dp_group
+        everything = distinct_parameters(parameters)
+        copy_from_first_rank(everything, group)
+        trainable = filter(backend().autograd.requires_grad, reversed(everything))
+        # Reversed, because the backward pass reaches the last layers first.
+        self.buckets = plan_buckets(
+            trainable,
+            bucket_bytes,
+            lambda dtype: "float32" if fp32_main_grad and dtype in HALF_DTYPES else dtype,
+        )
+        self._places = {
+            id(parameter): (number, index)
+            for number, bucket in enumerate(self.buckets)
+            for index, parameter in enumerate(bucket.members)
+        }
+        self._passes = accumulation_steps
+        self._open: GradientReducer | None = GradientReducer(self.buckets, group, group.size)
+        self.zero()
+
+    def finish(self) -> None:
+        """Wait until each `.grad` is the sum over micro-batches, averaged over ranks.
+
+        A parameter that no rank has used gets None, so that the optimizer leaves it alone.
+        """
+        tensors = backend().tensors
+        for bucket, flags in zip(self.buckets, self._reducer.finish(), strict=True):
+            for parameter, used in zip(bucket.members, flags, strict=True):
+                gradient = tensors.cast(self.main_grad(parameter), tensors.dtype(parameter))
+                backend().autograd.set_grad(parameter, gradient if used else None)
+        self._reducer.begin(self._passes)
+
+    def zero(self) -> None:
+        """Clear the gradients for the next step."""
+        self._reducer.stop()
+        self._reducer.zero()
+        self._reducer.begin(self._passes)
+
+    def main_grad(self, parameter: Tensor) -> Tensor:
+        """The parameter's part of its bucket, which is float32 with `fp32_main_grad`."""
+        if id(parameter) not in self._places:
+            raise SetupError("This tensor has no bucket: it is frozen, or was not in `parameters`.")
+        return self._reducer.gradient(*self._places[id(parameter)])
+
+    def close(self) -> None:
+        """Stop watching the parameters. Dropping the buffer does the same."""
+        if self._open is not None:
+            self._open.stop()
+        self._open = None
+
+    @property
+    def _reducer(self) -> GradientReducer:
+        if self._open is None:
+            raise PolympError("This FusedAllReduceBuffer is closed.")
+        return self._open
+
+
+def distinct_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
+    is_tensor = backend().tensors.is_tensor
+    given: list[object] = (
+        [parameters] if isinstance(parameters, backend().modules.base) else [*parameters]
+    )
+    for each in given:
+        if not is_tensor(each):
+            raise SetupError(
+                f"Expected tensors of the {backend().name} backend, but got a "
+                f"{type(each).__name__}. Pass model.parameters()."
+            )
+    return list({id(each): each for each in given}.values())  # type: ignore[misc]

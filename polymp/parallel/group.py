@@ -1,0 +1,166 @@
+"""Collectives that are right for every dtype, on top of a framework's own."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import get_args
+
+from polymp.errors import CollectiveError, SetupError, check_choice
+from polymp.interfaces.collectives import ReduceOp
+from polymp.interfaces.runtime import Transport, Wait
+from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Tensor
+from polymp.registry import backend
+
+UNEVEN_RANKS = (
+    "Another rank has ended, is late or is in a different operation. Every rank must make the "
+    "same calls, so each needs the same number of batches."
+)
+
+
+class Group:
+    """Implements `polymp.interfaces.collectives.Collectives`."""
+
+    def __init__(
+        self, ranks: tuple[int, ...], rank: int, transport: Transport | None, device: str
+    ) -> None:
+        self.ranks, self.rank, self.size = ranks, rank, len(ranks)
+        self._transport = transport
+        self._device = device
+
+    def __repr__(self) -> str:
+        return f"Group(ranks={self.ranks})"
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return self  # a copy of a model talks over the same connections
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        check_choice("op", op, get_args(ReduceOp))
+        tensors = backend().tensors
+        dtype = tensors.dtype(tensor)
+        if op == "mean" and dtype not in FLOAT_DTYPES:
+            raise SetupError(f'A "mean" needs a floating tensor, not {dtype}. Cast it first.')
+        flat = _flat_copy(tensor, _arithmetic_dtype(dtype))
+        if op in ("sum", "mean"):
+            self.start_sum_(flat, self.size if op == "mean" else 1)()
+        elif op == "max":
+            flat = self._maximum(flat)
+        else:
+            # Negating the smallest integer would overflow; -1 - x never does.
+            shift = 0 if dtype in FLOAT_DTYPES else 1
+            flat = -shift - self._maximum(-shift - flat)
+        return _like(flat, tensor)
+
+    def start_sum_(self, flat: Tensor, divisor: float = 1) -> Wait:
+        tensors = backend().tensors
+        wire = tensors.cast(flat, _arithmetic_dtype(tensors.dtype(flat)))
+        wait: Wait = lambda: None  # noqa: E731
+        if self._transport and flat.shape[0]:
+            with self._explained("all_reduce"):
+                wait = self._transport.all_reduce_(wire, "sum")
+
+        def finish() -> None:
+            with self._explained("all_reduce"):
+                wait()
+            if divisor != 1:
+                tensors.scale_(wire, 1 / divisor)
+            if wire is not flat:
+                tensors.copy_(flat, wire)
+
+        return finish
+
+    def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        tensors, kernels = backend().tensors, backend().kernels
+        shape = list(tensor.shape) or [1]
+        dim = _checked_dim(dim, len(shape))
+        flat = self._for_the_wire(tensor)
+        if self._transport and flat.shape[0]:
+            with self._explained("all_gather"):
+                flat = self._transport.all_gather(flat)
+        if dim == 0:
+            joined = kernels.reshape(flat, [self.size * shape[0], *shape[1:]])
+        else:
+            parts = [tensors.view(flat, n * math.prod(shape), shape) for n in range(self.size)]
+            joined = kernels.concat(parts, dim)
+        return tensors.cast(joined, tensors.dtype(tensor))
+
+    def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        dim = _checked_dim(dim, tensor.ndim)
+        share, rest = divmod(tensor.shape[dim], self.size)
+        if rest:
+            raise SetupError(
+                f"Cannot scatter dimension {dim} of shape {tuple(tensor.shape)} evenly over "
+                f"{self.size} ranks."
+            )
+        # gloo's reduce-scatter is slower than its all-reduce, and Paddle's gloo has none.
+        total = self.all_reduce(tensor)
+        own = backend().kernels.narrow(total, dim, self.rank * share, share)
+        return backend().tensors.clone(own)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        check_choice("source", source, range(self.size))
+        flat = self._for_the_wire(tensor)
+        if self._transport and flat.shape[0]:
+            with self._explained("broadcast"):
+                self._transport.broadcast_(flat, source)
+        return _like(flat, tensor)
+
+    def barrier(self) -> None:
+        tensors = backend().tensors
+        tensors.to_numpy(self.all_reduce(tensors.full([1], 0, "float32", self._device)))
+
+    def _maximum(self, flat: Tensor) -> Tensor:
+        tensors, kernels = backend().tensors, backend().kernels
+        dtype, count = tensors.dtype(flat), flat.shape[0]
+        if not (self._transport and count):
+            return flat
+        if dtype in FLOAT_DTYPES:  # a MAX may drop a NaN, so the NaNs travel as flags as well
+            flat = kernels.concat(
+                [flat, tensors.cast(kernels.elementwise("isnan", flat), dtype)], 0
+            )
+        with self._explained("all_reduce"):
+            self._transport.all_reduce_(flat, "max")()
+        if dtype not in FLOAT_DTYPES:
+            return flat
+        nan = tensors.full([count], math.nan, dtype, tensors.device(flat))
+        return kernels.where(flat[count:] > 0, nan, flat[:count])
+
+    def _for_the_wire(self, tensor: Tensor) -> Tensor:
+        dtype = backend().tensors.dtype(tensor)
+        if not self._transport or dtype not in self._transport.dtypes:
+            dtype = _arithmetic_dtype(dtype)
+        return _flat_copy(tensor, dtype)
+
+    @contextlib.contextmanager
+    def _explained(self, operation: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, OSError) as error:
+            raise CollectiveError(
+                f"Rank {self.ranks[self.rank]} failed in {operation} over ranks {self.ranks}. "
+                f"{UNEVEN_RANKS}"
+            ) from error
+
+
+def _arithmetic_dtype(dtype: str) -> str:
+    """A dtype that holds every value of `dtype`, and that every transport reduces rightly."""
+    if dtype in HALF_DTYPES:
+        return "float32"
+    return dtype if dtype in ("float32", "float64", "int64") else "int32"
+
+
+def _flat_copy(tensor: Tensor, dtype: str) -> Tensor:
+    tensors = backend().tensors
+    copy = tensors.cast(tensors.clone(tensor), dtype)
+    return backend().kernels.reshape(copy, [math.prod(tensor.shape)])
+
+
+def _like(flat: Tensor, model: Tensor) -> Tensor:
+    tensors = backend().tensors
+    return tensors.cast(backend().kernels.reshape(flat, model.shape), tensors.dtype(model))
+
+
+def _checked_dim(dim: int, ndim: int) -> int:
+    check_choice("dim", dim, range(-ndim, ndim))
+    return dim % ndim

@@ -1,0 +1,141 @@
+"""The process mesh: which rank this is, and the groups that it belongs to."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from polymp.errors import SetupError, check_integer, check_number
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Array
+from polymp.parallel.group import Group
+from polymp.parallel.randomness import RandomStreams
+from polymp.registry import backend
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True, eq=False)
+class Mesh:
+    """What `polymp.init` returns. Each `*_group` offers the collectives over its ranks."""
+
+    device: str
+    world_group: Collectives
+    dp_group: Collectives
+    random: RandomStreams = field(repr=False)
+
+    @property
+    def rank(self) -> int:
+        return self.world_group.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.world_group.size
+
+    @property
+    def dp_rank(self) -> int:
+        return self.dp_group.rank
+
+    @property
+    def dp_size(self) -> int:
+        return self.dp_group.size
+
+
+@dataclass
+class _Process:
+    """The connections of this process, which outlive a mesh."""
+
+    device: str
+    timeout: float
+    rank: int
+    world_size: int
+    groups: dict[tuple[tuple[int, ...], ...], Group] = field(default_factory=dict)
+
+    def group(self, partition: Array) -> Group:
+        """This rank's group, among the rows of `partition`."""
+        key = tuple(tuple(row) for row in partition.tolist())
+        if key not in self.groups:
+            ranks = next(row for row in key if self.rank in row)
+            transport = backend().runtime.connect(key) if len(ranks) > 1 else None
+            self.groups[key] = Group(ranks, ranks.index(self.rank), transport, self.device)
+        return self.groups[key]
+
+
+_process: _Process | None = None
+_mesh: Mesh | None = None
+
+
+def init(*, seed: int = 0, device: str | None = None, timeout: float | None = None) -> Mesh:
+    """Join the other ranks, seed the random streams and return the mesh.
+
+    Every rank calls it, before it builds a model. It is optional in a single process, and may be
+    called again for a new seed or layout.
+
+    Args:
+        seed: Decides the initial weights of `polymp.nn` layers, and seeds the framework.
+        device: "cpu", "cuda" (this rank's card) or "cuda:N". By default a card, if there is one.
+        timeout: How many seconds a rank waits for the others; 1800 by default.
+    """
+    check_integer("seed", seed, 0)
+    mesh = _build(seed, device, timeout)
+    mesh.random.seed_framework()
+    return mesh
+
+
+def current_mesh() -> Mesh:
+    """The mesh of the last `init`, or a default one."""
+    if _mesh is not None:
+        return _mesh
+    mesh = _build(0, None, None)
+    if mesh.world_size > 1:  # a lone process keeps the seed that its user gave the framework
+        mesh.random.seed_framework()
+    return mesh
+
+
+def _build(seed: int, device: str | None, timeout: float | None) -> Mesh:
+    global _mesh
+    process = _join(device, timeout)
+    world = process.group(np.arange(process.world_size)[None])
+    _mesh = Mesh(process.device, world, world, RandomStreams(seed, world.rank))
+    return _mesh
+
+
+def _join(device: str | None, timeout: float | None) -> _Process:
+    global _process
+    if timeout is not None:
+        check_number("timeout", timeout, bounds="()")
+    if _process is None:
+        device, timeout = _resolve(device), timeout or DEFAULT_TIMEOUT
+        _process = _Process(device, timeout, *backend().runtime.start(device, timeout))
+    elif device is not None and _resolve(device) != _process.device:
+        raise SetupError(_too_late("device", device, _process.device))
+    elif timeout not in (None, _process.timeout) and _process.world_size > 1:
+        raise SetupError(_too_late("timeout", timeout, _process.timeout))
+    return _process
+
+
+def _too_late(setting: str, asked: object, used: object) -> str:
+    return (
+        f"{setting} is {asked!r}, but this process already uses {used!r}. "
+        "Call polymp.init before anything else in polymp."
+    )
+
+
+def _resolve(device: str | None) -> str:
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise SetupError(f'device is {device!r}; it must be "cpu", "cuda" or "cuda:N".')
+    if device == "cpu":
+        return "cpu"
+    cards = backend().runtime.cuda_devices()
+    if device is None and not cards:
+        return "cpu"
+    index = int(str(device).partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    if index >= cards:
+        raise SetupError(
+            f"This rank needs CUDA device {index}, but {backend().name} sees {cards}. "
+            'Start fewer ranks, or use the device "cpu".'
+        )
+    return f"cuda:{index}"

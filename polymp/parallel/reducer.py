@@ -1,0 +1,119 @@
+"""Summing gradients over ranks, bucket by bucket, while the backward pass goes on."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+
+from polymp.arrays import tensor, to_numpy
+from polymp.errors import PolympError
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.runtime import Wait
+from polymp.interfaces.types import Tensor
+from polymp.parallel.buckets import Bucket
+from polymp.registry import backend
+
+
+class GradientReducer:
+    """Owns the buckets' memory and the hooks. A step runs from `begin` to `finish`.
+
+    Buckets are sent strictly in order, so ranks may get their gradients in any order.
+    """
+
+    def __init__(self, buckets: Sequence[Bucket], group: Collectives, divisor: float) -> None:
+        self.buckets = buckets
+        self._group, self._divisor = group, divisor
+        self._flats = [bucket.allocate() for bucket in buckets]
+        self._passes: int | None = None
+        self._waits: list[Wait] = []
+        self._arrivals = [[0] * len(bucket.members) for bucket in buckets]
+        self._missing = [len(bucket.members) for bucket in buckets]
+        for number, bucket in enumerate(buckets):
+            for index, parameter in enumerate(bucket.members):
+                # Not every framework can remove a hook, so a hook must not keep this alive.
+                hook = functools.partial(_notify, weakref.ref(self), number, index)
+                backend().autograd.on_grad(parameter, hook)
+
+    def gradient(self, number: int, index: int) -> Tensor:
+        """The memory of a bucket's member."""
+        return self.buckets[number].view(self._flats[number], index)
+
+    def begin(self, passes: int) -> None:
+        """Expect this many backward passes."""
+        self._passes = passes
+        self._arrivals = [[0] * len(bucket.members) for bucket in self.buckets]
+        self._missing = [len(bucket.members) for bucket in self.buckets]
+
+    def stop(self) -> None:
+        """Let what was sent arrive, and ignore gradients until the next `begin`."""
+        waits, self._waits, self._passes = self._waits, [], None
+        for wait in waits:
+            wait()
+
+    def zero(self) -> None:
+        for number, bucket in enumerate(self.buckets):
+            backend().tensors.zero_(self._flats[number])
+            for index, parameter in enumerate(bucket.members):
+                memory = None if self._is_widened(number, index) else self.gradient(number, index)
+                backend().autograd.set_grad(parameter, memory)
+
+    def finish(self) -> list[list[bool]]:
+        """Send the rest and wait. Returns, by bucket, which members any rank has used."""
+        while len(self._waits) < len(self.buckets):
+            self._send_next()
+        self.stop()
+        used = [count > 0 for counts in self._arrivals for count in counts]
+        if self._group.size > 1 and used:
+            anywhere = self._group.all_reduce(tensor(used, "int32"))
+            if not all(used):  # otherwise the answer is known without waiting for the device
+                used = (to_numpy(anywhere) > 0).tolist()
+        flags = iter(used)
+        return [[next(flags) for _ in bucket.members] for bucket in self.buckets]
+
+    def on_gradient(self, number: int, index: int) -> None:
+        if self._passes is None:
+            return
+        self._arrivals[number][index] += 1
+        arrivals = self._arrivals[number][index]
+        if arrivals > self._passes:
+            raise PolympError(
+                f"A parameter got gradient number {arrivals} in a step of {self._passes} backward "
+                "passes. Set accumulation_steps to the passes in a step, and finish() each step."
+            )
+        if self._is_widened(number, index):
+            self._accumulate_widened(number, index, first=arrivals == 1)
+        if arrivals == self._passes:
+            self._missing[number] -= 1
+            while len(self._waits) < len(self.buckets) and not self._missing[len(self._waits)]:
+                self._send_next()
+
+    def _is_widened(self, number: int, index: int) -> bool:
+        bucket = self.buckets[number]
+        return backend().tensors.dtype(bucket.members[index]) != bucket.dtype
+
+    def _accumulate_widened(self, number: int, index: int, first: bool) -> None:
+        tensors, autograd = backend().tensors, backend().autograd
+        parameter = self.buckets[number].members[index]
+        gradient = autograd.grad(parameter)
+        assert gradient is not None
+        (tensors.copy_ if first else tensors.add_)(self.gradient(number, index), gradient)
+        tensors.zero_(gradient)
+
+    def _send_next(self) -> None:
+        tensors, number = backend().tensors, len(self._waits)
+        for index, parameter in enumerate(self.buckets[number].members):
+            memory, gradient = self.gradient(number, index), backend().autograd.grad(parameter)
+            if self._is_widened(number, index) and self._arrivals[number][index]:
+                continue
+            # An optimizer's own zero_grad() takes the gradient out of the bucket.
+            if gradient is None:
+                tensors.zero_(memory)
+            elif not tensors.same_memory(gradient, memory):
+                tensors.copy_(memory, gradient)
+        self._waits.append(self._group.start_sum_(self._flats[number], self._divisor))
+
+
+def _notify(reducer: weakref.ref[GradientReducer], number: int, index: int) -> None:
+    if (alive := reducer()) is not None:
+        alive.on_gradient(number, index)

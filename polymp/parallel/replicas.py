@@ -1,0 +1,64 @@
+"""Keeping the replicas of a model equal."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+
+from polymp import layers
+from polymp.arrays import is_floating
+from polymp.errors import SetupError
+from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Module, Tensor
+from polymp.parallel.buckets import Bucket, plan_buckets
+from polymp.parallel.messages import exchange
+from polymp.registry import backend
+
+
+def fingerprint(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> None:
+    """Give every rank the first one's values, after checking that they describe one model."""
+    if group.size == 1:
+        return
+    dtype, requires_grad = backend().tensors.dtype, backend().autograd.requires_grad
+    layout = [(tuple(each.shape), dtype(each), requires_grad(each)) for each in parameters]
+    everyone = exchange([len(layout), fingerprint(layout)], group)
+    for rank, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            raise SetupError(
+                f"The ranks hold different models: rank 0 has {everyone[0][0]} parameters and "
+                f"rank {rank} has {theirs[0]}, and their shapes, dtypes or frozen flags differ."
+            )
+    for bucket in plan_buckets(parameters, DEFAULT_BUCKET_BYTES // 8):
+        bucket.unpack_(group.broadcast(bucket.pack()))
+
+
+def floating_buffers(model: Module) -> list[Tensor]:
+    found = layers.distinct(slot for slot in layers.slots(model) if not slot.is_parameter)
+    return [slot.tensor for slot in found if is_floating(slot.tensor)]
+
+
+def average_buffers(buffers: Sequence[Tensor], group: Collectives) -> None:
+    """Average over the group in one call. Values that are equal already keep every bit."""
+    if group.size == 1 or not buffers:
+        return
+    tensors, kernels = backend().tensors, backend().kernels
+    bucket = Bucket(buffers, "float64")
+    flat = bucket.pack()
+    # Equal float32 values sum exactly in float64. A float64 value travels as two shorter ones.
+    if any(tensors.dtype(buffer) == "float64" for buffer in buffers):
+        high = tensors.cast(tensors.cast(flat, "float32"), "float64")
+        high = kernels.where(kernels.elementwise("abs", high) < math.inf, high, bucket.allocate())
+        parts = group.all_reduce(kernels.concat([high, flat - high], 0))
+    else:
+        parts = group.all_reduce(flat)
+    # Dividing by a Python number would multiply by its reciprocal, which is not exact.
+    parts = parts / tensors.full([1], group.size, "float64", bucket.device)
+    if parts.shape[0] > bucket.size:
+        parts = parts[: bucket.size] + parts[bucket.size :]
+    bucket.unpack_(parts)

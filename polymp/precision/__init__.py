@@ -1,0 +1,1 @@
+"""Half precision: casting, the wrapper and the loss scale."""

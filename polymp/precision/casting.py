@@ -1,0 +1,84 @@
+"""Deciding which layers of a model run in half precision, and making them do so."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from polymp import layers
+from polymp.arrays import is_floating
+from polymp.interfaces.precision import LayerChoice
+from polymp.interfaces.types import Module
+from polymp.precision.policy import Policy, using, widen
+from polymp.registry import backend
+from polymp.tree import tree_map
+
+# Matching by name also finds the norms that model libraries define for themselves.
+_FP32_CLASS = re.compile(r"(Norm([123][dD])?|Softmax|Loss)$")
+
+
+class Casting:
+    """Applies a policy to a model while `active`, and leaves no trace on it afterwards."""
+
+    def __init__(
+        self,
+        model: Module,
+        policy: Policy,
+        keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
+        fp32_outputs: bool = True,
+    ) -> None:
+        self.model, self.policy = model, policy
+        self._fp32_outputs = fp32_outputs
+        self._chosen = list(layers.select(model, keep_fp32, "keep_fp32").values())
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(backend().modules.independent_dropout(self.model))
+            stack.enter_context(using(self.policy))
+            if self.policy.is_half:
+                self._install(self.model, stack, {})
+                stack.enter_context(layers.intercepted(self.model, self._run_model))
+            yield
+
+    def _install(self, layer: Module, stack: contextlib.ExitStack, seen: dict[int, bool]) -> bool:
+        """Returns whether all of the layer runs in half precision."""
+        if id(layer) in seen:
+            return seen[id(layer)]
+        modules = backend().modules
+        children = [child for child in modules.children(layer).values() if child is not None]
+        if any(layer is chosen for chosen in self._chosen) or (not children and _is_norm(layer)):
+            stack.enter_context(layers.intercepted(layer, _run_in_fp32))
+            seen[id(layer)] = False
+            return False
+        all_half = all([self._install(child, stack, seen) for child in children])  # noqa: C419
+        owns_weights = any(value is not None for _, value in modules.parameters(layer).items())
+        if owns_weights and not getattr(layer, "follows_precision", False):
+            stack.enter_context(layers.read_through(layer, lambda _, w: self.policy.lower(w)))
+            if all_half:  # rounding its result would otherwise undo an fp32 layer inside it
+                stack.enter_context(layers.intercepted(layer, self._run_in_half))
+        seen[id(layer)] = all_half
+        return all_half
+
+    def _run_in_half(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map(self.policy.lower, (args, kwargs))
+        return tree_map(self.policy.lower, forward(*args, **kwargs))
+
+    def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map(self.policy.lower, (args, kwargs))
+        return tree_map(widen if self._fp32_outputs else self._narrow, forward(*args, **kwargs))
+
+    def _narrow(self, value: Any) -> Any:
+        return backend().tensors.cast(value, self.policy.dtype) if is_floating(value) else value
+
+
+def _is_norm(layer: Module) -> bool:
+    return any(_FP32_CLASS.search(kind.__name__) for kind in type(layer).__mro__)
+
+
+def _run_in_fp32(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map(widen, (args, kwargs))
+    with using(None):
+        return forward(*args, **kwargs)

@@ -1,0 +1,89 @@
+"""The precision in force, which `polymp.ops` consults."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from polymp.arrays import PRECISIONS, is_floating
+from polymp.errors import SetupError, check_choice
+from polymp.interfaces.types import HALF_DTYPES, Tensor
+from polymp.registry import backend, require
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Emulation keeps tensors in float32, and rounds their values and gradients to `dtype`."""
+
+    dtype: str
+    emulated: bool
+    device: str
+
+    @staticmethod
+    def resolve(precision: str, emulate: bool | None, device: str) -> Policy:
+        check_choice("precision", precision, PRECISIONS)
+        if precision == "fp32":
+            return Policy("float32", False, device)
+        capability = require(precision, device)
+        if emulate is False and not backend().has_half_kernels(device):
+            raise SetupError(
+                f"emulate is False, but {backend().name} can only emulate {precision} on "
+                f"{device}: {capability.reason}"
+            )
+        emulated = capability.support == "emulated" if emulate is None else emulate
+        return Policy(PRECISIONS[precision], emulated, device)
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in HALF_DTYPES
+
+    def lower(self, value: Any) -> Any:
+        """A floating tensor in this precision; anything else as it is."""
+        if not (self.is_half and is_floating(value)):
+            return value
+        if self.emulated:
+            return backend().kernels.round_to(value, self.dtype)
+        return backend().tensors.cast(value, self.dtype)
+
+
+_active: ContextVar[Policy | None] = ContextVar("polymp_precision", default=None)
+
+
+def active_policy() -> Policy | None:
+    return _active.get()
+
+
+@contextlib.contextmanager
+def using(policy: Policy | None) -> Iterator[None]:
+    """Put a policy in force. None suspends the one that is."""
+    outer = _active.get()
+    native = next((each for each in (policy, outer) if each and not each.emulated), None)
+    autocast: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if native:  # the framework's own functions need its autocast to take a mix of dtypes
+        dtype = native.dtype if native is policy and native.is_half else None
+        autocast = backend().kernels.autocast(native.device, dtype)
+    token = _active.set(policy)
+    try:
+        with autocast:
+            yield
+    finally:
+        _active.reset(token)
+
+
+def lower(value: _Value) -> _Value:
+    """A floating tensor in the precision in force."""
+    policy = _active.get()
+    return cast(_Value, policy.lower(value)) if policy else value
+
+
+def widen(value: _Value) -> _Value:
+    """A half-precision tensor as float32; anything else as it is."""
+    tensors, tensor = backend().tensors, cast(Tensor, value)
+    if tensors.is_tensor(value) and tensors.dtype(tensor) in HALF_DTYPES:
+        return cast(_Value, tensors.cast(tensor, "float32"))
+    return value

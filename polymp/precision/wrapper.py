@@ -1,0 +1,75 @@
+"""The precision wrapper. Importing this binds the backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from polymp import layers
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.precision import LayerChoice
+from polymp.nn.module import Module
+from polymp.parallel.mesh import current_mesh
+from polymp.parallel.replicas import average_buffers, copy_from_first_rank, floating_buffers
+from polymp.precision.casting import Casting
+from polymp.precision.policy import Policy
+
+
+class PrecisionWrapper(Module):
+    """Runs a native or polymp module in half precision. Its parameters stay the fp32 masters.
+
+        wrapped = polymp.PrecisionWrapper(model, "bf16", keep_fp32="head")
+        loss = criterion(wrapped(x), y)
+
+    Making one is collective: every rank's parameters take the values of the group's first rank.
+
+    Args:
+        module: The model. It is not changed, and still runs in fp32 when called directly.
+        precision: "bf16", "fp16" or "fp32".
+        keep_fp32: Layers to run in fp32, by name pattern, class or identity. Norms, softmax and
+            losses always do.
+        fp32_outputs: Whether floating outputs come back as float32, or in `precision`.
+        emulate: Whether to round and multiply in fp32, or to use half-precision kernels. By
+            default, whichever is faster here.
+        sync_buffers: Average floating buffers over the group before each training forward and
+            the first evaluation forward after one. Also a property.
+        group: The replicas; the mesh's data-parallel group by default.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        precision: str = "bf16",
+        *,
+        keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
+        fp32_outputs: bool = True,
+        emulate: bool | None = None,
+        sync_buffers: bool = True,
+        group: Collectives | None = None,
+    ) -> None:
+        super().__init__()
+        layers.check_module(module)
+        mesh = current_mesh()
+        policy = Policy.resolve(precision, emulate, mesh.device)
+        self.module = module
+        self.training = module.training
+        self.sync_buffers = sync_buffers
+        self._casting = Casting(module, policy, keep_fp32, fp32_outputs)
+        self._group = group or mesh.dp_group
+        self._buffers_may_differ = True
+        weights = layers.distinct(slot for slot in layers.slots(module) if slot.is_parameter)
+        copy_from_first_rank([slot.tensor for slot in weights], self._group)
+
+    @property
+    def emulated(self) -> bool:
+        """Whether products are computed in fp32, from rounded operands."""
+        return self._casting.policy.emulated
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        training = self.module.training
+        if self.sync_buffers and self._group.size > 1 and (training or self._buffers_may_differ):
+            average_buffers(floating_buffers(self.module), self._group)
+            self._buffers_may_differ = False
+        self._buffers_may_differ |= training
+        with self._casting.active():
+            return self.module(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""The trainer, its eager engine, and what configures them."""

@@ -1,0 +1,44 @@
+"""The check, before each collective call of a trainer, that all ranks are making it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from polymp.errors import CollectiveError, SetupError
+from polymp.parallel.mesh import Mesh
+from polymp.parallel.messages import exchange
+from polymp.parallel.replicas import fingerprint
+from polymp.training.batches import Batch, CountFunction, Share, SharedBatch
+
+
+def roll_call(mesh: Mesh, action: str, report: Any = None) -> list[Any]:
+    """Every rank's report. All ranks raise if their actions differ."""
+    answers = exchange([action, report], mesh.world_group)
+    for rank, (theirs, _) in enumerate(answers):
+        if theirs != answers[0][0]:
+            raise CollectiveError(
+                f"Rank 0 is at {answers[0][0]} while rank {rank} is at {theirs}. Every rank must "
+                "make the same calls, so each needs the same number of batches."
+            )
+    return [theirs for _, theirs in answers]
+
+
+def share_batch(
+    mesh: Mesh, action: str, tree: Any, micro_batch_size: int | None, count_fn: CountFunction | None
+) -> SharedBatch:
+    """Weigh this rank's batch against the others'. All ranks raise if one's batch is bad."""
+    try:
+        own = Batch(tree, count_fn)
+        micro_batches = own.split(micro_batch_size)
+        counts = [each.count() for each in micro_batches]
+    except Exception as error:
+        roll_call(mesh, action, str(error))
+        raise
+    reports = roll_call(mesh, action, [own.rows, counts, fingerprint(own.layout())])
+    for rank, report in enumerate(reports):
+        if isinstance(report, str):
+            raise SetupError(f"Rank {rank} has a bad batch: {report}")
+    batch = SharedBatch(own, micro_batches, counts, [Share(*report) for report in reports])
+    if not batch.total:
+        raise SetupError("count_fn gives 0 for the whole batch, so it has no mean loss.")
+    return batch

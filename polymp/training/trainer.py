@@ -1,0 +1,227 @@
+"""The trainer: the front for every engine."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from polymp import layers, registry
+from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer, check_number
+from polymp.interfaces.engine import Engine, NotCompilable, Outcome
+from polymp.interfaces.precision import LayerChoice
+from polymp.interfaces.types import Module, Tensor
+from polymp.parallel.mesh import current_mesh
+from polymp.parallel.replicas import average_buffers, copy_from_first_rank, floating_buffers
+from polymp.precision.casting import Casting
+from polymp.precision.loss_scale import LossScaler
+from polymp.precision.policy import Policy
+from polymp.training.batches import CountFunction, SharedBatch
+from polymp.training.eager import EagerEngine
+from polymp.training.job import Job, LossFunction, master_weights
+from polymp.training.optimizers import SGD, AdamW, Optimizer
+from polymp.training.roll_call import roll_call, share_batch
+from polymp.training.schedules import Schedule
+
+# As many skips in a row as the default loss scale needs to fall to 1.
+_SKIPS_ALLOWED = 16
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """Means over all ranks' batches, whose total weight is `count`."""
+
+    loss: float
+    metrics: dict[str, float]
+    count: float
+
+
+@dataclass(frozen=True)
+class StepResult(EvalResult):
+    """The loss is from before the update, and the norm from before clipping."""
+
+    lr: float
+    grad_norm: float
+    skipped: bool
+    """Whether a gradient was not finite, so that no rank updated anything."""
+    loss_scale: float
+    """The scale after this step; 1 without loss scaling."""
+
+
+class Trainer:
+    """Trains a native or polymp model. Making one, and each of its methods, is collective.
+
+        trainer = polymp.Trainer(model, loss_fn, optimizer=polymp.AdamW(1e-3), precision="bf16")
+        result = trainer.step({"x": x, "y": y})
+
+    Args:
+        model: Trained in place. Every replica takes data rank 0's weights.
+        loss_fn: Takes the model and a batch. Returns the batch's mean loss, or a dict with it under
+            "loss" and with scalar metrics under other keys.
+        optimizer: `AdamW` (the default) or `SGD`.
+        schedule: A factor on the optimizer's rate; constant by default.
+        precision: "fp32", "bf16" or "fp16".
+        keep_fp32: As for `PrecisionWrapper`.
+        emulate: As for `PrecisionWrapper`.
+        loss_scale: Whether to scale the loss, or the scaler to use. By default only fp16 does.
+        micro_batch_size: Accumulate gradients over passes of at most this many rows a rank.
+        count_fn: A batch's weight in the mean, such as its number of labelled tokens. It sees
+            slices of what was passed to `step`. By default, the number of rows.
+        max_grad_norm: Clip gradients to this global norm.
+        engine: "graph" or "eager". By default a graph, if the backend has one and the model
+            compiles.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        loss_fn: LossFunction,
+        *,
+        optimizer: Optimizer | None = None,
+        schedule: Schedule | None = None,
+        precision: str = "fp32",
+        keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
+        emulate: bool | None = None,
+        loss_scale: bool | LossScaler | None = None,
+        micro_batch_size: int | None = None,
+        count_fn: CountFunction | None = None,
+        max_grad_norm: float | None = None,
+        engine: Literal["graph", "eager"] | None = None,
+    ) -> None:
+        layers.check_module(model)
+        _check_type("loss_fn", loss_fn, Callable, "a function of the model and a batch")
+        _check_type("count_fn", count_fn, Callable | None, "a function of a batch")
+        _check_type("optimizer", optimizer, AdamW | SGD | None, "polymp.AdamW() or polymp.SGD()")
+        _check_type("schedule", schedule, Schedule | None, "a polymp.Schedule")
+        _check_type("loss_scale", loss_scale, bool | LossScaler | None, "a bool or a LossScaler")
+        check_choice("engine", engine, ("graph", "eager", None))
+        if micro_batch_size is not None:
+            check_integer("micro_batch_size", micro_batch_size)
+        if max_grad_norm is not None:
+            check_number("max_grad_norm", max_grad_norm, bounds="()")
+        mesh = current_mesh()
+        if engine == "graph":
+            registry.require("graph", mesh.device)
+        optimizer = optimizer or AdamW()
+        if not isinstance(loss_scale, LossScaler):
+            wanted = precision == "fp16" if loss_scale is None else loss_scale
+            loss_scale = LossScaler() if wanted else None
+        self._job = Job(
+            model=model,
+            loss_fn=loss_fn,
+            mesh=mesh,
+            casting=Casting(model, Policy.resolve(precision, emulate, mesh.device), keep_fp32),
+            weights=master_weights(model, optimizer),
+            optimizer=optimizer,
+            schedule=schedule or Schedule(),
+            scaler=loss_scale,
+            max_grad_norm=max_grad_norm,
+            micro_batch_size=micro_batch_size,
+        )
+        self.model = model
+        self.steps = 0
+        """The steps taken, skipped ones included."""
+        self._precision, self._count_fn = precision, count_fn
+        self._updates = self._skips_in_a_row = 0
+        self._buffers_may_differ = True
+        parameters = layers.distinct(slot for slot in layers.slots(model) if slot.is_parameter)
+        copy_from_first_rank([slot.tensor for slot in parameters], mesh.dp_group)
+        has_graph = registry.capability("graph", mesh.device).support != "unsupported"
+        self._may_turn_eager = engine is None
+        self._engine: Engine = (
+            registry.backend().graph_engine(self._job)
+            if has_graph and engine != "eager"
+            else EagerEngine(self._job)
+        )
+
+    def step(self, batch: Any) -> StepResult:
+        """Train on this rank's share of a batch: NumPy arrays or native tensors, in containers."""
+        job = self._job
+        shared = self._share(f"step {self.steps + 1}", batch)
+        self._sync_buffers()
+        self._buffers_may_differ = True
+        lr = job.optimizer.lr * job.schedule.factor(self._updates)
+        scale = job.scaler.value if job.scaler else 1.0
+        outcome = self._on_engine(lambda engine: engine.step(shared, lr, scale))
+        self.steps += 1
+        self._record(outcome.updated)
+        return StepResult(
+            *_means(outcome, shared),
+            lr=lr,
+            grad_norm=outcome.grad_norm,
+            skipped=not outcome.updated,
+            loss_scale=job.scaler.value if job.scaler else 1.0,
+        )
+
+    def evaluate(self, batch: Any) -> EvalResult:
+        """The loss in evaluation mode, with the current weights and the training precision."""
+        shared = self._share(f"an evaluation after step {self.steps}", batch)
+        self._sync_buffers()
+        with layers.evaluating(self.model):
+            outcome = self._on_engine(lambda engine: engine.evaluate(shared))
+        return EvalResult(*_means(outcome, shared))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the whole model's fp32 weights and its buffers, on every rank."""
+        roll_call(self._job.mesh, f"state_dict() after step {self.steps}")
+        self._sync_buffers()
+        return self._engine.state_dict()
+
+    def plan(self) -> dict[str, Any]:
+        """What the trainer is really doing. Sizes are this rank's, and complete after a step."""
+        return {
+            "backend": registry.backend().name,
+            "engine": self._engine.name,
+            "precision": self._precision,
+            "emulated": self._job.casting.policy.emulated,
+            "dp": self._job.mesh.dp_size,
+            "tp": 1,
+            "pp": 1,
+            "zero": 0,
+            "optimizer_bytes": self._engine.optimizer_bytes(),
+        }
+
+    def _share(self, action: str, batch: Any) -> SharedBatch:
+        job = self._job
+        return share_batch(job.mesh, action, batch, job.micro_batch_size, self._count_fn)
+
+    def _sync_buffers(self) -> None:
+        if self._buffers_may_differ and self._job.mesh.dp_size > 1:
+            average_buffers(floating_buffers(self.model), self._job.mesh.dp_group)
+        self._buffers_may_differ = False
+
+    def _on_engine(self, run: Callable[[Engine], Outcome]) -> Outcome:
+        try:
+            return run(self._engine)
+        except NotCompilable as refusal:
+            if self._updates or not self._may_turn_eager:
+                message = f'{refusal} Trainer(engine="eager") runs the model without a graph.'
+                raise SetupError(message) from refusal.__cause__
+            reason = str(refusal)
+        eager = EagerEngine(self._job)
+        outcome = run(eager)  # if this fails too, the fault was not the graph's, which stays
+        self._engine = eager
+        warnings.warn(f"{reason} The trainer runs eagerly.", stacklevel=3)
+        return outcome
+
+    def _record(self, updated: bool) -> None:
+        self._updates += updated
+        self._skips_in_a_row = 0 if updated else self._skips_in_a_row + 1
+        if self._job.scaler:
+            self._job.scaler.update(updated)
+        elif self._skips_in_a_row > _SKIPS_ALLOWED:
+            raise NonFiniteError(
+                f"The last {self._skips_in_a_row} steps were skipped: the loss itself is not "
+                "finite, or its gradient is not. Check the data and the learning rate."
+            )
+
+
+def _means(outcome: Outcome, batch: SharedBatch) -> tuple[float, dict[str, float], float]:
+    metrics = dict(outcome.values)
+    return metrics.pop("loss"), metrics, batch.total
+
+
+def _check_type(setting: str, value: object, allowed: Any, wanted: str) -> None:
+    if not isinstance(value, allowed):
+        raise SetupError(f"{setting} is a {type(value).__name__}; it must be {wanted}.")

@@ -1,0 +1,56 @@
+"""Mapping a function over nested containers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to every leaf of nested mappings, lists, tuples and dataclasses.
+
+    Containers keep their types and are never modified. One in which no leaf changed is returned
+    as it is, so that a model can still fill a cache that its caller passed in.
+    """
+    if isinstance(tree, Mapping):
+        changes = _changes(function, tree)
+        if not changes:
+            return tree
+        if not isinstance(tree, MutableMapping):
+            return type(tree)({**tree, **changes})  # type: ignore[call-arg]
+        result = copy.copy(tree)
+        for key, value in changes.items():
+            result[key] = value
+        return result
+    if isinstance(tree, (list, tuple)):
+        changes = _changes(function, dict(enumerate(tree)))
+        if not changes:
+            return tree
+        items = [changes.get(index, item) for index, item in enumerate(tree)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+        changes = _changes(function, {name: getattr(tree, name) for name in names})
+        instance = copy.copy(tree) if changes else tree
+        for name, value in changes.items():
+            object.__setattr__(instance, name, value)  # the dataclass may be frozen
+        return instance
+    return function(tree)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
+
+    tree_map(collect, tree)
+    return leaves
+
+
+def _changes(function: Callable[[Any], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
+    mapped = ((key, old, tree_map(function, old)) for key, old in items.items())
+    return {key: new for key, old, new in mapped if new is not old}
