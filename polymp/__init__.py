@@ -6,7 +6,9 @@ from polymp import nn, ops
 from polymp.arrays import tensor, to_numpy
 from polymp.errors import CollectiveError, NonFiniteError, PolympError, SetupError
 from polymp.interfaces.types import Tensor
-from polymp.parallel.mesh import Mesh, init
+from polymp.parallel.gradient_norm import clip_grad_norm
+from polymp.parallel.mesh import Mesh, current_mesh, init
+from polymp.parallel.plan import parallelize
 from polymp.precision.loss_scale import LossScaler
 from polymp.registry import backend, set_backend
 from polymp.training.optimizers import SGD, AdamW
@@ -32,9 +34,12 @@ __all__ = [
     "Tensor",
     "Trainer",
     "backend",
+    "clip_grad_norm",
+    "current_mesh",
     "init",
     "nn",
     "ops",
+    "parallelize",
     "set_backend",
     "tensor",
     "to_numpy",

@@ -7,11 +7,12 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
 from polymp.errors import SetupError
 from polymp.interfaces.modules import Table
 from polymp.interfaces.precision import LayerChoice
+from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Module, Tensor
 from polymp.registry import backend
 
@@ -32,6 +33,13 @@ class Slot:
         tensor = self.table[self.key]
         assert tensor is not None
         return tensor
+
+    @property
+    def split(self) -> Split | None:
+        """How tensor ranks divide it. The layer knows, since not every tensor takes attributes."""
+        splits = vars(self.owner).get("splits")
+        found = splits.get(self.key) if isinstance(splits, dict) else None
+        return found if isinstance(found, Split) else None
 
 
 def check_module(model: object) -> None:
@@ -78,6 +86,10 @@ def distinct(found: Iterable[Slot]) -> list[Slot]:
     return list(first.values())
 
 
+def parameter_slots(model: Module) -> list[Slot]:
+    return distinct(slot for slot in slots(model) if slot.is_parameter)
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches the whole name, or its end after a dot."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
@@ -92,10 +104,9 @@ def select(
 ) -> dict[str, Module]:
     """The chosen layers by name, in the model's order. A choice that matches none is an error."""
     layers = dict(walk(model))
-    if isinstance(choices, (str, type, backend().modules.base)):
-        choices = [choices]
+    is_one = isinstance(choices, (str, type, backend().modules.base))
     chosen: set[str] = set()
-    for choice in choices:
+    for choice in cast(Iterable[LayerChoice], [choices] if is_one else choices):
         found = {name for name, layer in layers.items() if _is_chosen(name, layer, choice)}
         if not found:
             listed = abridged([name for name in layers if name])
@@ -104,15 +115,19 @@ def select(
     return {name: layer for name, layer in layers.items() if name in chosen}
 
 
-@contextlib.contextmanager
-def intercepted(layer: Module, around: Callable[..., Any]) -> Iterator[None]:
+def intercept(layer: Module, around: Callable[..., Any]) -> None:
     """Run `around(forward, *args, **kwargs)` in place of the layer's `forward`.
 
     Unlike hooks, this means the same in every framework, and can put a `with` around the call.
     """
+    vars(layer)["forward"] = functools.partial(around, layer.forward)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def intercepted(layer: Module, around: Callable[..., Any]) -> Iterator[None]:
     own = vars(layer)
     previous = own.get("forward")
-    own["forward"] = functools.partial(around, layer.forward)  # type: ignore[attr-defined]
+    intercept(layer, around)
     try:
         yield
     finally:
@@ -135,7 +150,7 @@ def read_through(layer: Module, convert: Callable[[str, Tensor], Tensor]) -> Ite
 
 
 @contextlib.contextmanager
-def substituted(replacements: Iterable[tuple[Slot, Tensor]]) -> Iterator[None]:
+def substituted(replacements: Iterable[tuple[Slot, Tensor | None]]) -> Iterator[None]:
     """Put other tensors in a model's slots."""
     changes = [(slot, slot.tensor, tensor) for slot, tensor in replacements]
     for slot, _, tensor in changes:

@@ -17,6 +17,7 @@ from polymp_oneflow.graph.engine import GraphEngine
 from polymp_oneflow.kernels import OneFlowKernels
 from polymp_oneflow.modules import OneFlowModules
 from polymp_oneflow.runtime import OneFlowRuntime
+from polymp_oneflow.tensor_parallel import OneFlowTensorParallel
 from polymp_oneflow.tensors import OneFlowAutograd, OneFlowTensors
 
 
@@ -26,8 +27,9 @@ class OneFlowBackend(BaseBackend):
     tensors = OneFlowTensors(flow)
     autograd = OneFlowAutograd(flow, flow.autograd.Function)
     kernels = OneFlowKernels(flow)
-    modules = OneFlowModules(flow.nn.Module)
+    modules = OneFlowModules(flow.nn.Module, flow.nn.Linear)
     runtime = OneFlowRuntime()
+    tensor_parallel = OneFlowTensorParallel()
 
     def graph_engine(self, job: Job) -> Engine:
         return GraphEngine(job)

@@ -22,6 +22,11 @@ def is_tracing() -> bool:
     return bool(_internal.lazy_mode.is_enabled())
 
 
+def default_generator(device: str) -> flow.Generator:
+    """The public one is the CPU's."""
+    return _internal.default_generator(device)
+
+
 def assign(target: flow.Tensor, source: flow.Tensor) -> None:
     """`copy_` first broadcasts its source, which has no half-precision kernel."""
     flow._C.assign_local_tensor(target, source)
@@ -136,3 +141,8 @@ def compile_with_gradient_norm(graph: flow.nn.Graph, *inputs: flow.Tensor) -> No
     variable.variable_conf.nd_sbp.extend(["B"] * max(len(group.parallel_conf.hierarchy.dim), 1))
     graph._full_graph_proto = job
     graph.finish_complie_and_init_runtime()
+
+
+def gather_rows(weight: flow.Tensor, ids: flow.Tensor) -> flow.Tensor:
+    """An embedding that has an SBP rule for a weight split by rows."""
+    return flow._C.gather(weight, ids, axis=0)

@@ -99,6 +99,7 @@ class OneFlowRuntime(Runtime):
         return flow.cuda.device_count()
 
     def start(self, device: str, timeout: float) -> tuple[int, int]:
+        self._device = device
         if device != "cpu":
             flow.cuda.set_device(device)
         if flow.env.get_world_size() > 1:
@@ -120,6 +121,17 @@ class OneFlowRuntime(Runtime):
 
     def seed(self, seed: int) -> None:
         flow.manual_seed(seed)
+
+    def is_tracing(self) -> bool:
+        return private.is_tracing()
+
+    def random_state(self) -> flow.Tensor:
+        private.synchronize()  # operators that are still queued draw from the generator
+        return private.default_generator(self._device).get_state()
+
+    def set_random_state(self, state: flow.Tensor) -> None:
+        private.synchronize()
+        private.default_generator(self._device).set_state(state)
 
 
 def _receive(like: flow.Tensor, source: int) -> flow.Tensor:

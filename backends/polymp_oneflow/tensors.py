@@ -7,7 +7,7 @@ from typing import Any
 
 import oneflow as flow
 
-from polymp.base.torch_like import TorchLikeAutograd, TorchLikeTensors, distinct
+from polymp.base.torch_like import TorchLikeAutograd, TorchLikeTensors
 from polymp.errors import SetupError
 from polymp.interfaces.types import HALF_DTYPES, Array, Shape
 from polymp_oneflow import private
@@ -67,5 +67,5 @@ class OneFlowAutograd(TorchLikeAutograd):
         self, tensor: flow.Tensor, forward: Callable[[Any], Any], backward: Callable[[Any], Any]
     ) -> flow.Tensor:
         return private.apply_function(
-            lambda _, x: distinct(forward(x), x), lambda _, grad: backward(grad), tensor
+            lambda _, x: self.distinct(forward(x), x), lambda _, grad: backward(grad), tensor
         )

@@ -19,8 +19,10 @@ class Module(paddle.nn.Layer):
 
 
 class PaddleModules(TorchLikeModules):
+    linear_is_transposed = True
+
     def __init__(self) -> None:
-        super().__init__(paddle.nn.Layer, Module)
+        super().__init__(paddle.nn.Layer, paddle.nn.Linear, Module)
 
     def is_statistic(self, module: paddle.nn.Layer, parameter: str) -> bool:
         return parameter in ("_mean", "_variance")

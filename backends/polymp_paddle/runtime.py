@@ -118,6 +118,12 @@ class PaddleRuntime(Runtime):
     def seed(self, seed: int) -> None:
         paddle.seed(seed)
 
+    def random_state(self) -> Any:
+        return paddle.get_rng_state()
+
+    def set_random_state(self, state: Any) -> None:
+        paddle.set_rng_state(state)
+
     def _gloo_group(self, partition: Sequence[Sequence[int]]) -> Any:
         """Rank 0 serves one store for each group."""
         rank, host = dist.get_rank(), environment.required("PADDLE_MASTER").rpartition(":")[0]

@@ -77,6 +77,9 @@ class PaddleAutograd(TorchLikeAutograd):
     def input_gradients(self, gradient: paddle.Tensor) -> paddle.Tensor:
         return gradient
 
+    def distinct(self, result: paddle.Tensor, given: paddle.Tensor) -> paddle.Tensor:
+        return private.alias(given) if result is given else result
+
     def set_grad(self, parameter: paddle.Tensor, gradient: paddle.Tensor | None) -> None:
         private.set_grad(parameter, gradient)
 

@@ -18,7 +18,7 @@ class TorchBackend(BaseBackend):
     tensors = TorchTensors(torch)
     autograd = TorchAutograd(torch, torch.autograd.Function)
     kernels = TorchKernels(torch)
-    modules = TorchLikeModules(torch.nn.Module)
+    modules = TorchLikeModules(torch.nn.Module, torch.nn.Linear)
     runtime = TorchRuntime()
 
     def has_half_kernels(self, device: str) -> bool:

@@ -39,6 +39,7 @@ class TorchRuntime(Runtime):
 
     def start(self, device: str, timeout: float) -> tuple[int, int]:
         self._timeout = timedelta(seconds=timeout)
+        self._random = torch if device == "cpu" else torch.cuda
         if device != "cpu":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
@@ -57,6 +58,12 @@ class TorchRuntime(Runtime):
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
+
+    def random_state(self) -> torch.Tensor:
+        return self._random.get_rng_state()
+
+    def set_random_state(self, state: torch.Tensor) -> None:
+        self._random.set_rng_state(state)
 
 
 def _disconnect() -> None:

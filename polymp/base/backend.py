@@ -6,10 +6,13 @@ from polymp.interfaces.all_reduce import FusedAllReduceBuffer
 from polymp.interfaces.backend import Backend
 from polymp.interfaces.precision import PrecisionWrapper
 from polymp.parallel import all_reduce
+from polymp.parallel.tensor_parallel import ShardedTensorParallel
 
 
 class BaseBackend(Backend):
     """A subclass supplies the primitives, and overrides what its framework does better."""
+
+    tensor_parallel = ShardedTensorParallel()
 
     @property
     def precision_wrapper(self) -> type[PrecisionWrapper]:

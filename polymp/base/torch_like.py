@@ -82,7 +82,7 @@ class TorchLikeAutograd(Autograd):
             @staticmethod
             def forward(context: Any, tensor: Any, rules: Any) -> Any:
                 forward, context.rule = rules
-                return distinct(forward(tensor), tensor)
+                return self.distinct(forward(tensor), tensor)
 
             @staticmethod
             def backward(context: Any, gradient: Any) -> Any:
@@ -93,6 +93,10 @@ class TorchLikeAutograd(Autograd):
     def input_gradients(self, gradient: Any) -> Any:
         """What a custom function's backward returns, for one tensor and one other argument."""
         return gradient, None
+
+    def distinct(self, result: Any, given: Any) -> Any:
+        """Autograd cannot tell a custom function's result from its input if they are one."""
+        return given.detach() if result is given else result
 
     def no_grad(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self.framework.no_grad()
@@ -119,16 +123,11 @@ class TorchLikeAutograd(Autograd):
         return self._custom_gradient.apply(tensor, (forward, backward))
 
 
-def distinct(result: Any, given: Any) -> Any:
-    """Autograd cannot tell a custom function's result from its input if they are one object."""
-    return given.reshape(given.shape) if result is given else result
-
-
 class TorchLikeModules(Modules):
     """No framework has a public way to put a computed tensor in a parameter's place."""
 
-    def __init__(self, base: type, portable: type | None = None) -> None:
-        self.base, self.portable = base, portable or base
+    def __init__(self, base: type, linear: type, portable: type | None = None) -> None:
+        self.base, self.linear, self.portable = base, linear, portable or base
 
     def children(self, module: Any) -> Mapping[str, Any]:
         children: Mapping[str, Any] = module._modules

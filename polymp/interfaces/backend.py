@@ -15,6 +15,7 @@ from polymp.interfaces.kernels import Kernels
 from polymp.interfaces.modules import Modules
 from polymp.interfaces.precision import PrecisionWrapper
 from polymp.interfaces.runtime import Runtime
+from polymp.interfaces.tensor_parallel import TensorParallel
 from polymp.interfaces.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Backend(ABC):
     kernels: Kernels
     modules: Modules
     runtime: Runtime
+    tensor_parallel: TensorParallel
 
     @property
     def name(self) -> str:

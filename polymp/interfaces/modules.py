@@ -19,6 +19,10 @@ class Modules(ABC):
     portable: type[Module]
     """`polymp.nn.Module`: `base`, or a subclass that has all of `interfaces.types.Module`."""
 
+    linear: type[Module]
+    linear_is_transposed = False
+    """Whether the weight of the framework's own `linear` layer is `[in, out]`."""
+
     @abstractmethod
     def children(self, module: Module) -> Mapping[str, Module | None]: ...
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from polymp.interfaces.types import Tensor
 
@@ -46,3 +46,14 @@ class Runtime(ABC):
 
     @abstractmethod
     def seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def random_state(self) -> Any:
+        """A copy of the state of the generator that dropout on this rank's device draws from."""
+
+    @abstractmethod
+    def set_random_state(self, state: Any) -> None: ...
+
+    def is_tracing(self) -> bool:
+        """Whether operators are being recorded into a graph, rather than run."""
+        return False

@@ -10,6 +10,14 @@ if TYPE_CHECKING:
     from polymp.nn.dense import Conv1d, Conv2d, Embedding, Linear
     from polymp.nn.module import Module, Parameter
     from polymp.nn.norms import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+    from polymp.nn.parallel import (
+        ColumnParallelLinear,
+        FeedForward,
+        RewardModelLinear,
+        RowParallelLinear,
+        ScaleColumnParallelLinear,
+        apply_columns,
+    )
     from polymp.nn.stateless import (
         GELU,
         AdaptiveAvgPool2d,
@@ -27,6 +35,7 @@ if TYPE_CHECKING:
         Softmax,
         Tanh,
     )
+    from polymp.nn.vocabulary import VocabParallelEmbedding, VocabParallelHead
 else:
     __getattr__ = attribute_loader(__name__)
 
@@ -37,11 +46,13 @@ __all__ = [
     "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "ColumnParallelLinear",
     "Conv1d",
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "FeedForward",
     "Flatten",
     "Identity",
     "LayerNorm",
@@ -55,9 +66,15 @@ __all__ = [
     "Parameter",
     "RMSNorm",
     "ReLU",
+    "RewardModelLinear",
+    "RowParallelLinear",
+    "ScaleColumnParallelLinear",
     "Sequential",
     "SiLU",
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "VocabParallelEmbedding",
+    "VocabParallelHead",
+    "apply_columns",
 ]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from polymp import ops
-from polymp.errors import SetupError, check_choice, check_integer
+from polymp.errors import check_choice, check_integer
 from polymp.interfaces.types import Tensor
 from polymp.nn import initial
 from polymp.nn.module import Layer
@@ -30,7 +30,9 @@ class Linear(Layer):
         check_integer("in_features", in_features)
         check_integer("out_features", out_features)
         self.in_features, self.out_features = in_features, out_features
-        self.weight, self.bias = _weight_and_bias((out_features, in_features), bias, dtype, device)
+        self.weight, self.bias = initial.weight_and_bias(
+            (out_features, in_features), bias, dtype, device
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
@@ -53,15 +55,9 @@ class Embedding(Layer):
         device: str | None = None,
     ) -> None:
         super().__init__()
-        check_integer("num_embeddings", num_embeddings)
-        check_integer("embedding_dim", embedding_dim)
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = padding_idx
-        values = initial.normal((num_embeddings, embedding_dim), init_std)
-        if padding_idx is not None:
-            if not -num_embeddings <= padding_idx < num_embeddings:
-                raise SetupError(f"padding_idx is {padding_idx}, beyond {num_embeddings} rows.")
-            values[padding_idx] = 0
+        values = initial.embedding(num_embeddings, embedding_dim, padding_idx, init_std)
         self.weight = initial.parameter(values, dtype, device)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -97,7 +93,7 @@ class _Convolution(Layer):
         self.padding, self.groups = pair("padding", padding, 0), groups
         kernel = pair("kernel_size", kernel_size)[: self._dims]
         shape = (out_channels, in_channels // groups, *kernel)
-        self.weight, self.bias = _weight_and_bias(shape, bias, dtype, device)
+        self.weight, self.bias = initial.weight_and_bias(shape, bias, dtype, device)
 
 
 class Conv1d(_Convolution):
@@ -114,13 +110,3 @@ class Conv2d(_Convolution):
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.stride, self.padding, self.dilation
         return ops.conv2d(x, self.weight, self.bias, *geometry, self.groups)
-
-
-def _weight_and_bias(
-    shape: Sequence[int], bias: bool, dtype: Any, device: str | None
-) -> tuple[Tensor, Tensor | None]:
-    fan_in = math.prod(shape[1:])
-    weight = initial.parameter(initial.uniform(shape, fan_in), dtype, device)
-    if not bias:
-        return weight, None
-    return weight, initial.parameter(initial.uniform(shape[:1], fan_in), dtype, device)

@@ -12,12 +12,27 @@ from polymp.interfaces.types import Tensor
 from polymp.nn.initial import parameter
 from polymp.nn.module import Layer
 from polymp.ops.normalization import FLOAT32_EPS
+from polymp.parallel.mesh import current_mesh
+from polymp.parallel.tensor_parallel import shared_by_positions
 from polymp.registry import backend
 
 
 class _FeatureNorm(Layer):
-    def __init__(self, normalized_shape: int | Sequence[int], eps: float, affine: bool) -> None:
+    """Under sequence parallel it expects this rank's positions, unless told otherwise."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float,
+        affine: bool,
+        sequence_parallel: bool | None,
+    ) -> None:
         super().__init__()
+        mesh = current_mesh()
+        self.group = mesh.tp_group
+        self.sequence_parallel = (
+            mesh.sequence_parallel if sequence_parallel is None else sequence_parallel
+        )
         check_number("eps", eps)
         self.normalized_shape = tuple(np.atleast_1d(normalized_shape).tolist())
         for size in self.normalized_shape:
@@ -28,6 +43,11 @@ class _FeatureNorm(Layer):
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"
 
+    def _shared(self, weight: Tensor | None) -> Tensor | None:
+        if weight is None:
+            return None
+        return shared_by_positions(weight, self.group, self.sequence_parallel)
+
 
 class LayerNorm(_FeatureNorm):
     def __init__(
@@ -36,13 +56,16 @@ class LayerNorm(_FeatureNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
+        *,
+        sequence_parallel: bool | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine)
+        super().__init__(normalized_shape, eps, elementwise_affine, sequence_parallel)
         has_bias = elementwise_affine and bias
         self.bias = parameter(np.zeros(self.normalized_shape)) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        weight, bias = self._shared(self.weight), self._shared(self.bias)
+        return ops.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(_FeatureNorm):
@@ -51,11 +74,13 @@ class RMSNorm(_FeatureNorm):
         normalized_shape: int | Sequence[int],
         eps: float = FLOAT32_EPS,
         elementwise_affine: bool = True,
+        *,
+        sequence_parallel: bool | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine)
+        super().__init__(normalized_shape, eps, elementwise_affine, sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return ops.rms_norm(x, self.normalized_shape, self._shared(self.weight), self.eps)
 
 
 class _BatchNorm(Layer):

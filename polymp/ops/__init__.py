@@ -28,6 +28,7 @@ from polymp.ops.arithmetic import (
 )
 from polymp.ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
 from polymp.ops.normalization import batch_norm, dropout, layer_norm, rms_norm
+from polymp.ops.parallel import gather_sequence, split_sequence, vocab_parallel_cross_entropy
 from polymp.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 from polymp.ops.products import attention, conv1d, conv2d, embedding, linear, matmul
 from polymp.ops.tensors import (
@@ -81,6 +82,7 @@ __all__ = [
     "flatten",
     "full",
     "gather",
+    "gather_sequence",
     "gelu",
     "isfinite",
     "isnan",
@@ -106,6 +108,7 @@ __all__ = [
     "sin",
     "softmax",
     "split",
+    "split_sequence",
     "sqrt",
     "squeeze",
     "stack",
@@ -113,6 +116,7 @@ __all__ = [
     "tanh",
     "transpose",
     "unsqueeze",
+    "vocab_parallel_cross_entropy",
     "where",
     "zeros",
 ]

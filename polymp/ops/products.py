@@ -37,9 +37,13 @@ def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Te
     ids = tensors.astype(ids, "int64")
     rows = backend().kernels.embedding(ids, weight)
     if padding_idx is not None:
-        is_padding = tensors.unsqueeze(ids == padding_idx % weight.shape[0], -1)
-        rows = arithmetic.where(is_padding, tensors.detach(rows), rows)
+        rows = without_gradient_at(rows, ids == padding_idx % weight.shape[0])
     return lower(rows)
+
+
+def without_gradient_at(rows: Tensor, is_padding: Tensor) -> Tensor:
+    frozen = tensors.astype(tensors.unsqueeze(is_padding, -1), tensors.dtype(rows))
+    return rows * (1 - frozen) + tensors.detach(rows) * frozen
 
 
 def conv2d(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from polymp.errors import PolympError, SetupError, check_integer
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
@@ -103,7 +104,7 @@ class FusedAllReduceBuffer:
 
 def distinct_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
     is_tensor = backend().tensors.is_tensor
-    given: list[object] = (
+    given: list[Any] = (
         [parameters] if isinstance(parameters, backend().modules.base) else [*parameters]
     )
     for each in given:
@@ -112,4 +113,4 @@ def distinct_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
                 f"Expected tensors of the {backend().name} backend, but got a "
                 f"{type(each).__name__}. Pass model.parameters()."
             )
-    return list({id(each): each for each in given}.values())  # type: ignore[misc]
+    return list({id(each): each for each in given}.values())

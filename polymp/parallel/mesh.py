@@ -20,11 +20,17 @@ DEFAULT_TIMEOUT = 1800.0
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """What `polymp.init` returns. Each `*_group` offers the collectives over its ranks."""
+    """What `polymp.init` returns. Each `*_group` offers the collectives over its ranks.
+
+    Ranks count through the tensor groups first, then the data groups, then the pipeline stages.
+    """
 
     device: str
+    sequence_parallel: bool
     world_group: Collectives
     dp_group: Collectives
+    tp_group: Collectives
+    pp_group: Collectives
     random: RandomStreams = field(repr=False)
 
     @property
@@ -42,6 +48,22 @@ class Mesh:
     @property
     def dp_size(self) -> int:
         return self.dp_group.size
+
+    @property
+    def tp_rank(self) -> int:
+        return self.tp_group.rank
+
+    @property
+    def tp_size(self) -> int:
+        return self.tp_group.size
+
+    @property
+    def pp_rank(self) -> int:
+        return self.pp_group.rank
+
+    @property
+    def pp_size(self) -> int:
+        return self.pp_group.size
 
 
 @dataclass
@@ -68,7 +90,15 @@ _process: _Process | None = None
 _mesh: Mesh | None = None
 
 
-def init(*, seed: int = 0, device: str | None = None, timeout: float | None = None) -> Mesh:
+def init(
+    *,
+    seed: int = 0,
+    tp: int = 1,
+    pp: int = 1,
+    sequence_parallel: bool = False,
+    device: str | None = None,
+    timeout: float | None = None,
+) -> Mesh:
     """Join the other ranks, seed the random streams and return the mesh.
 
     Every rank calls it, before it builds a model. It is optional in a single process, and may be
@@ -76,11 +106,14 @@ def init(*, seed: int = 0, device: str | None = None, timeout: float | None = No
 
     Args:
         seed: Decides the initial weights of `polymp.nn` layers, and seeds the framework.
+        tp: How many ranks split each parallel layer.
+        pp: How many pipeline stages there are. The ranks that remain are data parallel.
+        sequence_parallel: Let the tensor ranks split the positions between parallel layers.
         device: "cpu", "cuda" (this rank's card) or "cuda:N". By default a card, if there is one.
         timeout: How many seconds a rank waits for the others; 1800 by default.
     """
     check_integer("seed", seed, 0)
-    mesh = _build(seed, device, timeout)
+    mesh = _build(_join(device, timeout), seed, tp, pp, sequence_parallel)
     mesh.random.seed_framework()
     return mesh
 
@@ -89,17 +122,35 @@ def current_mesh() -> Mesh:
     """The mesh of the last `init`, or a default one."""
     if _mesh is not None:
         return _mesh
-    mesh = _build(0, None, None)
+    mesh = _build(_join(None, None), seed=0, tp=1, pp=1, sequence_parallel=False)
     if mesh.world_size > 1:  # a lone process keeps the seed that its user gave the framework
         mesh.random.seed_framework()
     return mesh
 
 
-def _build(seed: int, device: str | None, timeout: float | None) -> Mesh:
+def check_layout(world_size: int, tp: int, pp: int, sequence_parallel: bool) -> None:
+    check_integer("tp", tp)
+    check_integer("pp", pp)
+    if world_size % (tp * pp):
+        raise SetupError(
+            f"tp={tp} and pp={pp} need a multiple of {tp * pp} ranks, but there are {world_size}. "
+            f"Start them with --nproc {tp * pp}."
+        )
+    if sequence_parallel and tp == 1:
+        raise SetupError("Sequence parallel splits over the tensor ranks, so tp must be above 1.")
+
+
+def _build(process: _Process, seed: int, tp: int, pp: int, sequence_parallel: bool) -> Mesh:
     global _mesh
-    process = _join(device, timeout)
-    world = process.group(np.arange(process.world_size)[None])
-    _mesh = Mesh(process.device, world, world, RandomStreams(seed, world.rank))
+    check_layout(process.world_size, tp, pp, sequence_parallel)
+    grid = np.arange(process.world_size).reshape(pp, -1, tp)
+    world = process.group(grid.reshape(1, -1))
+    stages, data, tensor = (
+        process.group(np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis]))
+        for axis in range(3)
+    )
+    random = RandomStreams(seed, data.rank, world.rank)
+    _mesh = Mesh(process.device, sequence_parallel, world, data, tensor, stages, random)
     return _mesh
 
 
@@ -132,7 +183,7 @@ def _resolve(device: str | None) -> str:
     cards = backend().runtime.cuda_devices()
     if device is None and not cards:
         return "cpu"
-    index = int(str(device).partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(str(device).partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= cards:
         raise SetupError(
             f"This rank needs CUDA device {index}, but {backend().name} sees {cards}. "

@@ -2,34 +2,69 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
 from polymp.registry import backend
 
-_WEIGHTS, _DATA_RANK, _SITE = range(3)
+_WEIGHTS, _DATA_RANK, _SHARD, _SITE = range(4)
 
 
 class RandomStreams:
-    def __init__(self, seed: int, dp_rank: int) -> None:
-        self.seed = seed
-        self._dp_rank = dp_rank
-        self._weights_drawn = self._sites = 0
+    """One stream for initial weights, and two that take turns as the framework's own.
 
-    def next_weights(self) -> np.random.Generator:
+    Tensor ranks must drop the same elements of an activation that all of them hold, and different
+    ones of an activation that they have split. Parallel layers `select` the stream for what they
+    return, so that the framework's own dropout layers are right too.
+    """
+
+    def __init__(self, seed: int, dp_rank: int, rank: int) -> None:
+        self.seed = seed
+        self._dp_rank, self._rank = dp_rank, rank
+        self._weights_drawn = self._sites = 0
+        self._drawing = True
+        self._is_split = False
+        self._other_state: object = None
+
+    def next_weights(self) -> np.random.Generator | None:
         """A generator for one more initial tensor: the same on every backend and rank."""
+        if not self._drawing:
+            return None
         self._weights_drawn += 1
         return np.random.default_rng([self.seed, _WEIGHTS, self._weights_drawn])
 
-    def derive(self, *key: int) -> int:
-        """A seed for the framework that is the same on every rank, and independent for each key."""
-        return int(np.random.default_rng([self.seed, *key]).integers(2**31))
+    @contextlib.contextmanager
+    def undrawn(self) -> Iterator[None]:
+        """Layers made meanwhile start from zeros, for weights that are about to be replaced."""
+        before, self._drawing = self._drawing, False
+        try:
+            yield
+        finally:
+            self._drawing = before
 
     def next_site(self) -> int:
         """A seed for one more random operator in a compiled graph."""
         self._sites += 1
-        return self.derive(_SITE, self._sites)
+        return self._derive(_SITE, self._sites)
 
     def seed_framework(self) -> None:
         """Data rank 0 gets the seed itself, so it builds the native model of a plain script."""
         rank = self._dp_rank
-        backend().runtime.seed(self.derive(_DATA_RANK, rank) if rank else self.seed)
+        backend().runtime.seed(self._derive(_DATA_RANK, rank) if rank else self.seed)
+
+    def select(self, split: bool) -> None:
+        """Make the framework draw for split activations, or for ones that tensor ranks share."""
+        runtime = backend().runtime
+        if split == self._is_split or runtime.is_tracing():  # a graph seeds each operator
+            return
+        leaving = runtime.random_state()
+        if self._other_state is None:
+            runtime.seed(self._derive(_SHARD, self._rank))
+        else:
+            runtime.set_random_state(self._other_state)
+        self._is_split, self._other_state = split, leaving
+
+    def _derive(self, *key: int) -> int:
+        return int(np.random.default_rng([self.seed, *key]).integers(2**31))

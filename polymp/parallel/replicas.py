@@ -13,6 +13,7 @@ from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
 from polymp.parallel.buckets import Bucket, plan_buckets
+from polymp.parallel.mesh import Mesh
 from polymp.parallel.messages import exchange
 from polymp.registry import backend
 
@@ -36,6 +37,25 @@ def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> No
             )
     for bucket in plan_buckets(parameters, DEFAULT_BUCKET_BYTES // 8):
         bucket.unpack_(group.broadcast(bucket.pack()))
+
+
+def align_replicas(model: Module, mesh: Mesh) -> None:
+    """Give each weight, on every rank that holds it, the value on the first such rank."""
+    parameters = layers.parameter_slots(model)
+    groups = {slot.split.group: slot.name for slot in parameters if slot.split}
+    if mesh.tp_size > 1 and not groups:
+        raise SetupError(
+            f"tp is {mesh.tp_size}, but the model has no parallel layer. Build it from polymp.nn's "
+            "parallel layers, or split it with polymp.parallelize."
+        )
+    for group, name in groups.items():
+        if group is not mesh.tp_group and max(group.size, mesh.tp_size) > 1:
+            raise SetupError(
+                f"{name} is split over other ranks than the mesh's tensor group. Call polymp.init "
+                "before building the model."
+            )
+    copy_from_first_rank([slot.tensor for slot in parameters], mesh.dp_group)
+    copy_from_first_rank([slot.tensor for slot in parameters if not slot.split], mesh.tp_group)
 
 
 def floating_buffers(model: Module) -> list[Tensor]:

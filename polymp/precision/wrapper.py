@@ -57,8 +57,7 @@ class PrecisionWrapper(Module):
         self._casting = Casting(module, policy, keep_fp32, fp32_outputs)
         self._group = group or mesh.dp_group
         self._buffers_may_differ = True
-        weights = layers.distinct(slot for slot in layers.slots(module) if slot.is_parameter)
-        copy_from_first_rank([slot.tensor for slot in weights], self._group)
+        copy_from_first_rank([slot.tensor for slot in layers.parameter_slots(module)], self._group)
 
     @property
     def emulated(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -62,6 +63,12 @@ class Batch:
 
     def tensors(self) -> list[Tensor]:
         return [_as_tensor(array) for array in self.arrays]
+
+    def checksum(self) -> list[int]:
+        """Of the arrays that are on the host; reading the others would stall the device."""
+        tensors = backend().tensors
+        on_host = [x for x in self.arrays if not tensors.is_tensor(x) or tensors.device(x) == "cpu"]
+        return [zlib.crc32(to_numpy(array).tobytes()) for array in on_host]
 
     def layout(self) -> str:
         """Everything about the batch but its number of rows and the values in its arrays."""

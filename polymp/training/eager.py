@@ -11,12 +11,14 @@ from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.engine import Outcome
 from polymp.interfaces.types import Tensor
 from polymp.parallel.buckets import plan_buckets
+from polymp.parallel.gradient_norm import clipping_factor, squared_norm
 from polymp.parallel.messages import exchange
 from polymp.parallel.reducer import GradientReducer
+from polymp.parallel.splits import gathered
 from polymp.registry import backend
 from polymp.training.batches import SharedBatch
 from polymp.training.job import Job, check_differentiable
-from polymp.training.updater import Piece, Updater, squared_norm
+from polymp.training.updater import Piece, Updater, check_peers_agree
 
 
 class EagerEngine:
@@ -31,6 +33,7 @@ class EagerEngine:
         # Each loss carries its share of the whole batch, so gradients are summed, not averaged.
         self._reducer = GradientReducer(buckets, job.mesh.dp_group, divisor=1)
         self._updater = Updater(job.optimizer)
+        self._peers_checked = False
 
     def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
         self._reducer.zero()
@@ -40,22 +43,23 @@ class EagerEngine:
             pieces = self._pieces(self._reducer.finish())
         finally:
             self._reducer.stop()
-        squares = squared_norm((piece.gradient for piece in pieces), self._job.mesh.device)
-        values = self._combine(sums)
-        norm = math.sqrt(to_numpy(squares).item()) / loss_scale
+        values, squares = self._combine(sums, pieces)
+        norm = math.sqrt(squares) / loss_scale
         if math.isfinite(norm):
-            limit = self._job.max_grad_norm
-            clipping = 1 if limit is None else min(limit / (norm + 1e-6), 1)
-            self._updater.apply(pieces, lr, clipping / loss_scale)
+            if not self._peers_checked:
+                check_peers_agree(pieces, self._job.mesh.tp_group)
+                self._peers_checked = True
+            factor = clipping_factor(norm, self._job.max_grad_norm) / loss_scale
+            self._updater.apply(pieces, lr, factor)
         return Outcome(values, norm, math.isfinite(norm))
 
     def evaluate(self, batch: SharedBatch) -> Outcome:
         with backend().autograd.no_grad():
-            return Outcome(self._combine(self._run(batch, loss_scale=None)))
+            return Outcome(self._combine(self._run(batch, loss_scale=None), [])[0])
 
     def state_dict(self) -> dict[str, Tensor]:
         found = layers.slots(self._job.model)
-        return {s.name: backend().tensors.clone(s.tensor) for s in found if s.persistent}
+        return {s.name: gathered(s.tensor, s.split) for s in found if s.persistent}
 
     def optimizer_bytes(self) -> int:
         return self._updater.bytes_held()
@@ -68,6 +72,7 @@ class EagerEngine:
                 continue
             with self._job.casting.active():
                 values = self._job.compute(micro_batch.with_arrays(micro_batch.tensors()))
+            self._job.mesh.random.select(split=False)
             share = count / batch.total
             if loss_scale is not None:
                 check_differentiable(values["loss"])
@@ -77,12 +82,19 @@ class EagerEngine:
                 sums[key] = exact * share + sums.get(key, 0.0)
         return sums
 
-    def _combine(self, sums: dict[str, Tensor]) -> dict[str, float]:
+    def _combine(
+        self, sums: dict[str, Tensor], pieces: list[Piece]
+    ) -> tuple[dict[str, float], float]:
+        """The means and the squared gradient norm. What several ranks hold, the first reports."""
+        mesh = self._job.mesh
+        values = {key: to_numpy(value).item() for key, value in sums.items() if mesh.tp_rank == 0}
+        counted = [p for p in pieces if mesh.dp_rank == 0 and (p.weight.split or mesh.tp_rank == 0)]
+        squares = to_numpy(squared_norm(piece.gradient for piece in counted)).item()
+        reports = exchange([values, squares], mesh.world_group)
         totals: Counter[str] = Counter()
-        own = {key: to_numpy(value).item() for key, value in sums.items()}
-        for theirs in exchange(own, self._job.mesh.dp_group):
+        for theirs, _ in reports:
             totals.update(theirs)
-        return dict(totals)
+        return dict(totals), sum(theirs for _, theirs in reports)
 
     def _pieces(self, used: list[list[bool]]) -> list[Piece]:
         def flat(tensor: Tensor) -> Tensor:

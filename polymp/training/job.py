@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from polymp import layers
 from polymp.arrays import is_floating, numel
 from polymp.errors import SetupError
+from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import HALF_DTYPES, Module, Tensor
 from polymp.parallel.mesh import Mesh
 from polymp.precision.casting import Casting
@@ -28,6 +29,7 @@ class Weight:
     name: str
     tensor: Tensor
     decays: bool
+    split: Split | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +91,7 @@ def master_weights(model: Module, optimizer: Optimizer) -> list[Weight]:
         if is_half or not tensors.is_contiguous(slot.tensor):
             copy = tensors.clone(slot.tensor)
             tensors.set_storage_(slot.tensor, tensors.cast(copy, "float32") if is_half else copy)
-    return [Weight(slot.name, slot.tensor, id(slot.tensor) not in exempt) for slot in trainable]
+    return [Weight(s.name, s.tensor, id(s.tensor) not in exempt, s.split) for s in trainable]
 
 
 def _exempt_from_decay(parameters: list[layers.Slot], optimizer: Optimizer) -> set[int]:

@@ -34,11 +34,22 @@ def share_batch(
     except Exception as error:
         roll_call(mesh, action, str(error))
         raise
-    reports = roll_call(mesh, action, [own.rows, counts, fingerprint(own.layout())])
+    has_peers = mesh.dp_size < mesh.world_size
+    share = [own.rows, counts, fingerprint(own.layout())]
+    reports = roll_call(mesh, action, [mesh.dp_rank, share, own.checksum() if has_peers else 0])
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise SetupError(f"Rank {rank} has a bad batch: {report}")
-    batch = SharedBatch(own, micro_batches, counts, [Share(*report) for report in reports])
+    first: dict[int, int] = {}
+    for rank, report in enumerate(reports):
+        peer = first.setdefault(report[0], rank)
+        if report != reports[peer]:
+            raise SetupError(
+                f"Ranks {peer} and {rank} hold parts of one model, so they must pass the same "
+                "batch. Choose a rank's share by mesh.dp_rank, not by mesh.rank."
+            )
+    shares = [Share(*reports[rank][1]) for rank in first.values()]
+    batch = SharedBatch(own, micro_batches, counts, shares)
     if not batch.total:
         raise SetupError("count_fn gives 0 for the whole batch, so it has no mean loss.")
     return batch

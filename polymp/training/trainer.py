@@ -13,7 +13,7 @@ from polymp.interfaces.engine import Engine, NotCompilable, Outcome
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
 from polymp.parallel.mesh import current_mesh
-from polymp.parallel.replicas import average_buffers, copy_from_first_rank, floating_buffers
+from polymp.parallel.replicas import align_replicas, average_buffers, floating_buffers
 from polymp.precision.casting import Casting
 from polymp.precision.loss_scale import LossScaler
 from polymp.precision.policy import Policy
@@ -125,8 +125,7 @@ class Trainer:
         self._precision, self._count_fn = precision, count_fn
         self._updates = self._skips_in_a_row = 0
         self._buffers_may_differ = True
-        parameters = layers.distinct(slot for slot in layers.slots(model) if slot.is_parameter)
-        copy_from_first_rank([slot.tensor for slot in parameters], mesh.dp_group)
+        align_replicas(model, mesh)
         has_graph = registry.capability("graph", mesh.device).support != "unsupported"
         self._may_turn_eager = engine is None
         self._engine: Engine = (
@@ -176,8 +175,9 @@ class Trainer:
             "precision": self._precision,
             "emulated": self._job.casting.policy.emulated,
             "dp": self._job.mesh.dp_size,
-            "tp": 1,
-            "pp": 1,
+            "tp": self._job.mesh.tp_size,
+            "sequence_parallel": self._job.mesh.sequence_parallel,
+            "pp": self._job.mesh.pp_size,
             "zero": 0,
             "optimizer_bytes": self._engine.optimizer_bytes(),
         }

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from polymp.arrays import nbytes, numel
+from polymp import layers
+from polymp.arrays import nbytes, to_numpy
+from polymp.errors import SetupError
+from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
+from polymp.parallel.gradient_norm import squared_norm
+from polymp.parallel.messages import exchange
 from polymp.registry import backend
 from polymp.training.job import Weight
 from polymp.training.optimizers import Optimizer
-
-# One float32 sum over ten million squares is off by 1 to 2%.
-_SUM_CHUNK = 2**16
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,20 @@ class Updater:
         return sum(nbytes(moment) for state in self._states.values() for moment in state.moments)
 
 
-def squared_norm(flats: Iterable[Tensor], device: str) -> Tensor:
-    """The sum of all squares, as a float64 tensor of shape `[1]`."""
-    tensors, kernels = backend().tensors, backend().kernels
-    sums = [tensors.full([1], 0, "float32", device)]
-    for flat in flats:
-        chunk = _SUM_CHUNK if device == "cpu" else numel(flat)
-        for start in range(0, numel(flat), chunk):
-            part = tensors.view(flat, start, [min(chunk, numel(flat) - start)])
-            sums.append(kernels.reduce("sum", part * part, [0], True))
-    return kernels.reduce("sum", tensors.cast(kernels.concat(sums, 0), "float64"), [0], True)
+def check_peers_agree(pieces: Iterable[Piece], tp_group: Collectives) -> None:
+    """A weight that every tensor rank holds whole must get one gradient, or the copies drift."""
+    if tp_group.size == 1:
+        return
+    whole = (piece for piece in pieces if piece.weight.split is None)
+    own = {piece.weight.name: to_numpy(squared_norm([piece.gradient])).item() for piece in whole}
+    first, *others = exchange(own, tp_group)
+    differing = [
+        name
+        for name, squares in first.items()
+        if not all(math.isclose(squares, theirs.get(name, 0), rel_tol=1e-3) for theirs in others)
+    ]
+    if differing:
+        raise SetupError(
+            f"The tensor ranks computed different gradients for {layers.abridged(differing)}. "
+            "Only parallel layers, and norms under sequence parallel, can take split activations."
+        )

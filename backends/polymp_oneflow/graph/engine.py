@@ -13,6 +13,7 @@ from polymp import layers, tensor
 from polymp.arrays import nbytes
 from polymp.interfaces.engine import Outcome
 from polymp.interfaces.types import Tensor
+from polymp.parallel.splits import gathered
 from polymp.training.batches import SharedBatch
 from polymp.training.job import Job
 from polymp_oneflow import private
@@ -59,7 +60,7 @@ class GraphEngine:
 
     def state_dict(self) -> dict[str, Tensor]:
         found = self._variables.slots
-        return {slot.name: flow.clone(slot.tensor).detach() for slot in found if slot.persistent}
+        return {slot.name: gathered(slot.tensor, slot.split) for slot in found if slot.persistent}
 
     def optimizer_bytes(self) -> int:
         moments = [v for name, v in self.state.items() if name.endswith(("-m", "-v", "-momentum"))]

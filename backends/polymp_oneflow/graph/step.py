@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from typing import Any
 
@@ -63,7 +64,8 @@ class StepGraph(flow.nn.Graph):
         except (PolympError, NotCompilable):
             raise
         except Exception as error:
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            plain = re.sub(r"\x1b\[[\d;]*m", "", str(error))
+            cause = (plain.strip().splitlines() or [type(error).__name__])[0]
             raise NotCompilable(f"OneFlow cannot compile this model ({cause}).") from error
         whole = {key: self._whole(value) for key, value in values.items()}
         outputs = {key: value.reshape(1) for key, value in whole.items()}

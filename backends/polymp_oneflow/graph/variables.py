@@ -52,7 +52,8 @@ class Variables:
         key = self._keys[id(own)] = f"{len(self._keys)}_" + re.sub(
             r"\W", "_", slot.name, flags=re.A
         )
-        variable = self._layout.spread(own.detach().contiguous(), self._layout.whole)
+        sbp = self._layout.sbp(tp_dim=slot.split.dim if slot.split else None)
+        variable = self._layout.spread(own.detach().contiguous(), sbp)
         own.data = variable.to_local() if variable.is_global else variable
         if trainable:
             self.holder.register_parameter(key, flow.nn.Parameter(variable))

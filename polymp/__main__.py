@@ -1,0 +1,3 @@
+from polymp.cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""The `polymp` command. Results go to standard output; progress and notices to standard error."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import typer
+
+from polymp.base import environment
+from polymp.cli import doctor, evaluate, launch, train
+from polymp.errors import PolympError, SetupError
+
+app = typer.Typer(
+    help="Mixed-precision and parallel training on PyTorch, Paddle and OneFlow. "
+    "POLYMP_BACKEND picks the framework.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command("train")(train.train)
+app.command("eval")(evaluate.evaluate)
+app.command("launch", context_settings={"allow_interspersed_args": False})(launch.launch)
+app.command("doctor")(doctor.doctor)
+
+
+def main() -> None:
+    try:
+        app(prog_name="polymp")
+    except PolympError as error:
+        sys.stdout.flush()
+        print(f"polymp: {error}", file=sys.stderr, flush=True)
+        code = 2 if isinstance(error, SetupError) else 1
+        if environment.world_size() > 1:
+            os._exit(code)  # an orderly exit may wait for the other ranks
+        sys.exit(code)

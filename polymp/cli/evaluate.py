@@ -1,0 +1,64 @@
+"""`polymp eval`."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import polymp
+from polymp import models
+from polymp.arrays import PRECISIONS
+from polymp.cli import options
+from polymp.cli.launch import become_ranks, count_ranks
+from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer
+from polymp.models.hub import ModelFiles
+from polymp.parallel.mesh import check_layout
+from polymp.training.text import evaluation_batches, read_text
+
+
+def evaluate(
+    model: options.Model = "tiny",
+    text: Annotated[str | None, typer.Option(help="The text itself.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A text file.")] = None,
+    seq_len: Annotated[int, typer.Option(help="A longer text is cut into such windows.")] = 512,
+    precision: options.Precision = "fp32",
+    nproc: options.Nproc = None,
+    tp: options.Tp = 1,
+    device: options.Device = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+) -> None:
+    """Print a model's mean next-token loss on a text, and how many tokens it predicted."""
+    ranks = count_ranks(nproc, default=tp)
+    check_layout(ranks, tp, 1, False)
+    check_integer("--seq-len", seq_len)
+    check_choice("--precision", precision, PRECISIONS)
+    if (text is None) == (data is None):
+        raise SetupError("Give either --text or --data.")
+    files = ModelFiles.find(model)
+    files.config.check_tensor_parallel(tp)
+    tokens = files.encode(read_text(data) if text is None else text)
+    if len(tokens) < 2:
+        raise SetupError(f"{data or 'The text'} has {len(tokens)} tokens; a loss needs at least 2.")
+    become_ranks(ranks)
+
+    mesh = polymp.init(tp=tp, device=device)
+    trainer = polymp.Trainer(
+        models.load_llama(files),
+        models.next_token_loss,
+        precision=precision,
+        count_fn=models.count_tokens,
+        engine="eager",  # compiling would take longer than evaluating
+    )
+    batches = evaluation_batches(tokens, seq_len, mesh.dp_rank, mesh.dp_size)
+    results = [trainer.evaluate(batch) for batch in batches]
+    count = round(sum(result.count for result in results))
+    loss = sum(result.loss * result.count for result in results) / count
+    if not math.isfinite(loss):
+        raise NonFiniteError(f"The loss is {loss} in {precision}.")
+    if mesh.rank == 0:
+        plain = f"loss {loss:.6f} over {count} tokens"
+        print(json.dumps({"loss": loss, "tokens": count}) if as_json else plain)

@@ -1,0 +1,82 @@
+"""What `polymp train` shows and logs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from polymp.errors import SetupError
+from polymp.training.trainer import StepResult
+
+_LINES_WITHOUT_A_TERMINAL = 10
+
+
+def check_writable(log: Path | None, data: Path | None) -> None:
+    if log is None:
+        return
+    if log.is_dir() or not os.access(log if log.exists() else log.parent, os.W_OK):
+        raise SetupError(f"--log is {log}, which cannot be written. Does its folder exist?")
+    if data is not None and data.exists() and log.exists() and log.samefile(data):
+        raise SetupError(f"--log is {log}, the file that --data names. Choose another.")
+
+
+class Report(contextlib.ExitStack):
+    def __init__(self, steps: int, log: Path | None, silent: bool) -> None:
+        super().__init__()
+        self._steps, self._silent = steps, silent
+        self._console = Console(stderr=True, quiet=silent, soft_wrap=True, highlight=False)
+        self._log: IO[str] | None = None
+        if log and not silent:
+            self._log = self.enter_context(log.open("w", buffering=1))
+        self._bar = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            console=self._console,
+            disable=silent or not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("first step", total=steps)
+        if not self._bar.disable:
+            self.enter_context(self._bar)
+        self._first_loss = math.nan
+        self._seconds = 0.0
+
+    def notice(self, text: str) -> None:
+        self._console.print(text, markup=False)
+
+    def plan(self, plan: dict[str, Any]) -> None:
+        self._write({"plan": plan})
+        self.notice("Plan: " + ", ".join(f"{key} {value}" for key, value in plan.items()))
+
+    def step(self, step: int, result: StepResult, seconds: float) -> None:
+        fields = ("loss", "lr", "grad_norm", "loss_scale", "skipped")
+        values = {name: getattr(result, name) for name in fields}
+        # JSON has no infinity or NaN.
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self._write({"step": step, **finite, "seconds": seconds})
+        if step == 1:
+            self._first_loss = result.loss
+        # The first step may include compiling, so it does not enter the average.
+        self._seconds = seconds if step <= 2 else 0.9 * self._seconds + 0.1 * seconds
+        left = timedelta(seconds=round(self._seconds * (self._steps - step)))
+        status = (
+            f"loss {result.loss:.4f}  {result.count / self._seconds:,.0f} tokens/s  {left} left"
+        )
+        self._bar.update(self._task, completed=step, description=status)
+        if self._bar.disable and step % math.ceil(self._steps / _LINES_WITHOUT_A_TERMINAL) == 0:
+            self.notice(f"{step}/{self._steps}  {status}")
+        if step == self._steps and not self._silent:
+            self.close()
+            print(f"loss {self._first_loss:.4f} at step 1, {result.loss:.4f} at step {step}")
+
+    def _write(self, record: dict[str, Any]) -> None:
+        if self._log:
+            print(json.dumps(record), file=self._log)

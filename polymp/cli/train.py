@@ -1,0 +1,109 @@
+"""`polymp train`."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import polymp
+from polymp import models
+from polymp.arrays import PRECISIONS
+from polymp.cli import options
+from polymp.cli.launch import become_ranks, count_ranks
+from polymp.cli.report import Report, check_writable
+from polymp.errors import SetupError, check_choice, check_integer, check_number
+from polymp.models.hub import ModelFiles
+from polymp.parallel.mesh import check_layout
+from polymp.training.text import TrainingWindows, read_text
+
+
+def train(
+    data: Annotated[
+        Path | None, typer.Option(help="A text file.", show_default="Python's help topics")
+    ] = None,
+    model: options.Model = "tiny",
+    steps: Annotated[int, typer.Option(help="The step to end on.")] = 100,
+    batch: Annotated[int, typer.Option(help="Sequences per step, over all ranks.")] = 12,
+    micro_batch: Annotated[
+        int | None, typer.Option(help="Sequences per rank and pass.", show_default="one pass")
+    ] = None,
+    seq_len: Annotated[int, typer.Option(help="Tokens per sequence.")] = 64,
+    lr: Annotated[
+        float | None,
+        typer.Option(help="AdamW's rate.", show_default="1e-3; 2e-5 for pretrained weights"),
+    ] = None,
+    schedule: Annotated[str, typer.Option(help="constant, linear, cosine or step.")] = "constant",
+    warmup: Annotated[int, typer.Option(help="Steps of linear warm-up.")] = 0,
+    clip: Annotated[float | None, typer.Option(help="Clip gradients to this norm.")] = None,
+    seed: Annotated[int, typer.Option(help="Decides fresh weights and the data order.")] = 0,
+    precision: options.Precision = "fp32",
+    nproc: options.Nproc = None,
+    tp: options.Tp = 1,
+    sp: Annotated[bool, typer.Option("--sp", help="Sequence parallel, with --tp.")] = False,
+    engine: Annotated[str | None, typer.Option(help="graph or eager.")] = None,
+    device: options.Device = None,
+    log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step.")] = None,
+) -> None:
+    """Train or fine-tune a Llama-family model on a text."""
+    ranks = count_ranks(nproc, default=tp)
+    check_layout(ranks, tp, 1, sp)
+    check_integer("--steps", steps)
+    check_integer("--seq-len", seq_len)
+    check_integer("--seed", seed, 0)
+    check_integer("--batch", batch, ranks // tp)
+    check_integer("--micro-batch", 1 if micro_batch is None else micro_batch)
+    check_number("--lr", lr or 0)
+    check_number("--clip", 1 if clip is None else clip, bounds="()")
+    check_choice("--precision", precision, PRECISIONS)
+    check_choice("--engine", engine or "eager", ("graph", "eager"))
+    if sp and seq_len % tp:
+        raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
+    rate_schedule = _schedule(schedule, warmup, steps)
+    check_writable(log, data)
+    files = ModelFiles.find(model)
+    files.config.check_tensor_parallel(tp)
+    text, source = read_text(data), str(data or "Python's help topics")
+    tokens = files.encode(text)
+    windows = TrainingWindows(tokens, seq_len, seed, source)
+    become_ranks(ranks)
+
+    mesh = polymp.init(seed=seed, tp=tp, sequence_parallel=sp, device=device)
+    trainer = polymp.Trainer(
+        models.load_llama(files),
+        models.next_token_loss,
+        optimizer=polymp.AdamW((2e-5 if files.weights else 1e-3) if lr is None else lr),
+        schedule=rate_schedule,
+        precision=precision,
+        micro_batch_size=micro_batch,
+        count_fn=models.count_tokens,
+        max_grad_norm=clip,
+        engine=engine,  # type: ignore[arg-type]
+    )
+    with Report(steps, log, silent=mesh.rank > 0) as report:
+        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+        report.notice(f"Text: {source}, {len(tokens):,} tokens, sha256 {digest}")
+        for step in range(1, steps + 1):
+            started = time.perf_counter()
+            result = trainer.step(windows.batch(step, batch, mesh.dp_rank, mesh.dp_size))
+            report.step(step, result, time.perf_counter() - started)
+            if step == 1:
+                report.plan(trainer.plan())
+
+
+def _schedule(kind: str, warmup: int, steps: int) -> polymp.Schedule:
+    check_choice("--schedule", kind, ("constant", "linear", "cosine", "step"))
+    check_integer("--warmup", warmup, 0)
+    if kind == "constant":
+        return polymp.Schedule(warmup_steps=warmup)
+    if warmup >= steps:
+        raise SetupError(f"--warmup is {warmup}; it must be below --steps, which is {steps}.")
+    if kind == "step":  # to a tenth after each third
+        return polymp.Schedule(
+            "step", warmup_steps=warmup, step_size=math.ceil((steps - warmup) / 3)
+        )
+    return polymp.Schedule(kind, warmup_steps=warmup, total_steps=steps)  # type: ignore[arg-type]

@@ -1,0 +1,83 @@
+"""Ranks that stay up from one test to the next, since starting a framework takes seconds."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import sys
+import tempfile
+import time
+import warnings
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import pytest
+
+import polymp
+from polymp.launch import started_ranks
+
+TEST_SECONDS = 300
+
+
+class RankFailure(Exception):
+    """After this, the ranks may be out of step, and the pool must not be used again."""
+
+
+class Pool(contextlib.ExitStack):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self._connections, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
+        self._output = self.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        descriptors = [each.fileno() for each in theirs]
+        commands = [[sys.executable, "-m", __name__, str(number)] for number in descriptors]
+        self.enter_context(started_ranks(commands, descriptors, self._output))
+        for connection in theirs:
+            connection.close()
+
+    def run(self, module: str, function: str, arguments: dict[str, Any]) -> None:
+        """Call a function on every rank."""
+        self._output.truncate(0)
+        for connection in self._connections:
+            connection.send((module, function, arguments))
+        pending, deadline = list(self._connections), time.monotonic() + TEST_SECONDS
+        while pending:
+            ready = wait(pending, deadline - time.monotonic())
+            if not ready:
+                raise self._failure(pending[0], f"It did not finish in {TEST_SECONDS} s.")
+            for connection in ready:
+                assert isinstance(connection, Connection)
+                try:
+                    report = connection.recv()
+                except (EOFError, ConnectionError):
+                    report = "Its process died."
+                if report:
+                    raise self._failure(connection, report)
+                pending.remove(connection)
+
+    def _failure(self, connection: Connection, report: str) -> RankFailure:
+        self._output.seek(0)
+        output = self._output.read().decode(errors="replace")[:4000]
+        rank = self._connections.index(connection)
+        return RankFailure(f"Rank {rank} of {self.size} failed.\n{report}\n{output}")
+
+
+def _serve(connection: Connection) -> None:
+    # Falling back to the eager engine would let a test of the graph pass without one.
+    warnings.filterwarnings("error", ".*runs eagerly")
+    while True:
+        module, function, arguments = connection.recv()
+        report = None
+        try:
+            polymp.init(seed=0)
+            getattr(importlib.import_module(module), function)(**arguments)
+        except (Exception, pytest.fail.Exception):
+            report = str(pytest.ExceptionInfo.from_current().getrepr(True, style="short"))
+        gc.collect()  # every rank drops the last test's graphs at the same point
+        connection.send(report)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

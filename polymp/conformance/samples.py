@@ -1,0 +1,110 @@
+"""Small models, batches and helpers that the tests share."""
+
+import importlib
+
+import numpy as np
+
+import polymp
+from polymp import nn, ops, registry
+
+
+def framework():
+    return importlib.import_module(polymp.backend().spec.framework)
+
+
+def native_layer(name, *arguments):
+    layers = framework().nn
+    return (getattr(layers, name, None) or getattr(layers, name[:-1] + "D"))(*arguments)
+
+
+def native_sgd(parameters, lr, weight_decay=0.0):
+    if hasattr(framework(), "optimizer"):
+        return framework().optimizer.SGD(lr, list(parameters), weight_decay)
+    return framework().optim.SGD(list(parameters), lr, weight_decay=weight_decay)
+
+
+def has_graph():
+    return registry.capability("graph", "cpu").support != "unsupported"
+
+
+def engines():
+    return ["eager", "graph"] if has_graph() else ["eager"]
+
+
+def module(compute, **members):
+    """A module whose forward is `compute(self, ...)`. Arrays become its parameters."""
+
+    class Sample(nn.Module):
+        forward = compute
+
+    sample = Sample()
+    for name, member in members.items():
+        is_layer = isinstance(member, polymp.backend().modules.base)
+        setattr(sample, name, member if is_layer else nn.Parameter(np.float32(member)))
+    return sample
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def mlp_batch(seed, rows=12):
+    return {"x": normal(rows, 5, seed=seed), "y": normal(rows, 3, seed=seed)}
+
+
+def mse(model, batch):
+    return ops.mse_loss(model(batch["x"]), batch["y"])
+
+
+def own_share(batch):
+    mesh = polymp.current_mesh()
+    return {key: np.array_split(rows, mesh.dp_size)[mesh.dp_rank] for key, rows in batch.items()}
+
+
+def arrays(named):
+    return {name: polymp.to_numpy(value) for name, value in dict(named).items()}
+
+
+def grad(parameter):
+    gradient = polymp.backend().autograd.grad(parameter)
+    return None if gradient is None else polymp.to_numpy(gradient)
+
+
+def from_every_rank(value):
+    """`[world_size, ...]`."""
+    own = polymp.tensor(polymp.to_numpy(value)[None])
+    return polymp.to_numpy(polymp.current_mesh().world_group.all_gather(own))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for name in expected:
+            assert_close(actual[name], expected[name], tolerance)
+        return
+    actual = polymp.to_numpy(actual)
+    assert actual.shape == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_equal(actual, expected):
+    assert_close(actual, expected, tolerance=0)
+
+
+class Spy:
+    """A real group that also lists the operations it is asked for."""
+
+    def __init__(self, group):
+        self._group, self.calls = group, []
+        self.rank, self.size = group.rank, group.size
+
+    def __getattr__(self, name):
+        def call(tensor, *arguments):
+            self.calls.append((name, tuple(tensor.shape)))
+            return getattr(self._group, name)(tensor, *arguments)
+
+        return call

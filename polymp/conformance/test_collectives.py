@@ -1,0 +1,86 @@
+"""The collectives, for every dtype."""
+
+import numpy as np
+import pytest
+
+import polymp
+from polymp import ops, tensor
+from polymp.conformance.samples import assert_close, assert_equal
+from polymp.interfaces.types import DTYPES
+from polymp.parallel.messages import exchange
+
+pytestmark = pytest.mark.ranks(1, 2, 3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_collectives_of_strided_tensors(dtype):
+    group = polymp.current_mesh().world_group
+    everyone = np.random.default_rng(0).integers(
+        0, 2 if dtype == "bool" else 40, (group.size, 6, 2)
+    )
+    try:
+        own = ops.transpose(tensor(everyone[group.rank].T, dtype), 0, 1)
+    except polymp.SetupError as refusal:  # a dtype that the framework lacks
+        assert dtype in str(refusal)  # noqa: PT017
+        return
+    total = everyone.max(0) if dtype == "bool" else everyone.sum(0)
+    for result, expected in (
+        (group.all_reduce(own), total),
+        (group.all_reduce(own, "max"), everyone.max(0)),
+        (group.all_reduce(own, "min"), everyone.min(0)),
+        (group.all_gather(own), np.vstack(everyone)),
+        (group.all_gather(own, -1), np.hstack(everyone)),
+        (group.reduce_scatter(own), np.split(total, group.size)[group.rank]),
+        (group.broadcast(own, group.size - 1), everyone[-1]),
+        (own, everyone[group.rank]),
+    ):
+        assert ops.dtype(result) == dtype
+        assert_equal(polymp.to_numpy(result).astype(np.float64), expected)
+
+
+def test_collectives_keep_large_integers_exact():
+    group = polymp.current_mesh().world_group
+    own = tensor([2**60 + group.rank, -(2**63)])
+    assert polymp.to_numpy(group.all_reduce(own, "min")).tolist() == [2**60, -(2**63)]
+    assert polymp.to_numpy(group.all_reduce(own, "max"))[0] == 2**60 + group.size - 1
+    assert polymp.to_numpy(group.all_reduce(tensor([2**60 + 1])))[0] == (2**60 + 1) * group.size
+
+
+def test_collectives_average_fp16_without_overflow():
+    group = polymp.current_mesh().world_group
+    assert_equal(group.all_reduce(tensor([40000.0], "float16"), "mean"), [40000])
+    with pytest.raises(polymp.SetupError, match="floating"):
+        group.all_reduce(tensor([1]), "mean")
+
+
+def test_collectives_keep_a_nan_from_any_rank():
+    group = polymp.current_mesh().world_group
+    own = tensor([np.nan if index == group.rank else 1.0 for index in range(group.size + 1)])
+    for op in ("max", "min", "mean"):
+        assert_close(group.all_reduce(own, op), [np.nan] * group.size + [1])
+
+
+def test_collectives_of_scalars_and_empty_tensors():
+    group = polymp.current_mesh().world_group
+    assert_equal(group.all_reduce(tensor(2.0)), 2 * group.size)
+    assert_equal(group.all_gather(tensor(group.rank)), np.arange(group.size))
+    assert_equal(group.all_reduce(tensor(np.zeros((0, 2)))), np.zeros((0, 2)))
+    group.barrier()
+
+
+def test_collectives_exchange_messages_of_any_length():
+    group = polymp.current_mesh().world_group
+    messages = [{"text": "é" * 300 * rank} for rank in range(group.size)]
+    assert exchange(messages[group.rank], group) == messages
+
+
+@pytest.mark.ranks(4)
+def test_collectives_stay_within_their_groups():
+    for layout, axis in ({"tp": 2}, "tp_group"), ({"pp": 2}, "pp_group"):
+        mesh = polymp.init(**layout)
+        neighbours = [mesh.rank // 2 * 2, mesh.rank // 2 * 2 + 1]
+        across = [mesh.rank % 2, mesh.rank % 2 + 2]
+        own, data = (neighbours, across) if "tp" in layout else (across, neighbours)
+        assert_equal(getattr(mesh, axis).all_gather(tensor([mesh.rank])), own)
+        assert_equal(mesh.dp_group.all_reduce(tensor([mesh.rank])), [sum(data)])
+        assert_equal(mesh.dp_group.broadcast(tensor([mesh.rank]), 1), [data[1]])

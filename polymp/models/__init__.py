@@ -1,0 +1,14 @@
+"""Ready-made models. The first use of one binds the backend."""
+
+from typing import TYPE_CHECKING
+
+from polymp.lazy import attribute_loader
+from polymp.models.config import LlamaConfig
+
+if TYPE_CHECKING:
+    from polymp.models.llama import Llama, count_tokens, next_token_loss
+    from polymp.models.pretrained import load_llama
+else:
+    __getattr__ = attribute_loader(__name__)
+
+__all__ = ["Llama", "LlamaConfig", "count_tokens", "load_llama", "next_token_loss"]

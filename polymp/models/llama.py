@@ -1,0 +1,127 @@
+"""Llama, written with polymp's public API. Its parameters have Hugging Face's names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import polymp
+from polymp import Tensor, nn, ops
+from polymp.models.config import LlamaConfig
+
+IGNORED = -100
+
+
+class Rotary(nn.Module):
+    inv_freq: Tensor
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        frequencies = polymp.tensor(config.rotary_frequencies())
+        self.register_buffer("inv_freq", frequencies, persistent=False)
+
+    def forward(self, *heads: Tensor) -> list[Tensor]:
+        """Rotate each `[batch, heads, length, width]` tensor by position, in float32."""
+        positions = ops.arange(heads[0].shape[2], "float32")
+        angles = ops.unsqueeze(positions, 1) * ops.unsqueeze(self.inv_freq, 0)
+        cos, sin = ops.cos(angles), ops.sin(angles)
+        halves = (ops.chunk(ops.astype(x, "float32"), 2, -1) for x in heads)
+        return [ops.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves]
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.head_width, self.dropout = config.head_width, config.attention_dropout
+        hidden, bias = config.hidden_size, config.attention_bias
+        queries = config.num_attention_heads * config.head_width
+        keys = config.key_value_heads * config.head_width
+        self.q_proj = nn.ColumnParallelLinear(hidden, queries, bias)
+        self.k_proj = nn.ColumnParallelLinear(hidden, keys, bias)
+        self.v_proj = nn.ColumnParallelLinear(hidden, keys, bias)
+        self.o_proj = nn.RowParallelLinear(queries, hidden, bias)
+        self.rotary_emb = Rotary(config)
+
+    def forward(self, x: Tensor) -> Any:
+        query, key, value = (
+            ops.transpose(ops.reshape(part, (*part.shape[:2], -1, self.head_width)), 1, 2)
+            for part in nn.apply_columns(x, [self.q_proj, self.k_proj, self.v_proj])
+        )
+        query, key = self.rotary_emb(query, key)
+        dropout = self.dropout if self.training else 0.0
+        heads = ops.attention(query, key, value, causal=True, dropout=dropout)
+        return self.o_proj(ops.flatten(ops.transpose(heads, 1, 2), 2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        outer, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj = nn.ColumnParallelLinear(outer, inner, config.mlp_bias)
+        self.up_proj = nn.ColumnParallelLinear(outer, inner, config.mlp_bias)
+        self.down_proj = nn.RowParallelLinear(inner, outer, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Any:
+        gate, up = nn.apply_columns(x, [self.gate_proj, self.up_proj])
+        return self.down_proj(ops.silu(gate) * up)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = SelfAttention(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The residual stream is float32, so native and emulated precision round in the same places.
+        x = ops.astype(x, "float32")
+        x = x + ops.astype(self.self_attn(self.input_layernorm(x)), "float32")
+        return x + ops.astype(self.mlp(self.post_attention_layernorm(x)), "float32")
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        self.embed_tokens = nn.VocabParallelEmbedding(
+            config.vocab_size,
+            config.hidden_size,
+            config.pad_token_id,
+            init_std=config.initializer_range,
+        )
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, ids: Tensor) -> Any:
+        x = self.embed_tokens(ids)
+        for layer in self.layers:
+            x = layer(x)
+        return self.norm(x)
+
+
+class Llama(nn.Module):
+    """Maps `[batch, length]` token ids to logits: this rank's run of them under tensor parallel."""
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        config.check_tensor_parallel(polymp.current_mesh().tp_size)
+        self.config = config
+        self.model = Decoder(config)
+        tied_to = self.model.embed_tokens if config.tie_word_embeddings else None
+        self.lm_head = nn.VocabParallelHead(config.hidden_size, config.vocab_size, tied_to=tied_to)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.lm_head(self.model(ids))
+
+
+def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+    """A `loss_fn` for batches of "tokens" and "targets", the tokens that follow them or -100."""
+    logits = ops.flatten(model(batch["tokens"]), 0, 1)
+    targets = ops.flatten(batch["targets"])
+    return ops.vocab_parallel_cross_entropy(logits, targets, ignore_index=IGNORED)
+
+
+def count_tokens(batch: Mapping[str, Any]) -> int:
+    """The `count_fn` that goes with `next_token_loss`."""
+    return int((polymp.to_numpy(batch["targets"]) != IGNORED).sum())

@@ -1,0 +1,246 @@
+"""Linear layers whose weights are split over the tensor-parallel group.
+
+Each starts from its part of the weights that `Linear` would draw, and is a plain linear layer when
+the group has one rank. `sequence_parallel` and `group` default to the mesh's.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from polymp import ops
+from polymp.errors import SetupError, check_integer, check_number
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.tensor_parallel import Split, Spread
+from polymp.interfaces.types import Tensor
+from polymp.nn import initial
+from polymp.nn.module import Layer, Module
+from polymp.ops.parallel import SEQUENCE_DIM
+from polymp.parallel.mesh import current_mesh
+from polymp.parallel.splits import check_divisible, even_split
+from polymp.parallel.tensor_parallel import redistribute, shared_by_positions
+from polymp.precision.policy import lower, widen
+from polymp.registry import backend
+
+
+class ParallelLayer(Layer):
+    weight: Tensor
+    bias: Tensor | None
+    transposed = False
+    """Whether the weight is `[in, out]`, as in a Paddle model that `parallelize` has split."""
+
+    def __init__(self, sequence_parallel: bool | None, group: Collectives | None) -> None:
+        super().__init__()
+        mesh = current_mesh()
+        self.group = group or mesh.tp_group
+        wanted = mesh.sequence_parallel if sequence_parallel is None else sequence_parallel
+        self.sequence_parallel = wanted and self.group.size > 1
+        self.splits: dict[str, Split] = {}
+
+    def extra_repr(self) -> str:
+        return f"shard={tuple(self.weight.shape)}, ranks={self.group.size}"
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """The whole input of a product that is split by output."""
+        return redistribute(x, self.group, self._outside, "whole", gradient="partial")
+
+    @property
+    def _outside(self) -> Spread:
+        """How the ranks hold the activations between a row layer and the next column layer."""
+        return SEQUENCE_DIM if self.sequence_parallel else "whole"
+
+    def _create(self, inputs: int, outputs: int, bias: bool, dtype: Any, device: Any) -> None:
+        self.in_features, self.out_features = inputs, outputs
+        self.weight, self.bias = initial.weight_and_bias(
+            (outputs, inputs), bias, dtype, device, self.splits
+        )
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return ops.linear(x, ops.transpose(weight, 0, 1) if self.transposed else weight, bias)
+
+    def _reduced(self, partial: Tensor) -> Tensor:
+        """The sum over ranks: whole, or this rank's positions under sequence parallel."""
+        if self.group.size > 1:
+            current_mesh().random.select(split=self.sequence_parallel)
+        return redistribute(partial, self.group, "partial", self._outside)
+
+
+class ColumnParallelLinear(ParallelLayer):
+    """Each rank computes its share of the output features, or all of them with `gather_output`.
+
+    Under sequence parallel the input is this rank's positions, and the output has all of them.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        gather_output: bool = False,
+        sequence_parallel: bool | None = None,
+        group: Collectives | None = None,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(sequence_parallel, group)
+        _check_features(in_features, out_features)
+        self.gather_output = gather_output
+        split = even_split(type(self).__name__, "output features", out_features, 0, self.group)
+        self.splits.update(weight=split, bias=split)
+        self._create(in_features, out_features, bias, dtype, device)
+
+    def forward(self, x: Tensor, *, prepared: bool = False) -> Tensor:
+        """`prepared` is for `apply_columns`."""
+        y = self._product(x if prepared else self.prepare(x), self._weight(), self.bias)
+        if self.group.size > 1:
+            current_mesh().random.select(split=not self.gather_output)
+        return redistribute(y, self.group, -1, "whole") if self.gather_output else y
+
+    def _weight(self) -> Tensor:
+        return self.weight
+
+
+class ScaleColumnParallelLinear(ColumnParallelLinear):
+    """`weight_scale` multiplies the weight's gradient, and leaves the forward value alone."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        weight_scale: float = 1.0,
+        **options: Any,
+    ) -> None:
+        check_number("weight_scale", weight_scale)
+        super().__init__(in_features, out_features, bias, **options)
+        self.weight_scale = weight_scale
+
+    def _weight(self) -> Tensor:
+        return _scale_gradient(self.weight, self.weight_scale)
+
+
+class RowParallelLinear(ParallelLayer):
+    """Takes this rank's share of the input features, or all of them with `split_input`.
+
+    The output is the sum over ranks; under sequence parallel, this rank's positions of it.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        split_input: bool = False,
+        sequence_parallel: bool | None = None,
+        group: Collectives | None = None,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(sequence_parallel, group)
+        _check_features(in_features, out_features)
+        self.split_input = split_input
+        name = type(self).__name__
+        self.splits["weight"] = even_split(name, "input features", in_features, 1, self.group)
+        self._create(in_features, out_features, bias, dtype, device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return self._product(x, self.weight, self.bias)
+        if self.split_input:
+            x = redistribute(x, self.group, "whole", -1)
+        y = self._reduced(self._product(x, self.weight, None))
+        if self.bias is not None:  # after the sum, so that it is added once
+            y = y + lower(shared_by_positions(self.bias, self.group, self.sequence_parallel))
+        return lower(y)
+
+
+class RewardModelLinear(ParallelLayer):
+    """A narrow head, down to one output. Every rank holds all of it and gets the whole output.
+
+    `weight_scale` is as in `ScaleColumnParallelLinear`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int = 1,
+        bias: bool = True,
+        *,
+        weight_scale: float = 1.0,
+        sequence_parallel: bool | None = None,
+        group: Collectives | None = None,
+        dtype: Any = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(sequence_parallel, group)
+        _check_features(in_features, out_features)
+        check_number("weight_scale", weight_scale)
+        self.weight_scale = weight_scale
+        self._create(in_features, out_features, bias, dtype, device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.sequence_parallel:
+            current_mesh().random.select(split=False)
+            x = redistribute(x, self.group, SEQUENCE_DIM, "whole")
+        return self._product(x, _scale_gradient(self.weight, self.weight_scale), self.bias)
+
+
+class FeedForward(Module):
+    """`w3(silu(w1(x)) * w2(x))`, with the hidden size rounded up to `multiple_of`.
+
+    `options` are those of the parallel linears.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        bias: bool = True,
+        *,
+        multiple_of: int = 256,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        check_integer("hidden_features", hidden_features)
+        check_integer("multiple_of", multiple_of)
+        hidden = hidden_features + -hidden_features % multiple_of
+        group = options.get("group") or current_mesh().tp_group
+        check_divisible("FeedForward", {"hidden features": hidden}, group.size)
+        self.w1 = ColumnParallelLinear(in_features, hidden, bias, **options)
+        self.w2 = ColumnParallelLinear(in_features, hidden, bias, **options)
+        outputs = in_features if out_features is None else out_features
+        self.w3 = RowParallelLinear(hidden, outputs, bias, **options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = apply_columns(x, [self.w1, self.w2])
+        y: Tensor = self.w3(ops.silu(gate) * up)
+        return y
+
+
+def apply_columns(x: Tensor, layers: Iterable[ColumnParallelLinear]) -> list[Tensor]:
+    """Each column layer's output for one input, with one collective for all of them."""
+    layers = list(layers)
+    if len({(id(layer.group), layer.sequence_parallel) for layer in layers}) != 1:
+        raise SetupError("apply_columns needs layers with one group and one sequence_parallel.")
+    prepared = layers[0].prepare(x)
+    return [layer(prepared, prepared=True) for layer in layers]
+
+
+def _scale_gradient(weight: Tensor, scale: float) -> Tensor:
+    if scale == 1:
+        return weight
+    restore = functools.partial(ops.astype, dtype=ops.dtype(weight))
+    return backend().autograd.custom_gradient(
+        weight, lambda w: w, lambda gradient: restore(widen(gradient) * scale)
+    )
+
+
+def _check_features(in_features: int, out_features: int) -> None:
+    check_integer("in_features", in_features)
+    check_integer("out_features", out_features)
