@@ -25,6 +25,8 @@ class OneFlowKernels(TorchLikeKernels):
         return flow.arange(count, **destination(device))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.ndim == 1:
+            return functional.linear(x.unsqueeze(0), weight, bias).squeeze(0)
         return functional.linear(x, weight, bias)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:

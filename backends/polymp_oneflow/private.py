@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,12 @@ _internal = flow._oneflow_internal
 def synchronize() -> None:
     """Wait for the eager operators, which run asynchronously on the CPU too."""
     _internal.eager.Sync()
+
+
+def requested_exit_code() -> object:
+    """What `sys.exit` was given. Python does not tell an exit handler, but OneFlow records it."""
+    cells = getattr(sys.exit, "__closure__", None) or ()
+    return next((getattr(cell.cell_contents, "exit_code", None) for cell in cells), None)
 
 
 def is_tracing() -> bool:
@@ -48,11 +55,13 @@ def all_reduce(tensor: flow.Tensor, ranks: Sequence[int]) -> flow.Tensor:
     """`flow.comm` has no groups, and a change of SBP must be called by every rank."""
     devices = " ".join(f'device_name: "@{rank}:{_device_index(rank)}"' for rank in ranks)
     placement = f'device_tag: "{tensor.device.type}" {devices}'
-    return flow._C.dispatch_eager_ccl_all_reduce(_all_reduce_op(), tensor, parallel_conf=placement)
+    operator = _all_reduce_operator(placement)
+    return flow._C.dispatch_eager_ccl_all_reduce(operator, tensor, parallel_conf=placement)
 
 
 @functools.cache
-def _all_reduce_op() -> Any:
+def _all_reduce_operator(placement: str) -> Any:
+    """One for each group, because an operator keeps the first ranks that it was given."""
     return flow.stateful_op("eager_ccl_all_reduce").Input("in").Output("out").Build()
 
 
@@ -71,6 +80,16 @@ def producers(tensors: Sequence[flow.Tensor]) -> list[str]:
         flow._C.identity(tensor)
     probes = [op for op in traced_operators() if op.user_conf.op_type_name == "identity"]
     return [op.user_conf.input["in"].s[0] for op in probes[len(probes) - len(tensors) :]]
+
+
+def keep_collectives_wide(graph: flow.nn.Graph) -> None:
+    """Stop a pass that moves collectives onto half-precision values, and aborts on some graphs."""
+    graph.config.proto.do_parallel_cast_before_widening_type_cast = False
+
+
+def silence(graph: flow.nn.Graph) -> None:
+    """A graph prints a line on standard output for a failed trace, even one that is handled."""
+    vars(graph)["_Graph__print"] = lambda *_, **__: None
 
 
 def compiled_job(graph: flow.nn.Graph) -> Any:

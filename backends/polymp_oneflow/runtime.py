@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import itertools
 import os
@@ -113,6 +114,7 @@ class OneFlowRuntime(Runtime):
                 _exit_at_once()
 
             sys.excepthook = report_and_exit
+            atexit.register(_exit_if_failed)  # runs before OneFlow's own, which waits
         return flow.env.get_rank(), flow.env.get_world_size()
 
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
@@ -138,8 +140,13 @@ def _receive(like: flow.Tensor, source: int) -> flow.Tensor:
     return flow.comm.recv(source, shape=like.shape, dtype=like.dtype, device=like.device)
 
 
-def _exit_at_once() -> NoReturn:
+def _exit_if_failed() -> None:
+    if code := private.requested_exit_code():
+        _exit_at_once(code if isinstance(code, int) else 1)
+
+
+def _exit_at_once(code: int = 1) -> NoReturn:
     """An orderly exit would wait for the other ranks, which are waiting for this one."""
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(1)
+    os._exit(code)

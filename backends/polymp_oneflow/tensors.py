@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,14 @@ def destination(device: str) -> dict[str, Any]:
     """Where a new tensor goes: while a graph over several ranks is traced, on all of them."""
     mode = flow.utils.global_view.current_global_mode()
     return {"placement": mode.placement, "sbp": mode.sbp} if mode.is_enabled else {"device": device}
+
+
+def detached(tensor: flow.Tensor) -> flow.Tensor:
+    """`detach()` and `.data` forget where in its memory a view starts, and give other values."""
+    if tensor.is_lazy or tensor.is_global or not tensor.storage_offset():
+        return tensor.detach()
+    with flow.no_grad():
+        return tensor.clone()
 
 
 class OneFlowTensors(TorchLikeTensors):
@@ -39,27 +48,51 @@ class OneFlowTensors(TorchLikeTensors):
             tensor = super().cast(tensor, "float32")
         return super().cast(tensor, dtype)
 
+    def to_numpy(self, tensor: flow.Tensor) -> Array:
+        return super().to_numpy(detached(tensor))
+
     def clone(self, tensor: flow.Tensor) -> flow.Tensor:
-        return tensor.detach().contiguous().clone()
+        return detached(tensor).contiguous().clone()
+
+    @flow.no_grad()
+    def view(self, tensor: flow.Tensor, start: int, shape: Shape) -> flow.Tensor:
+        whole = tensor if tensor.storage_offset() else tensor.detach()
+        return whole.view(-1).narrow(0, start, math.prod(shape)).view(tuple(shape))
+
+    def for_users(self, view: flow.Tensor) -> flow.Tensor:
+        return detached(view)
 
     def same_memory(self, first: flow.Tensor, second: flow.Tensor) -> bool:
         return False
 
+    @flow.no_grad()
     def copy_(self, target: flow.Tensor, source: flow.Tensor) -> None:
-        values = self.cast(source.detach(), self.dtype(target)).contiguous()
+        values = self.cast(source, self.dtype(target)).contiguous()
         if target.is_contiguous():
-            private.assign(target.data, values)
+            private.assign(target, values)
         else:
-            target.data.copy_(values)
+            target.copy_(values)
 
+    @flow.no_grad()
+    def zero_(self, target: flow.Tensor) -> None:
+        target.zero_()
+
+    @flow.no_grad()
+    def add_(self, target: flow.Tensor, source: flow.Tensor) -> None:
+        target.add_(self.cast(source, self.dtype(target)))
+
+    @flow.no_grad()
     def scale_(self, target: flow.Tensor, factor: float) -> None:
         if self.dtype(target) in HALF_DTYPES:
             self.copy_(target, target.float() * factor)
         else:
-            super().scale_(target, factor)
+            target.mul_(factor)
 
 
 class OneFlowAutograd(TorchLikeAutograd):
+    def detach(self, tensor: flow.Tensor) -> flow.Tensor:
+        return detached(tensor)
+
     def on_grad(self, parameter: flow.Tensor, callback: Callable[[], None]) -> None:
         private.on_grad(parameter, callback)
 

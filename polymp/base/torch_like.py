@@ -96,7 +96,7 @@ class TorchLikeAutograd(Autograd):
 
     def distinct(self, result: Any, given: Any) -> Any:
         """Autograd cannot tell a custom function's result from its input if they are one."""
-        return given.detach() if result is given else result
+        return self.detach(given) if result is given else result
 
     def no_grad(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self.framework.no_grad()

@@ -16,7 +16,7 @@ from polymp.cli import options
 from polymp.cli.launch import become_ranks, count_ranks
 from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer
 from polymp.models.hub import ModelFiles
-from polymp.parallel.mesh import check_layout
+from polymp.parallel.mesh import check_device, check_layout
 from polymp.training.text import evaluation_batches, read_text
 
 
@@ -35,6 +35,7 @@ def evaluate(
     ranks = count_ranks(nproc, default=tp)
     check_layout(ranks, tp, 1, False)
     check_integer("--seq-len", seq_len)
+    check_device(device)
     check_choice("--precision", precision, PRECISIONS)
     if (text is None) == (data is None):
         raise SetupError("Give either --text or --data.")

@@ -18,7 +18,7 @@ from polymp.cli.launch import become_ranks, count_ranks
 from polymp.cli.report import Report, check_writable
 from polymp.errors import SetupError, check_choice, check_integer, check_number
 from polymp.models.hub import ModelFiles
-from polymp.parallel.mesh import check_layout
+from polymp.parallel.mesh import check_device, check_layout
 from polymp.training.text import TrainingWindows, read_text
 
 
@@ -59,6 +59,7 @@ def train(
     check_integer("--micro-batch", 1 if micro_batch is None else micro_batch)
     check_number("--lr", lr or 0)
     check_number("--clip", 1 if clip is None else clip, bounds="()")
+    check_device(device)
     check_choice("--precision", precision, PRECISIONS)
     check_choice("--engine", engine or "eager", ("graph", "eager"))
     if sp and seq_len % tp:

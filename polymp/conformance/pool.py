@@ -67,6 +67,7 @@ class Pool(contextlib.ExitStack):
 def _serve(connection: Connection) -> None:
     # Falling back to the eager engine would let a test of the graph pass without one.
     warnings.filterwarnings("error", ".*runs eagerly")
+    polymp.init()  # at once, since the launcher may be waiting for rank 0 to listen
     while True:
         module, function, arguments = connection.recv()
         report = None

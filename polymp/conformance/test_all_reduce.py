@@ -164,14 +164,27 @@ def test_all_reduce_main_gradient_accumulates_in_fp32():
         buffer.zero()
 
 
+def test_all_reduce_gradients_suit_the_frameworks_own_clipping():
+    everything = parameters(1, 1)
+    buffer = polymp.FusedAllReduceBuffer(everything)
+    backward(*zip(everything, (3, 4), strict=True))
+    buffer.finish()
+    assert_close(float(framework().nn.utils.clip_grad_norm_(everything, 1.0)), 5)
+    assert_close([grad(each) for each in everything], [[0.6], [0.8]])
+
+
 def test_all_reduce_refuses_one_backward_pass_too_many():
     (weight,) = parameters(2)
     buffer = polymp.FusedAllReduceBuffer([weight])
     backward((weight, 1))
-    with pytest.raises(Exception, match="accumulation_steps"):
-        backward((weight, 1))
-    buffer.close()
     backward((weight, 1))
+    with pytest.raises(polymp.PolympError, match="accumulation_steps"):
+        buffer.finish()
+    buffer.zero()
+    backward((weight, 3))
+    buffer.finish()
+    assert_equal(grad(weight), [3, 3])
+    buffer.close()
     with pytest.raises(polymp.PolympError, match="closed"):
         buffer.finish()
 

@@ -232,6 +232,13 @@ def test_operator_embedding_gives_padding_no_gradient():
     assert_equal(grad(weight), [[0, 0], [0, 0], [1, 1]])
 
 
+def test_operator_on_a_view_that_starts_inside_its_memory():
+    values = normal(4, 3)
+    for view in tensor(values)[2:], nn.Parameter(values)[2:]:
+        assert_equal(view, values[2:])
+        assert_equal(ops.detach(view), values[2:])
+
+
 def test_operator_reductions_count_booleans():
     flags = tensor([1.0, -1.0, 2.0, 3.0]) > 0
     assert_equal(ops.sum(flags), 3)

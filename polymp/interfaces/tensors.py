@@ -45,6 +45,10 @@ class Tensors(ABC):
     def view(self, tensor: Tensor, start: int, shape: Shape) -> Tensor:
         """Part of a contiguous tensor's memory, from element `start` on, with no history."""
 
+    def for_users(self, view: Tensor) -> Tensor:
+        """The view itself, or a copy if the framework's own functions would misread a view."""
+        return view
+
     @abstractmethod
     def is_contiguous(self, tensor: Tensor) -> bool: ...
 

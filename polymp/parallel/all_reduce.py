@@ -74,7 +74,9 @@ class FusedAllReduceBuffer:
         for bucket, flags in zip(self.buckets, self._reducer.finish(), strict=True):
             for parameter, used in zip(bucket.members, flags, strict=True):
                 gradient = tensors.cast(self.main_grad(parameter), tensors.dtype(parameter))
-                backend().autograd.set_grad(parameter, gradient if used else None)
+                backend().autograd.set_grad(
+                    parameter, tensors.for_users(gradient) if used else None
+                )
         self._reducer.begin(self._passes)
 
     def zero(self) -> None:

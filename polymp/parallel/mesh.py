@@ -175,9 +175,13 @@ def _too_late(setting: str, asked: object, used: object) -> str:
     )
 
 
-def _resolve(device: str | None) -> str:
+def check_device(device: str | None) -> None:
     if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
         raise SetupError(f'device is {device!r}; it must be "cpu", "cuda" or "cuda:N".')
+
+
+def _resolve(device: str | None) -> str:
+    check_device(device)
     if device == "cpu":
         return "cpu"
     cards = backend().runtime.cuda_devices()

@@ -62,7 +62,14 @@ class GradientReducer:
         """Send the rest and wait. Returns, by bucket, which members any rank has used."""
         while len(self._waits) < len(self.buckets):
             self._send_next()
+        passes = self._passes or 0
         self.stop()
+        # Not raised in the hook, since Paddle would replace the error with a meaningless one.
+        if (most := max(map(max, self._arrivals), default=0)) > passes:
+            raise PolympError(
+                f"This step had {most} backward passes, but its gradients were sent after "
+                f"{passes}. Set accumulation_steps to the passes in a step, and finish() each step."
+            )
         used = [count > 0 for counts in self._arrivals for count in counts]
         if self._group.size > 1 and used:
             anywhere = self._group.all_reduce(tensor(used, "int32"))
@@ -76,11 +83,6 @@ class GradientReducer:
             return
         self._arrivals[number][index] += 1
         arrivals = self._arrivals[number][index]
-        if arrivals > self._passes:
-            raise PolympError(
-                f"A parameter got gradient number {arrivals} in a step of {self._passes} backward "
-                "passes. Set accumulation_steps to the passes in a step, and finish() each step."
-            )
         if self._is_widened(number, index):
             self._accumulate_widened(number, index, first=arrivals == 1)
         if arrivals == self._passes:

@@ -47,6 +47,8 @@ class StepGraph(flow.nn.Graph):
         policy = job.casting.policy
         if policy.is_half and not policy.emulated:
             self.config.enable_amp(True, dtype=getattr(flow, policy.dtype))
+        private.keep_collectives_wide(self)
+        private.silence(self)
         if trains:
             optimizer = optimizers.native_optimizer(job, variables)
             self.add_optimizer(
@@ -69,10 +71,10 @@ class StepGraph(flow.nn.Graph):
             raise NotCompilable(f"OneFlow cannot compile this model ({cause}).") from error
         whole = {key: self._whole(value) for key, value in values.items()}
         outputs = {key: value.reshape(1) for key, value in whole.items()}
+        self._check_operators()
         if self._trains:
             check_differentiable(whole["loss"])
             (outputs["loss"] * share).sum().backward()
-        self._check_operators()
         return outputs
 
     def _trace(self, arrays: tuple[flow.Tensor, ...]) -> dict[str, Any]:
@@ -103,6 +105,8 @@ class StepGraph(flow.nn.Graph):
                 "In a graph, OneFlow's functional dropout would draw one mask for every layer; "
                 "a Dropout layer or polymp.ops.dropout does not."
             )
+        if any(op.op_type_name == "assign" for op in operators):
+            raise NotCompilable("A graph would not apply the model's copy_() in each pass.")
         consumed = {blob for op in operators for each in op.input.values() for blob in each.s}
         for op in operators if self._fuse_cast_scale else ():
             if op.op_type_name in ("cast", "scalar_mul") and op.output["out"].s[0] not in consumed:

@@ -14,6 +14,7 @@ import oneflow as flow
 from polymp import layers
 from polymp.training.job import Job
 from polymp_oneflow.graph.layout import Layout
+from polymp_oneflow.tensors import detached
 
 _BATCH_COUNTER = "num_batches_tracked"
 
@@ -53,7 +54,7 @@ class Variables:
             r"\W", "_", slot.name, flags=re.A
         )
         sbp = self._layout.sbp(tp_dim=slot.split.dim if slot.split else None)
-        variable = self._layout.spread(own.detach().contiguous(), sbp)
+        variable = self._layout.spread(detached(own).contiguous(), sbp)
         own.data = variable.to_local() if variable.is_global else variable
         if trainable:
             self.holder.register_parameter(key, flow.nn.Parameter(variable))

@@ -1,0 +1,44 @@
+import functools
+import json
+import os
+
+import pytest
+
+from polymp.training.text import read_text
+
+
+@pytest.fixture(params=["torch", "paddle", "oneflow"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def run_on(run):
+    def run_on(backend, *arguments):
+        python = os.environ[f"POLYMP_PYTHON_{backend.upper()}"]
+        return run(*arguments, python=python, POLYMP_BACKEND=backend)
+
+    return run_on
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """One file for all, since the default text differs between Python versions."""
+    path = tmp_path_factory.mktemp("data") / "text.txt"
+    path.write_text(read_text(None), "utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def train(run_on, text, tmp_path_factory):
+    """The log of `polymp train`: its steps, and its plan."""
+
+    @functools.cache
+    def train(backend, flags, data=text):
+        log = tmp_path_factory.mktemp("run") / "log.jsonl"
+        run_on(backend, "-m", "polymp", "train", "--data", data, "--log", log, *flags.split())
+        first, plan, *rest = map(json.loads, log.read_text().splitlines())
+        assert plan["plan"]["engine"] == ("graph" if backend == "oneflow" else "eager")
+        return [first, *rest], plan["plan"]
+
+    return train

@@ -1,0 +1,54 @@
+"""`polymp train` on every backend and layout, against one plain PyTorch process."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+RUN = "--steps 20 --seq-len 32"
+SAVE_START = """
+import sys, pathlib, polymp.models, torch
+from polymp.training.text import TrainingWindows
+from polymp.models.hub import ModelFiles
+tokens = ModelFiles.find("tiny").encode(pathlib.Path(sys.argv[1]).read_text("utf-8"))
+windows = TrainingWindows(tokens, 32, 0, "")
+batches = [[*map(torch.tensor, windows.batch(step, 12).values())] for step in range(1, 21)]
+torch.save((polymp.models.load_llama("tiny").state_dict(), batches), sys.argv[2] + "/start.pt")
+"""
+TENSOR_PARALLEL = ["--tp 2", "--tp 2 --sp", "--tp 2 --nproc 4"]
+
+
+@pytest.fixture(scope="session")
+def expected(run_on, text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start")
+    run_on("torch", "-c", SAVE_START, text, folder)
+    return json.loads(run_on("torch", Path(__file__).with_name("plain_pytorch.py"), folder).stdout)
+
+
+def largest_difference(steps, expected, key="loss"):
+    difference = max(abs(a[key] - b[key]) for a, b in zip(steps, expected, strict=True))
+    print(f"largest difference in {key}: {difference:.1e}")
+    return difference
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [f"--nproc {n}{passes}" for n in (1, 2, 3) for passes in ("", " --micro-batch 2")]
+    + TENSOR_PARALLEL,
+)
+def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
+    steps, _ = train(backend, f"{RUN} {layout}")
+    assert largest_difference(steps, expected) < 1e-4
+    assert largest_difference(steps, expected, "grad_norm") < 1e-3
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "layout",
+    ["--nproc 2", *(pytest.param(each, marks=pytest.mark.slow) for each in TENSOR_PARALLEL)],
+)
+def test_half_precision_stays_near_fp32(train, expected, backend, layout, precision):
+    steps, plan = train(backend, f"{RUN} {layout} --precision {precision}")
+    assert plan["precision"] == precision
+    assert not any(step["skipped"] for step in steps)
+    assert 1e-5 < largest_difference(steps, expected) < 2e-2

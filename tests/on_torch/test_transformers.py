@@ -1,0 +1,103 @@
+"""Checkpoints that transformers wrote, against transformers."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import polymp
+from polymp import models
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def saved_model(folder, dtype=torch.float32, shard_size="1GB", **settings):
+    config = transformers.LlamaConfig(
+        vocab_size=37,
+        hidden_size=32,
+        intermediate_size=40,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.3,
+        **settings,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(
+        folder, max_shard_size=shard_size
+    )
+    return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"shard_size": "20KB", "dtype": torch.bfloat16},
+        {"tie_word_embeddings": True, "pad_token_id": 3, "dtype": torch.float16},
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 16},
+        {"rope_parameters": LLAMA3},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_logits_and_gradients_match(tmp_path, settings):
+    theirs, ours = saved_model(tmp_path, **settings), models.load_llama(tmp_path)
+    ids = torch.arange(37)[None]
+    expected, actual = theirs(ids).logits, ours(ids)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    for logits in (expected, actual):
+        logits.square().mean().backward()
+    gradients = [{name: p.grad for name, p in m.named_parameters()} for m in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_either_name_of_a_tied_weight_loads(tmp_path):
+    theirs = saved_model(tmp_path, tie_word_embeddings=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, tmp_path / "model.safetensors")
+    assert models.load_llama(tmp_path).model.embed_tokens.weight.equal(theirs.lm_head.weight)
+
+
+def test_weights_that_do_not_fit_are_all_listed(tmp_path):
+    saved_model(tmp_path, tie_word_embeddings=True)
+    path = tmp_path / "config.json"
+    changes = {"tie_word_embeddings": False, "num_hidden_layers": 1, "vocab_size": 38}
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+    listed = r"(?s)missing: lm_head.*unexpected: model\.layers\.1.*\(37, 32\), not \(38, 32\)"
+    with pytest.raises(polymp.SetupError, match=listed):
+        models.load_llama(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(polymp.SetupError, match=r"Cannot read .*model\.safetensors"):
+        models.load_llama(tmp_path)
+
+
+def test_a_stock_model_trains_unchanged(tmp_path):
+    ids = torch.arange(36).reshape(2, 18)
+    theirs = saved_model(tmp_path).train()
+    trainer = polymp.Trainer(saved_model(tmp_path).train(), lambda m, x: m(x, labels=x).loss)
+    optimizer = torch.optim.AdamW(theirs.parameters())
+    for _ in range(3):
+        loss = theirs(ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert trainer.step(ids).loss == pytest.approx(loss.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("emulate", [False, True])
+def test_a_stock_model_runs_in_bf16(tmp_path, emulate):
+    model, ids = saved_model(tmp_path), torch.arange(36)[None]
+    output = polymp.PrecisionWrapper(model, "bf16", emulate=emulate)(ids, labels=ids)
+    assert type(output) is type(model(ids))
+    assert output.logits.equal(output.logits.bfloat16().float())
+    assert output.loss.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=0.05)
