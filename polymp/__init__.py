@@ -11,6 +11,7 @@ from polymp.parallel.mesh import Mesh, current_mesh, init
 from polymp.parallel.plan import parallelize
 from polymp.precision.loss_scale import LossScaler
 from polymp.registry import backend, set_backend
+from polymp.training.auto_parallel import AutoParallel
 from polymp.training.optimizers import SGD, AdamW
 from polymp.training.schedules import Schedule
 from polymp.training.trainer import EvalResult, StepResult, Trainer
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "SGD",
     "AdamW",
+    "AutoParallel",
     "CollectiveError",
     "EvalResult",
     "FusedAllReduceBuffer",

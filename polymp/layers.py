@@ -63,6 +63,17 @@ def distinct_layers(model: Module) -> list[Module]:
     return list({id(layer): layer for _, layer in walk(model)}.values())
 
 
+def owns_parameters(layer: Module) -> bool:
+    table = backend().modules.parameters(layer)
+    return any(each is not None for each in getattr(table, "original", table).values())
+
+
+def is_callable(layer: Module) -> bool:
+    """False for a list or a dict of layers."""
+    inherited = getattr(backend().modules.base, "forward", None)
+    return getattr(type(layer), "forward", inherited) is not inherited
+
+
 def slots(model: Module) -> list[Slot]:
     modules = backend().modules
     found = []
@@ -138,11 +149,16 @@ def intercepted(layer: Module, around: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def read_through(layer: Module, convert: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
-    """Make `layer.weight` and its like give `convert(key, parameter)`, whoever reads them."""
+def read_through(
+    layer: Module, convert: Callable[[str, Tensor], Tensor], also_listed: bool = False
+) -> Iterator[None]:
+    """Make `layer.weight` and its like give `convert(key, parameter)`, whoever reads them.
+
+    `parameters()` still lists what it did before, unless `also_listed`.
+    """
     modules = backend().modules
     table = modules.parameters(layer)
-    modules.set_parameters(layer, _ConvertingTable(table, convert))
+    modules.set_parameters(layer, _ConvertingTable(table, convert, also_listed))
     try:
         yield
     finally:
@@ -176,8 +192,11 @@ def evaluating(model: Module) -> Iterator[None]:
 
 
 class _ConvertingTable(MutableMapping[str, "Tensor | None"]):
-    def __init__(self, table: Table, convert: Callable[[str, Tensor], Tensor]) -> None:
-        self._table, self._convert = table, convert
+    def __init__(
+        self, table: Table, convert: Callable[[str, Tensor], Tensor], also_listed: bool
+    ) -> None:
+        self._table, self._convert, self._also_listed = table, convert, also_listed
+        self.original: Table = getattr(table, "original", table)
 
     def __getitem__(self, key: str) -> Tensor | None:
         value = self._table[key]
@@ -199,8 +218,7 @@ class _ConvertingTable(MutableMapping[str, "Tensor | None"]):
         return len(self._table)
 
     def items(self) -> Any:
-        """Unconverted, so that `parameters()` still lists the real parameters."""
-        return self._table.items()
+        return super().items() if self._also_listed else self._table.items()
 
 
 def _is_chosen(name: str, layer: Module, choice: LayerChoice) -> bool:

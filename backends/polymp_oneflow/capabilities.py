@@ -18,8 +18,20 @@ def capabilities(device: str) -> Capabilities:
             "nn.Graph. A model that reads tensor values in Python, changes a buffer or calls "
             "OneFlow's functional dropout runs eagerly.",
         ),
+        "tensor_parallel": Capability("native", "Global tensors and SBP."),
+        "pipeline": Capability("native", "The graph's stage ids."),
+        "zero": Capability("native", "The graph's own."),
+        "recompute": Capability("native", "The graph's activation checkpointing."),
+        "auto_parallel": Capability("native", "The graph's own."),
     }
     if device == "cpu":
         half = Capability("emulated", "OneFlow has no half-precision CPU matmul.")
-        table |= {"bf16": half, "fp16": half}
+        table |= {
+            "bf16": half,
+            "fp16": half,
+            "zero": Capability("limited", "The graph's own, whose three stages shard alike."),
+            "recompute": Capability(
+                "limited", "The graph recomputes, but its peak memory does not fall."
+            ),
+        }
     return table

@@ -131,6 +131,11 @@ class ExemptingSGD(flow.optim.SGD):
 GRADIENT_NORM = "polymp-GradientNorm"
 
 
+def compile_graph(graph: flow.nn.Graph, *inputs: flow.Tensor) -> None:
+    """The first call would do it, but also run the graph."""
+    graph._compile(*inputs)
+
+
 def compile_with_gradient_norm(graph: flow.nn.Graph, *inputs: flow.Tensor) -> None:
     """Compile a graph that clips, adding a variable for the norm, which it has no way to return."""
     graph.build_graph(*inputs)

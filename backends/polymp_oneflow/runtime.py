@@ -79,13 +79,20 @@ class OneFlowTransport(Transport):
         return flow.cat([parts[rank] for rank in self._ranks])
 
     def broadcast_(self, tensor: flow.Tensor, source: int) -> None:
-        with self._completed("broadcast"):
-            if self._ranks[source] != self._own:
-                private.assign(tensor, _receive(tensor, self._ranks[source]))
-                return
-            for target in self._ranks:
-                if target != self._own:
-                    flow.comm.send(tensor, target, send_meta=False)
+        if self._ranks[source] != self._own:
+            self.receive_(tensor, source)
+            return
+        for target in range(len(self._ranks)):
+            if target != source:
+                self.send(tensor, target)
+
+    def send(self, tensor: flow.Tensor, target: int) -> None:
+        with self._completed("send"):
+            flow.comm.send(tensor, self._ranks[target], send_meta=False)
+
+    def receive_(self, tensor: flow.Tensor, source: int) -> None:
+        with self._completed("receive"):
+            private.assign(tensor, _receive(tensor, self._ranks[source]))
 
     @contextlib.contextmanager
     def _completed(self, operation: str) -> Iterator[None]:

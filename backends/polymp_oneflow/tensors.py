@@ -102,3 +102,6 @@ class OneFlowAutograd(TorchLikeAutograd):
         return private.apply_function(
             lambda _, x: self.distinct(forward(x), x), lambda _, grad: backward(grad), tensor
         )
+
+    def recompute(self, function: Callable[[], Any]) -> Any:
+        return flow.utils.checkpoint.checkpoint(function)

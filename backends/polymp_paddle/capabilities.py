@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from polymp.base.capabilities import EAGER_ENGINE
 from polymp.interfaces.capabilities import Capabilities, Capability
 
 
@@ -11,7 +12,7 @@ def capabilities(device: str) -> Capabilities:
         "fp16": Capability("native", "Paddle's fp16 kernels."),
         "all_reduce": Capability("native", "NCCL, on its own stream."),
         "timeout": Capability("native", "The process group's own."),
-        "graph": Capability("unsupported", "Paddle trains through the eager engine."),
+        **EAGER_ENGINE,
     }
     if device == "cpu":
         half = Capability("emulated", "Paddle has no half-precision CPU kernels.")

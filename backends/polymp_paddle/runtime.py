@@ -45,6 +45,12 @@ class PaddleTransport(Transport):
     def broadcast_(self, tensor: paddle.Tensor, source: int) -> None:
         self._start(functools.partial(self._group.broadcast, tensor, source))()
 
+    def send(self, tensor: paddle.Tensor, target: int) -> None:
+        self._start(functools.partial(self._group.send, tensor, target))()
+
+    def receive_(self, tensor: paddle.Tensor, source: int) -> None:
+        self._start(functools.partial(self._group.recv, tensor, source))()
+
 
 class _GlooThread:
     """Paddle's gloo calls block but release the GIL, so a thread lets them overlap other work."""

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import paddle
+from paddle.distributed.fleet.utils import recompute
 
 from polymp.base.torch_like import TorchLikeAutograd, TorchLikeTensors
 from polymp.interfaces.types import HALF_DTYPES, Array, Shape
@@ -85,6 +88,16 @@ class PaddleAutograd(TorchLikeAutograd):
 
     def on_grad(self, parameter: paddle.Tensor, callback: Callable[[], None]) -> None:
         private.on_grad(parameter, callback)
+
+    def recompute(self, function: Callable[[], Any]) -> Any:
+        # Paddle warns unless one of the arguments needs a gradient.
+        marker = paddle.to_tensor(0.0, stop_gradient=False)
+        return recompute(
+            lambda _: function(), marker, use_reentrant=False, preserve_rng_state=False
+        )
+
+    def saving_with(self, pack: Callable[[Any], Any]) -> AbstractContextManager[object]:
+        return paddle.autograd.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
 AUTOGRAD = PaddleAutograd(paddle, paddle.autograd.PyLayer)

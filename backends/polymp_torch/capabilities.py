@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
+from polymp.base.capabilities import EAGER_ENGINE
 from polymp.interfaces.capabilities import Capabilities, Capability
 
 
@@ -14,7 +15,7 @@ def capabilities(device: str) -> Capabilities:
         "fp16": Capability("native", "PyTorch's fp16 kernels."),
         "all_reduce": Capability("native", "Asynchronous torch.distributed calls."),
         "timeout": Capability("native", "The process group's own."),
-        "graph": Capability("unsupported", "PyTorch trains through the eager engine."),
+        **EAGER_ENGINE,
     }
     if device == "cpu":
         table["fp16"] = Capability("emulated", "The CPU's fp16 matmul is slower than fp32's.")

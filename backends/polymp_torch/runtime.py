@@ -32,6 +32,12 @@ class TorchTransport(Transport):
     def broadcast_(self, tensor: torch.Tensor, source: int) -> None:
         dist.broadcast(tensor, group=self._group, group_src=source)
 
+    def send(self, tensor: torch.Tensor, target: int) -> None:
+        dist.send(tensor, group=self._group, group_dst=target)
+
+    def receive_(self, tensor: torch.Tensor, source: int) -> None:
+        dist.recv(tensor, group=self._group, group_src=source)
+
 
 class TorchRuntime(Runtime):
     def cuda_devices(self) -> int:

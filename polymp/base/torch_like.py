@@ -55,6 +55,10 @@ class TorchLikeTensors(Tensors):
     def same_memory(self, first: Any, second: Any) -> bool:
         return bool(first.data_ptr() == second.data_ptr())
 
+    def viewer_like(self, view: Any) -> Callable[[Any], Any]:
+        shape, strides = tuple(view.shape), tuple(view.stride())
+        return lambda other: self.framework.as_strided(other, shape, strides)
+
     def copy_(self, target: Any, source: Any) -> None:
         target.data.copy_(source.detach())
 
@@ -116,6 +120,9 @@ class TorchLikeAutograd(Autograd):
 
     def set_grad(self, parameter: Any, gradient: Any) -> None:
         parameter.grad = gradient
+
+    def backward(self, outputs: Sequence[Any], gradients: Sequence[Any]) -> None:
+        self.framework.autograd.backward(list(outputs), list(gradients))
 
     def custom_gradient(
         self, tensor: Any, forward: Callable[[Any], Any], backward: Callable[[Any], Any]

@@ -54,7 +54,21 @@ class Report(contextlib.ExitStack):
 
     def plan(self, plan: dict[str, Any]) -> None:
         self._write({"plan": plan})
-        self.notice("Plan: " + ", ".join(f"{key} {value}" for key, value in plan.items()))
+        layout = ", ".join(f"{key} {plan[key]}" for key in ("dp", "tp", "pp", "zero"))
+        layout += ", sequence parallel" if plan["sequence_parallel"] else ""
+        support = "".join(f"; {feature} {level}" for feature, level in plan["support"].items())
+        held = ", ".join(
+            f"{size / 2**20:,.1f} MiB of {name}"
+            for name, size in (
+                ("weights", plan["weight_bytes"]),
+                ("gradients", plan["gradient_bytes"]),
+                ("optimizer state", plan["optimizer_bytes"]),
+            )
+            if size is not None
+        )
+        engine = f"{plan['backend']}, {plan['engine']} engine, {plan['precision']}"
+        self.notice(f"Plan: {engine}, {layout}{support}")
+        self.notice(f"Rank 0 holds {held}")
 
     def step(self, step: int, result: StepResult, seconds: float) -> None:
         fields = ("loss", "lr", "grad_norm", "loss_scale", "skipped")

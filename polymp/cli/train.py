@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import polymp
-from polymp import models
+from polymp import models, registry
 from polymp.arrays import PRECISIONS
 from polymp.cli import options
 from polymp.cli.launch import become_ranks, count_ranks
@@ -45,35 +45,48 @@ def train(
     nproc: options.Nproc = None,
     tp: options.Tp = 1,
     sp: Annotated[bool, typer.Option("--sp", help="Sequence parallel, with --tp.")] = False,
+    pp: Annotated[int, typer.Option(help="Pipeline stages.")] = 1,
+    zero: Annotated[int, typer.Option(help="The ZeRO stage, 0 to 3.")] = 0,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Recompute each layer's activations.")
+    ] = False,
+    auto_parallel: Annotated[
+        bool, typer.Option("--auto-parallel", help="OneFlow's automatic parallelism.")
+    ] = False,
     engine: Annotated[str | None, typer.Option(help="graph or eager.")] = None,
     device: options.Device = None,
     log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step.")] = None,
 ) -> None:
     """Train or fine-tune a Llama-family model on a text."""
-    ranks = count_ranks(nproc, default=tp)
-    check_layout(ranks, tp, 1, sp)
+    ranks = count_ranks(nproc, default=tp * pp)
+    check_layout(ranks, tp, pp, sp)
     check_integer("--steps", steps)
     check_integer("--seq-len", seq_len)
     check_integer("--seed", seed, 0)
-    check_integer("--batch", batch, ranks // tp)
+    check_integer("--batch", batch, ranks // (tp * pp))
     check_integer("--micro-batch", 1 if micro_batch is None else micro_batch)
     check_number("--lr", lr or 0)
     check_number("--clip", 1 if clip is None else clip, bounds="()")
     check_device(device)
     check_choice("--precision", precision, PRECISIONS)
     check_choice("--engine", engine or "eager", ("graph", "eager"))
+    check_choice("--zero", zero, range(4))
+    for feature, wanted in ("auto_parallel", auto_parallel), ("graph", engine == "graph"):
+        if wanted:
+            registry.require(feature, device or "cpu")
     if sp and seq_len % tp:
         raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
     rate_schedule = _schedule(schedule, warmup, steps)
     check_writable(log, data)
     files = ModelFiles.find(model)
     files.config.check_tensor_parallel(tp)
+    files.config.check_pipeline(pp)
     text, source = read_text(data), str(data or "Python's help topics")
     tokens = files.encode(text)
     windows = TrainingWindows(tokens, seq_len, seed, source)
     become_ranks(ranks)
 
-    mesh = polymp.init(seed=seed, tp=tp, sequence_parallel=sp, device=device)
+    mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
     trainer = polymp.Trainer(
         models.load_llama(files),
         models.next_token_loss,
@@ -83,6 +96,9 @@ def train(
         micro_batch_size=micro_batch,
         count_fn=models.count_tokens,
         max_grad_norm=clip,
+        zero=zero,
+        recompute=recompute,
+        auto_parallel=auto_parallel,
         engine=engine,  # type: ignore[arg-type]
     )
     with Report(steps, log, silent=mesh.rank > 0) as report:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from polymp.interfaces.types import Tensor
 
@@ -41,3 +42,19 @@ class Autograd(ABC):
         backward: Callable[[Tensor], Tensor],
     ) -> Tensor:
         """`forward(tensor)`, whose gradient is `backward(gradient)`. Either may be the identity."""
+
+    @abstractmethod
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def recompute(self, function: Callable[[], Any]) -> Any:
+        """Call it without keeping its activations; the backward pass calls it again for them."""
+
+    def saving_with(
+        self, pack: Callable[[Tensor], Callable[[], Tensor]]
+    ) -> AbstractContextManager[object]:
+        """Keep `pack(tensor)` for the backward pass, in place of each tensor that it needs.
+
+        Only of use with `Tensors.same_memory` and `Tensors.viewer_like`.
+        """
+        return nullcontext()

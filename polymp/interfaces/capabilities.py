@@ -14,6 +14,11 @@ FEATURES = {
     "all_reduce": "gradient all-reduce that overlaps the backward pass",
     "timeout": "a time limit on waiting for other ranks",
     "graph": "a compiled training step",
+    "tensor_parallel": "tensor and sequence parallel layers",
+    "pipeline": "pipeline stages",
+    "zero": "ZeRO stages 1 to 3",
+    "recompute": "activation checkpointing",
+    "auto_parallel": "a search for each operator's layout",
 }
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, Protocol, TypeAlias
 
 from polymp.interfaces.runtime import Wait
-from polymp.interfaces.types import Tensor
+from polymp.interfaces.types import Shape, Tensor
 
 ReduceOp: TypeAlias = Literal["sum", "mean", "max", "min"]
 
@@ -36,5 +36,10 @@ class Collectives(Protocol):
         """This rank's equal share, along `dim`, of the sum."""
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor: ...
+
+    def send(self, tensor: Tensor, target: int) -> None:
+        """Only the two ranks take part. It may block until the target receives."""
+
+    def receive(self, shape: Shape, dtype: str, source: int) -> Tensor: ...
 
     def barrier(self) -> None: ...

@@ -26,8 +26,18 @@ class Outcome:
     """False in an evaluation, and after gradients that were not finite."""
 
 
+@dataclass(frozen=True)
+class BytesHeld:
+    """Measured from the tensors that this rank holds."""
+
+    weights: int
+    gradients: int | None
+    """None where they are internal to a graph."""
+    optimizer: int
+
+
 class Engine(Protocol):
-    """Every method but `optimizer_bytes` is collective."""
+    """Every method but `bytes_held` is collective."""
 
     name: str
 
@@ -40,5 +50,4 @@ class Engine(Protocol):
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's weights and persistent buffers."""
 
-    def optimizer_bytes(self) -> int:
-        """The size of the optimizer's tensors on this rank."""
+    def bytes_held(self) -> BytesHeld: ...

@@ -31,6 +31,12 @@ class Transport(ABC):
     @abstractmethod
     def broadcast_(self, tensor: Tensor, source: int) -> None: ...
 
+    @abstractmethod
+    def send(self, tensor: Tensor, target: int) -> None: ...
+
+    @abstractmethod
+    def receive_(self, tensor: Tensor, source: int) -> None: ...
+
 
 class Runtime(ABC):
     @abstractmethod

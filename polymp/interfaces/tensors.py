@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from polymp.interfaces.types import Array, Shape, Tensor
 
@@ -55,6 +56,10 @@ class Tensors(ABC):
     @abstractmethod
     def same_memory(self, first: Tensor, second: Tensor) -> bool:
         """Whether both start at one address; False if the framework cannot tell."""
+
+    def viewer_like(self, view: Tensor) -> Callable[[Tensor], Tensor]:
+        """A function that views other memory with this view's shape and strides."""
+        raise NotImplementedError
 
     @abstractmethod
     def copy_(self, target: Tensor, source: Tensor) -> None:

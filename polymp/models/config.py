@@ -113,6 +113,10 @@ class LlamaConfig:
         }
         check_divisible("The Llama", sizes, ranks)
 
+    def check_pipeline(self, stages: int) -> None:
+        if stages > self.num_hidden_layers:
+            raise SetupError(f"pp is {stages}, but the Llama has {self.num_hidden_layers} layers.")
+
     def rotary_frequencies(self) -> Array:
         exponents = np.arange(0, self.head_width, 2) / self.head_width
         frequencies: Array = float(self.rope_theta) ** -exponents

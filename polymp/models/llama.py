@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -113,6 +114,18 @@ class Llama(nn.Module):
 
     def forward(self, ids: Tensor) -> Any:
         return self.lm_head(self.model(ids))
+
+    def recompute_layers(self) -> list[nn.Module]:
+        return list(self.model.layers)
+
+    def pipeline_stages(self, count: int) -> list[list[nn.Module]]:
+        self.config.check_pipeline(count)
+        blocks = list(self.model.layers)
+        bounds = [len(blocks) * stage // count for stage in range(count + 1)]
+        stages = [blocks[start:stop] for start, stop in itertools.pairwise(bounds)]
+        stages[0].insert(0, self.model.embed_tokens)
+        stages[-1] += [self.model.norm, self.lm_head]
+        return stages
 
 
 def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from typing import get_args
 from polymp.errors import CollectiveError, SetupError, check_choice
 from polymp.interfaces.collectives import ReduceOp
 from polymp.interfaces.runtime import Transport, Wait
-from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Tensor
+from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Shape, Tensor
 from polymp.registry import backend
 
 UNEVEN_RANKS = (
@@ -106,6 +106,20 @@ class Group:
                 self._transport.broadcast_(flat, source)
         return _like(flat, tensor)
 
+    def send(self, tensor: Tensor, target: int) -> None:
+        transport, flat = self._towards(target), self._for_the_wire(tensor)
+        if flat.shape[0]:
+            with self._explained("send"):
+                transport.send(flat, target)
+
+    def receive(self, shape: Shape, dtype: str, source: int) -> Tensor:
+        tensors, transport = backend().tensors, self._towards(source)
+        flat = tensors.full([math.prod(shape)], 0, self._wire_dtype(dtype), self._device)
+        if flat.shape[0]:
+            with self._explained("receive"):
+                transport.receive_(flat, source)
+        return tensors.cast(backend().kernels.reshape(flat, shape), dtype)
+
     def barrier(self) -> None:
         tensors = backend().tensors
         tensors.to_numpy(self.all_reduce(tensors.full([1], 0, "float32", self._device)))
@@ -126,11 +140,17 @@ class Group:
         nan = tensors.full([count], math.nan, dtype, tensors.device(flat))
         return kernels.where(flat[count:] > 0, nan, flat[:count])
 
+    def _towards(self, peer: int) -> Transport:
+        check_choice("The other rank", peer, (n for n in range(self.size) if n != self.rank))
+        assert self._transport is not None
+        return self._transport
+
+    def _wire_dtype(self, dtype: str) -> str:
+        is_carried = self._transport is None or dtype in self._transport.dtypes
+        return dtype if is_carried else _arithmetic_dtype(dtype)
+
     def _for_the_wire(self, tensor: Tensor) -> Tensor:
-        dtype = backend().tensors.dtype(tensor)
-        if not self._transport or dtype not in self._transport.dtypes:
-            dtype = _arithmetic_dtype(dtype)
-        return _flat_copy(tensor, dtype)
+        return _flat_copy(tensor, self._wire_dtype(backend().tensors.dtype(tensor)))
 
     @contextlib.contextmanager
     def _explained(self, operation: str) -> Iterator[None]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from polymp.arrays import tensor, to_numpy
 from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Array
 
 _USUAL_BYTES = 512
 
@@ -21,11 +22,30 @@ def exchange(value: Any, group: Collectives) -> list[Any]:
     rows = _gather(text, _USUAL_BYTES, group)
     longest = max(length for length, _ in rows)
     if longest > _USUAL_BYTES:
-        rows = _gather(text, longest + -longest % 8, group)
+        rows = _gather(text, longest, group)
     return [json.loads(received[:length]) for length, received in rows]
 
 
+def send(value: Any, target: int, group: Collectives) -> None:
+    text = json.dumps(value).encode()
+    group.send(tensor(_words(text, _USUAL_BYTES)), target)
+    if len(text) > _USUAL_BYTES:
+        group.send(tensor(_words(text, len(text))), target)
+
+
+def receive(source: int, group: Collectives) -> Any:
+    words = to_numpy(group.receive([1 + _USUAL_BYTES // 8], "int64", source))
+    if (length := int(words[0])) > _USUAL_BYTES:
+        words = to_numpy(group.receive([1 + -(-length // 8)], "int64", source))
+    return json.loads(words[1:].tobytes()[:length])
+
+
+def _words(text: bytes, capacity: int) -> Array:
+    """The text's whole length, then as much of it as fits."""
+    padded = text[:capacity].ljust(capacity + -capacity % 8)
+    return np.append(len(text), np.frombuffer(padded, np.int64))
+
+
 def _gather(text: bytes, capacity: int, group: Collectives) -> list[tuple[int, bytes]]:
-    words = np.frombuffer(text[:capacity].ljust(capacity), np.int64)
-    rows = to_numpy(group.all_gather(tensor(np.append(len(text), words)[None])))
+    rows = to_numpy(group.all_gather(tensor(_words(text, capacity)[None])))
     return [(int(row[0]), row[1:].tobytes()) for row in rows]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 
 from polymp.registry import backend
 
-_WEIGHTS, _DATA_RANK, _SHARD, _SITE = range(4)
+_WEIGHTS, _DATA_RANK, _SHARD, _SITE, _STAGE = range(5)
+
+Snapshot: TypeAlias = tuple[bool, object, object]
 
 
 class RandomStreams:
@@ -65,6 +68,28 @@ class RandomStreams:
         else:
             runtime.set_random_state(self._other_state)
         self._is_split, self._other_state = split, leaving
+
+    def seed_stage(self, stage: int) -> None:
+        """Keep pipeline stages from drawing the same masks."""
+        if stage:
+            backend().runtime.seed(self._derive(_STAGE, stage, self._dp_rank))
+
+    def snapshot(self) -> Snapshot:
+        return self._is_split, self._other_state, backend().runtime.random_state()
+
+    @contextlib.contextmanager
+    def rewound(self, snapshot: Snapshot) -> Iterator[None]:
+        """Draw again what was drawn after a snapshot, and then go on as before."""
+        now = self.snapshot()
+        self._restore(snapshot)
+        try:
+            yield
+        finally:
+            self._restore(now)
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self._is_split, self._other_state, state = snapshot
+        backend().runtime.set_random_state(state)
 
     def _derive(self, *key: int) -> int:
         return int(np.random.default_rng([self.seed, *key]).integers(2**31))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from polymp.arrays import tensor, to_numpy
 from polymp.errors import PolympError
@@ -24,20 +24,16 @@ class GradientReducer:
     def __init__(self, buckets: Sequence[Bucket], group: Collectives, divisor: float) -> None:
         self.buckets = buckets
         self._group, self._divisor = group, divisor
-        self._flats = [bucket.allocate() for bucket in buckets]
+        self.flats = [bucket.allocate() for bucket in buckets]
         self._passes: int | None = None
         self._waits: list[Wait] = []
         self._arrivals = [[0] * len(bucket.members) for bucket in buckets]
         self._missing = [len(bucket.members) for bucket in buckets]
-        for number, bucket in enumerate(buckets):
-            for index, parameter in enumerate(bucket.members):
-                # Not every framework can remove a hook, so a hook must not keep this alive.
-                hook = functools.partial(_notify, weakref.ref(self), number, index)
-                backend().autograd.on_grad(parameter, hook)
+        watch_gradients(buckets, self._on_gradient)
 
     def gradient(self, number: int, index: int) -> Tensor:
         """The memory of a bucket's member."""
-        return self.buckets[number].view(self._flats[number], index)
+        return self.buckets[number].view(self.flats[number], index)
 
     def begin(self, passes: int) -> None:
         """Expect this many backward passes."""
@@ -53,7 +49,7 @@ class GradientReducer:
 
     def zero(self) -> None:
         for number, bucket in enumerate(self.buckets):
-            backend().tensors.zero_(self._flats[number])
+            backend().tensors.zero_(self.flats[number])
             for index, parameter in enumerate(bucket.members):
                 memory = None if self._is_widened(number, index) else self.gradient(number, index)
                 backend().autograd.set_grad(parameter, memory)
@@ -70,15 +66,9 @@ class GradientReducer:
                 f"This step had {most} backward passes, but its gradients were sent after "
                 f"{passes}. Set accumulation_steps to the passes in a step, and finish() each step."
             )
-        used = [count > 0 for counts in self._arrivals for count in counts]
-        if self._group.size > 1 and used:
-            anywhere = self._group.all_reduce(tensor(used, "int32"))
-            if not all(used):  # otherwise the answer is known without waiting for the device
-                used = (to_numpy(anywhere) > 0).tolist()
-        flags = iter(used)
-        return [[next(flags) for _ in bucket.members] for bucket in self.buckets]
+        return used_anywhere([list(map(bool, counts)) for counts in self._arrivals], self._group)
 
-    def on_gradient(self, number: int, index: int) -> None:
+    def _on_gradient(self, number: int, index: int) -> None:
         if self._passes is None:
             return
         self._arrivals[number][index] += 1
@@ -113,9 +103,29 @@ class GradientReducer:
                 tensors.zero_(memory)
             elif not tensors.same_memory(gradient, memory):
                 tensors.copy_(memory, gradient)
-        self._waits.append(self._group.start_sum_(self._flats[number], self._divisor))
+        self._waits.append(self._group.start_sum_(self.flats[number], self._divisor))
 
 
-def _notify(reducer: weakref.ref[GradientReducer], number: int, index: int) -> None:
-    if (alive := reducer()) is not None:
-        alive.on_gradient(number, index)
+def watch_gradients(buckets: Sequence[Bucket], method: Callable[[int, int], None]) -> None:
+    """Call `method(bucket's number, member's index)` for each gradient, while its object lives."""
+    reference = weakref.WeakMethod(method)  # not every framework can remove a hook
+
+    def notify(number: int, index: int) -> None:
+        if (alive := reference()) is not None:
+            alive(number, index)
+
+    for number, bucket in enumerate(buckets):
+        for index, parameter in enumerate(bucket.members):
+            backend().autograd.on_grad(parameter, functools.partial(notify, number, index))
+
+
+def used_anywhere(used: list[list[bool]], group: Collectives) -> list[list[bool]]:
+    """By bucket, which members any rank has used, given which this one has."""
+    flags = [flag for bucket in used for flag in bucket]
+    if group.size == 1 or not flags:
+        return used
+    counts = group.all_reduce(tensor(flags, "int32"))
+    if all(flags):  # then the answer is known without waiting for the device
+        return used
+    answers = iter((to_numpy(counts) > 0).tolist())
+    return [[next(answers) for _ in bucket] for bucket in used]

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Sequence
 
 from polymp import layers
-from polymp.arrays import is_floating
+from polymp.arrays import is_floating, numel
 from polymp.errors import SetupError
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.collectives import Collectives
@@ -55,12 +55,13 @@ def align_replicas(model: Module, mesh: Mesh) -> None:
                 "before building the model."
             )
     copy_from_first_rank([slot.tensor for slot in parameters], mesh.dp_group)
+    copy_from_first_rank([slot.tensor for slot in parameters], mesh.pp_group)
     copy_from_first_rank([slot.tensor for slot in parameters if not slot.split], mesh.tp_group)
 
 
 def floating_buffers(model: Module) -> list[Tensor]:
     found = layers.distinct(slot for slot in layers.slots(model) if not slot.is_parameter)
-    return [slot.tensor for slot in found if is_floating(slot.tensor)]
+    return [slot.tensor for slot in found if is_floating(slot.tensor) and numel(slot.tensor)]
 
 
 def average_buffers(buffers: Sequence[Tensor], group: Collectives) -> None:

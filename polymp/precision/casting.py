@@ -35,9 +35,14 @@ class Casting:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        with self.installed(), using(self.policy):
+            yield
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """The part that a backward pass needs too, if it replays layers."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(backend().modules.independent_dropout(self.model))
-            stack.enter_context(using(self.policy))
             if self.policy.is_half:
                 self._install(self.model, stack, {})
                 stack.enter_context(layers.intercepted(self.model, self._run_model))
@@ -54,8 +59,7 @@ class Casting:
             seen[id(layer)] = False
             return False
         all_half = all([self._install(child, stack, seen) for child in children])  # noqa: C419
-        owns_weights = any(value is not None for _, value in modules.parameters(layer).items())
-        if owns_weights and not getattr(layer, "follows_precision", False):
+        if layers.owns_parameters(layer) and not getattr(layer, "follows_precision", False):
             stack.enter_context(layers.read_through(layer, lambda _, w: self.policy.lower(w)))
             if all_half:  # rounding its result would otherwise undo an fp32 layer inside it
                 stack.enter_context(layers.intercepted(layer, self._run_in_half))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -46,12 +46,27 @@ class Policy:
         """A floating tensor in this precision; anything else as it is."""
         if not (self.is_half and is_floating(value)):
             return value
-        if self.emulated:
-            return backend().kernels.round_to(value, self.dtype)
-        return backend().tensors.cast(value, self.dtype)
+        cast_to = backend().kernels.round_to if self.emulated else backend().tensors.cast
+        result = cast_to(value, self.dtype)
+        if watcher := _watcher.get():
+            watcher(self, value, result)
+        return result
 
 
 _active: ContextVar[Policy | None] = ContextVar("polymp_precision", default=None)
+_watcher: ContextVar[Callable[[Policy, Tensor, Tensor], None] | None] = ContextVar(
+    "polymp_cast_watcher", default=None
+)
+
+
+@contextlib.contextmanager
+def watching_casts(watcher: Callable[[Policy, Tensor, Tensor], None]) -> Iterator[None]:
+    """Call `watcher(policy, source, result)` for each tensor that is lowered."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def active_policy() -> Policy | None:

@@ -2,85 +2,123 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 from polymp import layers
-from polymp.arrays import numel, to_numpy
-from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
-from polymp.interfaces.engine import Outcome
+from polymp.arrays import nbytes, to_numpy
+from polymp.interfaces.engine import BytesHeld, Outcome
 from polymp.interfaces.types import Tensor
-from polymp.parallel.buckets import plan_buckets
 from polymp.parallel.gradient_norm import clipping_factor, squared_norm
 from polymp.parallel.messages import exchange
-from polymp.parallel.reducer import GradientReducer
-from polymp.parallel.splits import gathered
+from polymp.parallel.pipeline import Pass, Pipeline, sum_over_stages_
+from polymp.parallel.zero.sharded_gradients import ShardedGradients
+from polymp.parallel.zero.sharded_weights import ShardedWeights
+from polymp.parallel.zero.store import Piece, Store
+from polymp.parallel.zero.whole_gradients import WholeGradients
+from polymp.precision.policy import using
 from polymp.registry import backend
-from polymp.training.batches import SharedBatch
+from polymp.training.batches import Batch, SharedBatch
 from polymp.training.job import Job, check_differentiable
-from polymp.training.updater import Piece, Updater, check_peers_agree
+from polymp.training.recompute import Recomputation
+from polymp.training.updater import Updater, check_peers_agree
 
 
 class EagerEngine:
-    """Implements `polymp.interfaces.engine.Engine`."""
+    """Implements `polymp.interfaces.engine.Engine`, from a pipeline, a store and an updater."""
 
     name = "eager"
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._weights = {id(weight.tensor): weight for weight in job.weights}
-        buckets = plan_buckets((w.tensor for w in reversed(job.weights)), DEFAULT_BUCKET_BYTES)
-        # Each loss carries its share of the whole batch, so gradients are summed, not averaged.
-        self._reducer = GradientReducer(buckets, job.mesh.dp_group, divisor=1)
-        self._updater = Updater(job.optimizer)
+        self._recomputation = Recomputation(job.recompute, job.mesh.random)
+        self._pipeline = Pipeline(job.model, job.stages, job.mesh.pp_group)
+        job.stages.release_foreign_weights()
+        self._store = _store(job)
+        self._updater = Updater(job.optimizer, self._weights)
         self._peers_checked = False
 
     def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
-        self._reducer.zero()
-        self._reducer.begin(sum(count > 0 for count in batch.counts))
+        sums: dict[str, Tensor] = {}
+        passes = self._passes(batch, sums, loss_scale)
+        self._store.begin(len(passes))
         try:
-            sums = self._run(batch, loss_scale)
-            pieces = self._pieces(self._reducer.finish())
+            with self._installed(), self._recomputation.installed():
+                self._pipeline.train(passes)
+            pieces = self._store.finish()
+            self._sum_tied_gradients(pieces)
+            values, squares = self._combine(sums, pieces)
+            norm = math.sqrt(squares) / loss_scale
+            if math.isfinite(norm):
+                self._update(
+                    pieces, lr, clipping_factor(norm, self._job.max_grad_norm) / loss_scale
+                )
         finally:
-            self._reducer.stop()
-        values, squares = self._combine(sums, pieces)
-        norm = math.sqrt(squares) / loss_scale
-        if math.isfinite(norm):
-            if not self._peers_checked:
-                check_peers_agree(pieces, self._job.mesh.tp_group)
-                self._peers_checked = True
-            factor = clipping_factor(norm, self._job.max_grad_norm) / loss_scale
-            self._updater.apply(pieces, lr, factor)
+            self._store.end()
         return Outcome(values, norm, math.isfinite(norm))
 
     def evaluate(self, batch: SharedBatch) -> Outcome:
-        with backend().autograd.no_grad():
-            return Outcome(self._combine(self._run(batch, loss_scale=None), [])[0])
+        sums: dict[str, Tensor] = {}
+        with self._installed(), backend().autograd.no_grad():
+            self._pipeline.evaluate(self._passes(batch, sums, loss_scale=None))
+        return Outcome(self._combine(sums, [])[0])
 
     def state_dict(self) -> dict[str, Tensor]:
-        found = layers.slots(self._job.model)
-        return {s.name: gathered(s.tensor, s.split) for s in found if s.persistent}
+        return self._job.stages.state_dict(self._store.whole)
 
-    def optimizer_bytes(self) -> int:
-        return self._updater.bytes_held()
+    def bytes_held(self) -> BytesHeld:
+        weights = sum(nbytes(slot.tensor) for slot in layers.parameter_slots(self._job.model))
+        return BytesHeld(weights, self._store.gradient_bytes, self._updater.bytes_held())
 
-    def _run(self, batch: SharedBatch, loss_scale: float | None) -> dict[str, Tensor]:
-        """This rank's part of each mean. With a loss scale, the backward passes run as well."""
-        sums: dict[str, Tensor] = {}
-        for micro_batch, count in zip(batch.micro_batches, batch.counts, strict=True):
-            if not count:  # its loss is 0 / 0
-                continue
-            with self._job.casting.active():
-                values = self._job.compute(micro_batch.with_arrays(micro_batch.tensors()))
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        # From the inside out: a weight is gathered before it is cast.
+        with self._store.installed(), self._pipeline.installed(), self._job.casting.installed():
+            yield
+
+    def _passes(
+        self, batch: SharedBatch, sums: dict[str, Tensor], loss_scale: float | None
+    ) -> list[Pass]:
+        """A micro-batch without weight has the loss 0 / 0, so it runs only as filling."""
+        weighted = zip(batch.micro_batches, batch.counts, strict=True)
+        shares = [(each, count / batch.total) for each, count in weighted if count]
+        if self._store.lockstep:
+            most = max(sum(map(bool, share.counts)) for share in batch.shares)
+            shares += [(batch.micro_batches[0], 0.0)] * (most - len(shares))
+        return [
+            Pass(
+                functools.partial(self._forward, each, share, sums, loss_scale),
+                functools.partial(self._store.backward, counts=share > 0),
+            )
+            for each, share in shares
+        ]
+
+    def _forward(
+        self, batch: Batch, share: float, sums: dict[str, Tensor], loss_scale: float | None
+    ) -> Tensor:
+        """Adds this pass's part of each mean to `sums`, and returns the loss to differentiate."""
+        try:
+            with using(self._job.casting.policy):
+                values = self._job.compute(batch.with_arrays(batch.tensors()))
+        finally:
             self._job.mesh.random.select(split=False)
-            share = count / batch.total
-            if loss_scale is not None:
-                check_differentiable(values["loss"])
-                (values["loss"] * (share * loss_scale)).backward()
-            for key, value in values.items():
-                exact = backend().tensors.cast(backend().autograd.detach(value), "float64")
-                sums[key] = exact * share + sums.get(key, 0.0)
-        return sums
+        for key, value in values.items() if share else ():
+            exact = backend().tensors.cast(backend().autograd.detach(value), "float64")
+            sums[key] = exact * share + sums.get(key, 0.0)
+        if loss_scale is not None:
+            check_differentiable(values["loss"])
+        return values["loss"] * (share * (loss_scale or 1))
+
+    def _sum_tied_gradients(self, pieces: list[Piece]) -> None:
+        tied = [each for each in pieces if len(self._job.stages.holders(each.parameter)) > 1]
+        for piece in sorted(tied, key=lambda each: self._weights[id(each.parameter)].name):
+            holders = self._job.stages.holders(piece.parameter)
+            sum_over_stages_(piece.gradient, holders, self._job.mesh.pp_group)
 
     def _combine(
         self, sums: dict[str, Tensor], pieces: list[Piece]
@@ -88,21 +126,34 @@ class EagerEngine:
         """The means and the squared gradient norm. What several ranks hold, the first reports."""
         mesh = self._job.mesh
         values = {key: to_numpy(value).item() for key, value in sums.items() if mesh.tp_rank == 0}
-        counted = [p for p in pieces if mesh.dp_rank == 0 and (p.weight.split or mesh.tp_rank == 0)]
-        squares = to_numpy(squared_norm(piece.gradient for piece in counted)).item()
-        reports = exchange([values, squares], mesh.world_group)
-        totals: Counter[str] = Counter()
+        counted = (
+            piece.gradient
+            for piece in pieces
+            if (self._store.shards_updates or mesh.dp_rank == 0)
+            and (self._weights[id(piece.parameter)].split or mesh.tp_rank == 0)
+            and self._job.stages.holders(piece.parameter)[0] == mesh.pp_rank
+        )
+        reports = exchange([values, to_numpy(squared_norm(counted)).item()], mesh.world_group)
+        totals: Counter[Any] = Counter()
         for theirs, _ in reports:
             totals.update(theirs)
         return dict(totals), sum(theirs for _, theirs in reports)
 
-    def _pieces(self, used: list[list[bool]]) -> list[Piece]:
-        def flat(tensor: Tensor) -> Tensor:
-            return backend().tensors.view(tensor, 0, [numel(tensor)])
+    def _update(self, pieces: list[Piece], lr: float, gradient_factor: float) -> None:
+        if not self._peers_checked:
+            check_peers_agree(pieces, self._weights, self._job.mesh)
+            self._peers_checked = True
+        self._updater.apply(pieces, lr, gradient_factor)
+        self._store.publish()
 
-        return [
-            Piece(self._weights[id(member)], flat(member), flat(self._reducer.gradient(n, index)))
-            for n, bucket in enumerate(self._reducer.buckets)
-            for index, member in enumerate(bucket.members)
-            if used[n][index]
-        ]
+
+def _store(job: Job) -> Store:
+    group, stages = job.mesh.dp_group, job.stages
+    stage = job.zero if group.size > 1 else 0
+    if stage == 3:
+        return ShardedWeights([slot for slot in stages.slots if stages.is_own(slot.tensor)], group)
+    own = [weight.tensor for weight in job.weights if stages.is_own(weight.tensor)]
+    tied = {id(tensor) for tensor in own if len(stages.holders(tensor)) > 1}
+    if stage == 2:
+        return ShardedGradients(own, tied, group)
+    return WholeGradients(own, tied, group, shards_updates=stage == 1)

@@ -13,9 +13,11 @@ from polymp.errors import SetupError
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import HALF_DTYPES, Module, Tensor
 from polymp.parallel.mesh import Mesh
+from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
 from polymp.precision.loss_scale import LossScaler
 from polymp.registry import backend
+from polymp.training.auto_parallel import AutoParallel
 from polymp.training.optimizers import Optimizer
 from polymp.training.schedules import Schedule
 
@@ -44,6 +46,10 @@ class Job:
     scaler: LossScaler | None
     max_grad_norm: float | None
     micro_batch_size: int | None
+    stages: Stages
+    zero: int
+    recompute: dict[str, Module]
+    auto_parallel: AutoParallel | None
 
     def compute(self, batch: Any) -> dict[str, Tensor]:
         """The loss, under "loss", and the metrics, each a float32 scalar."""
@@ -83,6 +89,10 @@ def master_weights(model: Module, optimizer: Optimizer) -> list[Weight]:
     trainable = [slot for slot in layers.distinct(parameters) if requires_grad(slot.tensor)]
     if not trainable:
         raise SetupError("The model has no trainable parameters.")
+    if emptied := [slot.name for slot in trainable if not numel(slot.tensor)]:
+        raise SetupError(
+            f"{layers.abridged(emptied)}: no elements. Has another Trainer sharded it?"
+        )
     for slot in trainable:
         if (dtype := tensors.dtype(slot.tensor)) not in (*HALF_DTYPES, "float32"):
             raise SetupError(f"{slot.name} is {dtype}, but master weights are float32. Cast it.")

@@ -14,13 +14,16 @@ from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
 from polymp.parallel.mesh import current_mesh
 from polymp.parallel.replicas import align_replicas, average_buffers, floating_buffers
+from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
 from polymp.precision.loss_scale import LossScaler
 from polymp.precision.policy import Policy
+from polymp.training.auto_parallel import AutoParallel
 from polymp.training.batches import CountFunction, SharedBatch
 from polymp.training.eager import EagerEngine
 from polymp.training.job import Job, LossFunction, master_weights
 from polymp.training.optimizers import SGD, AdamW, Optimizer
+from polymp.training.recompute import choose_layers
 from polymp.training.roll_call import roll_call, share_batch
 from polymp.training.schedules import Schedule
 
@@ -69,6 +72,12 @@ class Trainer:
         count_fn: A batch's weight in the mean, such as its number of labelled tokens. It sees
             slices of what was passed to `step`. By default, the number of rows.
         max_grad_norm: Clip gradients to this global norm.
+        zero: The ZeRO stage. Over the data ranks, 1 shards the optimizer's state, 2 the gradients
+            too, and 3 the weights too. Under stage 3 or pipeline parallel, the model's own
+            parameters are no longer whole: read them through `state_dict`.
+        recompute: Layers whose activations the backward pass computes again, by name pattern,
+            class or identity. True takes them from the model's `recompute_layers()`.
+        auto_parallel: True or an `AutoParallel`, for OneFlow's graph.
         engine: "graph" or "eager". By default a graph, if the backend has one and the model
             compiles.
     """
@@ -87,6 +96,9 @@ class Trainer:
         micro_batch_size: int | None = None,
         count_fn: CountFunction | None = None,
         max_grad_norm: float | None = None,
+        zero: int = 0,
+        recompute: bool | LayerChoice | Iterable[LayerChoice] = False,
+        auto_parallel: bool | AutoParallel = False,
         engine: Literal["graph", "eager"] | None = None,
     ) -> None:
         layers.check_module(model)
@@ -95,12 +107,21 @@ class Trainer:
         _check_type("optimizer", optimizer, AdamW | SGD | None, "polymp.AdamW() or polymp.SGD()")
         _check_type("schedule", schedule, Schedule | None, "a polymp.Schedule")
         _check_type("loss_scale", loss_scale, bool | LossScaler | None, "a bool or a LossScaler")
+        _check_type(
+            "auto_parallel", auto_parallel, bool | AutoParallel, "a bool or an AutoParallel"
+        )
+        check_integer("zero", zero, 0)
+        check_choice("zero", zero, range(4))
         check_choice("engine", engine, ("graph", "eager", None))
         if micro_batch_size is not None:
             check_integer("micro_batch_size", micro_batch_size)
         if max_grad_norm is not None:
             check_number("max_grad_norm", max_grad_norm, bounds="()")
         mesh = current_mesh()
+        if auto_parallel:
+            registry.require("auto_parallel", mesh.device)
+            check_choice("With auto_parallel, engine", engine or "graph", ["graph"])
+            engine = "graph"
         if engine == "graph":
             registry.require("graph", mesh.device)
         optimizer = optimizer or AdamW()
@@ -112,6 +133,10 @@ class Trainer:
             loss_fn=loss_fn,
             mesh=mesh,
             casting=Casting(model, Policy.resolve(precision, emulate, mesh.device), keep_fp32),
+            stages=Stages(model, mesh),
+            zero=zero,
+            recompute=choose_layers(model, recompute),
+            auto_parallel=AutoParallel() if auto_parallel is True else auto_parallel or None,
             weights=master_weights(model, optimizer),
             optimizer=optimizer,
             schedule=schedule or Schedule(),
@@ -126,6 +151,7 @@ class Trainer:
         self._updates = self._skips_in_a_row = 0
         self._buffers_may_differ = True
         align_replicas(model, mesh)
+        mesh.random.seed_stage(mesh.pp_rank)
         has_graph = registry.capability("graph", mesh.device).support != "unsupported"
         self._may_turn_eager = engine is None
         self._engine: Engine = (
@@ -169,17 +195,39 @@ class Trainer:
 
     def plan(self) -> dict[str, Any]:
         """What the trainer is really doing. Sizes are this rank's, and complete after a step."""
+        job, held = self._job, self._engine.bytes_held()
+        in_use = {
+            self._precision: job.casting.policy.is_half,
+            "graph": self._engine.name == "graph",
+            "tensor_parallel": job.mesh.tp_size > 1,
+            "pipeline": job.mesh.pp_size > 1,
+            "zero": job.zero > 0,
+            "recompute": bool(job.recompute),
+            "auto_parallel": job.auto_parallel is not None,
+        }
+        support = {
+            feature: registry.capability(feature, job.mesh.device).support
+            for feature, used in in_use.items()
+            if used
+        }
+        if job.casting.policy.is_half:  # `emulate` may have overruled the table
+            support[self._precision] = "emulated" if job.casting.policy.emulated else "native"
         return {
             "backend": registry.backend().name,
             "engine": self._engine.name,
             "precision": self._precision,
-            "emulated": self._job.casting.policy.emulated,
-            "dp": self._job.mesh.dp_size,
-            "tp": self._job.mesh.tp_size,
-            "sequence_parallel": self._job.mesh.sequence_parallel,
-            "pp": self._job.mesh.pp_size,
-            "zero": 0,
-            "optimizer_bytes": self._engine.optimizer_bytes(),
+            "emulated": job.casting.policy.emulated,
+            "dp": job.mesh.dp_size,
+            "tp": job.mesh.tp_size,
+            "sequence_parallel": job.mesh.sequence_parallel,
+            "pp": job.mesh.pp_size,
+            "zero": job.zero,
+            "stage_layers": job.stages.own_layers if job.mesh.pp_size > 1 else [],
+            "recompute": list(job.recompute),
+            "support": support,
+            "weight_bytes": held.weights,
+            "gradient_bytes": held.gradients,
+            "optimizer_bytes": held.optimizer,
         }
 
     def _share(self, action: str, batch: Any) -> SharedBatch:
@@ -199,9 +247,14 @@ class Trainer:
                 message = f'{refusal} Trainer(engine="eager") runs the model without a graph.'
                 raise SetupError(message) from refusal.__cause__
             reason = str(refusal)
-        eager = EagerEngine(self._job)
-        outcome = run(eager)  # if this fails too, the fault was not the graph's, which stays
-        self._engine = eager
+        graph, self._engine = self._engine, EagerEngine(self._job)
+        try:
+            outcome = run(self._engine)
+        except Exception:
+            # Then the fault was not the graph's. It stays, unless weights were sharded meanwhile.
+            if self._job.zero < 3 and self._job.mesh.pp_size == 1:
+                self._engine = graph
+            raise
         warnings.warn(f"{reason} The trainer runs eagerly.", stacklevel=3)
         return outcome
 

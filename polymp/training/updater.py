@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from polymp import layers
 from polymp.arrays import nbytes, to_numpy
 from polymp.errors import SetupError
-from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
 from polymp.parallel.gradient_norm import squared_norm
+from polymp.parallel.mesh import Mesh
 from polymp.parallel.messages import exchange
+from polymp.parallel.zero.store import Piece
 from polymp.registry import backend
 from polymp.training.job import Weight
 from polymp.training.optimizers import Optimizer
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Flat views of a run of a weight's elements, and of their summed gradient."""
-
-    weight: Weight
-    values: Tensor
-    gradient: Tensor
 
 
 @dataclass
@@ -33,44 +25,51 @@ class _State:
     updates: int = 0
 
 
-@dataclass
 class Updater:
-    optimizer: Optimizer
-    _states: dict[str, _State] = field(default_factory=dict)
+    """`weights` describes each parameter, by its `id`."""
+
+    def __init__(self, optimizer: Optimizer, weights: Mapping[int, Weight]) -> None:
+        self._optimizer, self._weights = optimizer, weights
+        self._states: dict[str, _State] = {}
 
     def apply(self, pieces: Iterable[Piece], lr: float, gradient_factor: float) -> None:
         tensors = backend().tensors
         for piece in pieces:
-            if piece.weight.name not in self._states:
+            weight = self._weights[id(piece.parameter)]
+            if weight.name not in self._states:
                 like = piece.values.shape, 0, "float32", tensors.device(piece.values)
-                moments = [tensors.full(*like) for _ in self.optimizer.moments]
-                self._states[piece.weight.name] = _State(moments)
-            state = self._states[piece.weight.name]
+                moments = [tensors.full(*like) for _ in self._optimizer.moments]
+                self._states[weight.name] = _State(moments)
+            state = self._states[weight.name]
             state.updates += 1
             if gradient_factor != 1:
                 tensors.scale_(piece.gradient, gradient_factor)
-            self.optimizer.update_(
-                piece.values, piece.gradient, state.moments, state.updates, lr, piece.weight.decays
+            self._optimizer.update_(
+                piece.values, piece.gradient, state.moments, state.updates, lr, weight.decays
             )
 
     def bytes_held(self) -> int:
         return sum(nbytes(moment) for state in self._states.values() for moment in state.moments)
 
 
-def check_peers_agree(pieces: Iterable[Piece], tp_group: Collectives) -> None:
+def check_peers_agree(pieces: Iterable[Piece], weights: Mapping[int, Weight], mesh: Mesh) -> None:
     """A weight that every tensor rank holds whole must get one gradient, or the copies drift."""
-    if tp_group.size == 1:
+    if mesh.tp_size == 1:
         return
-    whole = (piece for piece in pieces if piece.weight.split is None)
-    own = {piece.weight.name: to_numpy(squared_norm([piece.gradient])).item() for piece in whole}
-    first, *others = exchange(own, tp_group)
+    own = {
+        weight.name: to_numpy(squared_norm([piece.gradient])).item()
+        for piece in pieces
+        if (weight := weights[id(piece.parameter)]).split is None
+    }
+    first, *others = exchange(own, mesh.tp_group)
     differing = [
         name
         for name, squares in first.items()
         if not all(math.isclose(squares, theirs.get(name, 0), rel_tol=1e-3) for theirs in others)
     ]
-    if differing:
+    anywhere = sorted({name for names in exchange(differing, mesh.world_group) for name in names})
+    if anywhere:
         raise SetupError(
-            f"The tensor ranks computed different gradients for {layers.abridged(differing)}. "
+            f"The tensor ranks computed different gradients for {layers.abridged(anywhere)}. "
             "Only parallel layers, and norms under sequence parallel, can take split activations."
         )

@@ -30,6 +30,30 @@ def test_the_graph_uses_oneflows_own_machinery():
     assert kinds >= {"dynamic_loss_scale_schedule", "acc", "adam_update", "cast"}
 
 
+def test_recompute_reaches_the_graph():
+    def recomputed(**options):
+        trainer = polymp.Trainer(nn.Sequential(mlp(), nn.Linear(3, 3)), mse, **options)
+        trainer.step(mlp_batch(0))
+        operators = private.compiled_job(*graphs(trainer)).net.op
+        return {op.user_conf.op_type_name for op in operators if "Checkpointing" in op.name}
+
+    assert recomputed(recompute="0") >= {"matmul", "tanh"}
+    assert not recomputed()
+
+
+def test_auto_parallel_settings_reach_the_graph():
+    settings = polymp.AutoParallel(trunk_algorithm=False, sbp_collector=True, wait_time=7.0)
+    trainer = polymp.Trainer(mlp(), mse, auto_parallel=settings)
+    trainer.step(mlp_batch(0))
+    config = private.compiled_job(*graphs(trainer)).job_conf
+    assert config.enable_auto_parallel
+    assert config.enable_auto_parallel_sbp_collector
+    assert not config.enable_auto_parallel_trunk_algo
+    assert not config.enable_auto_parallel_ignore_user_sbp_config
+    assert config.auto_parallel_computation_cost_ratio == pytest.approx(0.05)
+    assert config.auto_parallel_wait_time == 7
+
+
 def test_graphs_for_two_shapes_share_one_loss_scale():
     model = module(lambda self, x: ops.mean(x * self.weight), weight=[1.0])
     trainer = polymp.Trainer(model, lambda m, x: m(x), precision="fp16")

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import warnings
+from collections import Counter
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import oneflow as flow
 
 from polymp import layers, tensor
 from polymp.arrays import nbytes
-from polymp.interfaces.engine import Outcome
+from polymp.interfaces.engine import BytesHeld, Outcome
 from polymp.interfaces.types import Tensor
-from polymp.parallel.splits import gathered
+from polymp.parallel.messages import exchange
 from polymp.training.batches import SharedBatch
 from polymp.training.job import Job
 from polymp_oneflow import private
 from polymp_oneflow.graph.feed import Feed, make_feed
-from polymp_oneflow.graph.layout import Layout
+from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.graph.step import DanglingCast, StepGraph
 from polymp_oneflow.graph.variables import Variables
 
@@ -39,53 +40,62 @@ class GraphEngine:
         self.graphs: dict[Hashable, StepGraph] = {}
         self.state: dict[str, flow.Tensor] = {}
         """Moments, counters and the loss scale, under OneFlow's names."""
-        self._updates = 0
+        self._updates = 0.0
 
     def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
-        feed = make_feed(batch, self._layout, self._job.micro_batch_size)
-        values = self._run(feed, trains=True)
+        feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
+        outputs = self._run(feed, trains=True)
+        counters = {name: self.state[name] for name in (_UPDATE_COUNT, private.GRADIENT_NORM)}
+        by_pass, read = self._read(outputs, counters)
         self._variables.count_batches(len(feed.shares))
-        updates, before = int(self._read(_UPDATE_COUNT)), self._updates
-        self._updates = updates
-        return Outcome(values, self._read(private.GRADIENT_NORM), updates > before)
+        self._variables.update_model()
+        before, (self._updates,) = self._updates, read[_UPDATE_COUNT]
+        (norm,) = read[private.GRADIENT_NORM]
+        return Outcome(_weighted(by_pass, feed.shares), norm, self._updates > before)
 
     def evaluate(self, batch: SharedBatch) -> Outcome:
-        feed = make_feed(batch, self._layout, self._job.micro_batch_size)
-        # Only a training graph cuts its input into passes.
-        totals: dict[str, float] = {}
-        for one_pass in feed.passes(self._layout):
-            for key, value in self._run(one_pass, trains=False).items():
-                totals[key] = totals.get(key, 0.0) + value
-        return Outcome(totals)
+        feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
+        totals: Counter[Any] = Counter()
+        for one_pass in feed.passes():  # only a training graph cuts its input by itself
+            (values,) = self._read(self._run(one_pass, trains=False))
+            totals.update(_weighted(values, one_pass.shares))
+        return Outcome(dict(totals))
 
     def state_dict(self) -> dict[str, Tensor]:
-        found = self._variables.slots
-        return {slot.name: gathered(slot.tensor, slot.split) for slot in found if slot.persistent}
+        return self._job.stages.state_dict(self._variables.current)
 
-    def optimizer_bytes(self) -> int:
+    def bytes_held(self) -> BytesHeld:
         moments = [v for name, v in self.state.items() if name.endswith(("-m", "-v", "-momentum"))]
-        return sum(nbytes(moment.to_local() if moment.is_global else moment) for moment in moments)
+        optimizer = sum(nbytes(local_part(moment)) for moment in moments)
+        return BytesHeld(self._variables.weight_bytes(), None, optimizer)
 
-    def _run(self, feed: Feed, trains: bool) -> dict[str, float]:
+    def _run(self, feed: Feed, trains: bool) -> dict[str, flow.Tensor]:
+        layout = self._layout
         # A graph divides the gradients by the number of passes.
         weights = tensor(np.multiply(feed.shares, len(feed.shares)))
-        inputs = self._layout.spread(weights, self._layout.whole), *feed.arrays
+        sbp = layout.by_rows if feed.is_split else layout.whole
+        inputs = layout.spread(weights, layout.whole), *(layout.spread(x, sbp) for x in feed.arrays)
         graph = self.graphs.pop(self._signature(feed, trains), None)
         if graph is None:
             graph = self._compile(feed, inputs, trains)
         self.graphs[self._signature(feed, trains)] = graph
-        outputs = graph(*inputs)
+        outputs: dict[str, flow.Tensor] = graph(*inputs)
         private.synchronize()
-        return {
-            key: math.fsum(
-                share * value
-                for share, value in zip(
-                    feed.shares, self._layout.collect(each).tolist(), strict=True
-                )
-                if share
-            )
-            for key, each in outputs.items()
-        }
+        return outputs
+
+    def _read(self, *groups: dict[str, flow.Tensor]) -> list[dict[str, list[float]]]:
+        """Small tensors' values on every rank, whichever ranks have them."""
+
+        def values(tensor: flow.Tensor) -> list[float]:
+            whole = [flow.sbp.broadcast] * len(tensor.sbp) if tensor.is_global else None
+            return local_part(tensor, whole).numpy().reshape(-1).tolist()
+
+        own = [{name: values(each) for name, each in group.items()} for group in groups]
+        ranks = exchange(own, self._job.mesh.world_group)
+        return [
+            {name: max((theirs[n][name] for theirs in ranks), key=len) for name in group}
+            for n, group in enumerate(groups)
+        ]
 
     def _signature(self, feed: Feed, trains: bool) -> Hashable:
         """What a graph bakes in: shapes, constants, and the layers' modes and plain settings."""
@@ -95,7 +105,7 @@ class GraphEngine:
             for value in vars(layer).values()
             if isinstance(value, (int, float, str))
         ]
-        described = [(x.shape, x.dtype, x.is_global and x.sbp) for x in feed.arrays]
+        described = [(x.shape, x.dtype, feed.is_split) for x in feed.arrays]
         return trains, len(feed.shares), repr(feed.batch.with_arrays(described)), repr(settings)
 
     def _compile(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> StepGraph:
@@ -108,7 +118,11 @@ class GraphEngine:
             )
         arguments = self._job, self._layout, self._variables, feed.batch, len(feed.shares), trains
         if not trains:
-            return StepGraph(*arguments)
+            graph = StepGraph(*arguments)
+            private.compile_graph(graph, *inputs)
+            return graph
+        if not self.state:  # the first one may shard the variables, which others would not notice
+            self.graphs.clear()
         try:
             return self._with_state(StepGraph(*arguments), inputs)
         except DanglingCast:
@@ -123,5 +137,9 @@ class GraphEngine:
             self.state[name.replace(graph.name, _ANY_GRAPH)] = variable
         return graph
 
-    def _read(self, name: str) -> float:
-        return self._layout.collect(self.state[name]).item()
+
+def _weighted(by_pass: dict[str, list[float]], shares: list[float]) -> dict[str, float]:
+    return {
+        key: sum(share * value for share, value in zip(shares, values, strict=True) if share)
+        for key, values in by_pass.items()
+    }

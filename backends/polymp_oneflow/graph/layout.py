@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import oneflow as flow
@@ -12,9 +13,10 @@ from polymp.parallel.mesh import Mesh
 
 
 class Layout:
-    """The axes are the data ranks, then the tensor ranks; one of size 1 is left out.
+    """Each stage is a placement whose axes are the data ranks, then the tensor ranks.
 
-    A single process keeps its tensors local, which more models can work with.
+    An axis of size 1 is left out. A single process keeps its tensors local, which more models can
+    work with.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -22,8 +24,8 @@ class Layout:
         self.is_global = mesh.world_size > 1
         self._has_axis = mesh.dp_size > 1 or mesh.tp_size == 1, mesh.tp_size > 1
         sizes = np.compress(self._has_axis, (mesh.dp_size, mesh.tp_size))
-        ranks = np.arange(mesh.world_size).reshape(sizes)
-        self.placement = flow.placement(mesh.device.partition(":")[0], ranks.tolist())
+        stages = np.arange(mesh.world_size).reshape(mesh.pp_size, *sizes).tolist()
+        self.placements = [flow.placement(mesh.device.partition(":")[0], each) for each in stages]
         self.whole = self.sbp()
         self.by_rows = self.sbp(dp_dim=0)
 
@@ -35,18 +37,30 @@ class Layout:
             if present
         ]
 
-    def spread(self, local: flow.Tensor, sbp: Sequence[flow.sbp.sbp]) -> flow.Tensor:
-        """The global tensor of which `local` is this rank's part."""
-        return local.to_global(self.placement, sbp, check_meta=False) if self.is_global else local
+    def spread(
+        self, local: flow.Tensor, sbp: Sequence[flow.sbp.sbp], stage: int = -1
+    ) -> flow.Tensor:
+        """The global tensor of which `local` is this rank's part, if this rank is on the stage."""
+        if not self.is_global:
+            return local
+        return local.to_global(self.placements[stage], sbp, check_meta=False)
 
-    def collect(self, tensor: flow.Tensor) -> flow.Tensor:
-        """All of a tensor, on this rank."""
-        if not tensor.is_global:
-            return tensor
-        return tensor.to_global(self.placement, self.whole).to_local()
+    def moved(self, value: Any, stage: int) -> Any:
+        """A tensor on another stage; anything else as it is."""
+        if isinstance(value, flow.Tensor) and value.is_global:
+            placement = self.placements[stage]
+            return value if value.placement == placement else value.to_global(placement)
+        return value
 
-    def tracing(self) -> AbstractContextManager[object]:
+    def tracing(self, stage: int) -> AbstractContextManager[object]:
         """Makes the tensors that a model creates global. It lasts as long as the object does."""
         if not self.is_global:
             return nullcontext()
-        return flow.utils.global_view.global_mode(True, self.placement, self.whole)
+        return flow.utils.global_view.global_mode(True, self.placements[stage], self.whole)
+
+
+def local_part(tensor: flow.Tensor, sbp: Sequence[flow.sbp.sbp] | None = None) -> flow.Tensor:
+    """This rank's part, as laid out or under `sbp`. It is empty on a rank outside the placement."""
+    if not tensor.is_global:
+        return tensor
+    return (tensor if sbp is None else tensor.to_global(sbp=sbp)).to_local()

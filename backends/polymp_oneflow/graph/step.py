@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-import warnings
-from typing import Any
 
 import oneflow as flow
+from oneflow.nn.graph import GraphModule
 
-from polymp import layers
 from polymp.errors import PolympError
 from polymp.interfaces.engine import NotCompilable
+from polymp.training.auto_parallel import AutoParallel
 from polymp.training.batches import Batch
 from polymp.training.job import Job, check_differentiable
 from polymp_oneflow import private
 from polymp_oneflow.graph import optimizers
 from polymp_oneflow.graph.layout import Layout
+from polymp_oneflow.graph.trace import STAGE_USES, Region, Trace
 from polymp_oneflow.graph.variables import Variables
 
 
@@ -43,60 +43,76 @@ class StepGraph(flow.nn.Graph):
         self._job, self._layout, self._variables = job, layout, variables
         self._batch, self._trains = batch, trains
         self._fuse_cast_scale = trains and fuse_cast_scale
-        self.config.allow_fuse_add_to_output(True)
-        policy = job.casting.policy
-        if policy.is_half and not policy.emulated:
-            self.config.enable_amp(True, dtype=getattr(flow, policy.dtype))
         private.keep_collectives_wide(self)
         private.silence(self)
+        self.config.allow_fuse_add_to_output(True)
+        policy, mesh = job.casting.policy, job.mesh
+        if policy.is_half and not policy.emulated:
+            self.config.enable_amp(True, dtype=getattr(flow, policy.dtype))
+        if mesh.device != "cpu" and mesh.dp_size < mesh.world_size:
+            flow.boxing.nccl.enable_use_compute_stream(True)
+        self._add_regions()
         if trains:
-            optimizer = optimizers.native_optimizer(job, variables)
-            self.add_optimizer(
-                optimizer, lr_sch=optimizers.native_schedule(job.schedule, optimizer)
-            )
-            self.set_grad_scaler(optimizers.native_scaler(job))
-            self.config.allow_fuse_model_update_ops(True)
-            self.config.allow_fuse_cast_scale(fuse_cast_scale)
-            if passes > 1:
-                self.config.set_gradient_accumulation_steps(passes)
+            self._configure_training(passes)
 
     def build(self, share: flow.Tensor, *arrays: flow.Tensor) -> dict[str, flow.Tensor]:
+        trace = Trace(self, self._job, self._layout, self._variables)
         try:
-            values = self._trace(arrays)
+            with flow.set_grad_enabled(self._trains):
+                outputs, weighted = trace.on_stage("loss", -1, self._losses, trace, share, arrays)
         except (PolympError, NotCompilable):
             raise
         except Exception as error:
             plain = re.sub(r"\x1b\[[\d;]*m", "", str(error))
             cause = (plain.strip().splitlines() or [type(error).__name__])[0]
             raise NotCompilable(f"OneFlow cannot compile this model ({cause}).") from error
-        whole = {key: self._whole(value) for key, value in values.items()}
-        outputs = {key: value.reshape(1) for key, value in whole.items()}
         self._check_operators()
         if self._trains:
-            check_differentiable(whole["loss"])
-            (outputs["loss"] * share).sum().backward()
+            check_differentiable(weighted)
+            weighted.backward()
         return outputs
 
-    def _trace(self, arrays: tuple[flow.Tensor, ...]) -> dict[str, Any]:
-        traced = self._variables.traced(self.variables)
-        buffers = [(slot, t) for slot, t in traced if t is not None and not slot.is_parameter]
-        with (
-            layers.substituted(traced),
-            self._layout.tracing(),
-            self._job.casting.active(),
-            flow.set_grad_enabled(self._trains),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "(?s).* is called in a nn.Graph, but not registered")
-            values = self._job.compute(self._batch.with_arrays(arrays))
-            producers = private.producers([slot.tensor for slot, _ in buffers])
-            for (slot, _), producer in zip(buffers, producers, strict=True):
-                if not producer.startswith("variables."):
-                    raise NotCompilable(f"A graph would lose the change to {slot.name}.")
-        return values
+    def _losses(
+        self, trace: Trace, share: flow.Tensor, arrays: tuple[flow.Tensor, ...]
+    ) -> tuple[dict[str, flow.Tensor], flow.Tensor]:
+        outputs = {
+            key: (value.to_global(sbp=self._layout.whole) if value.is_global else value).reshape(1)
+            for key, value in trace.loss(self._batch.with_arrays(arrays)).items()
+        }
+        return outputs, (outputs["loss"] * share).sum()
 
-    def _whole(self, value: flow.Tensor) -> flow.Tensor:
-        return value.to_global(sbp=self._layout.whole) if value.is_global else value
+    def _add_regions(self) -> None:
+        recomputed = self._job.recompute if self._trains else {}
+        self.recomputed = flow.nn.ModuleList([Region() for _ in recomputed])
+        # A region can only be entered from one scope, so each of its uses has its own.
+        for use in STAGE_USES:
+            setattr(self, use, flow.nn.ModuleList([Region() for _ in self._layout.placements]))
+            for stage, placement in enumerate(self._layout.placements):
+                getattr(self, use)[stage].to(GraphModule).set_stage(stage, placement)
+        for region in self.recomputed:
+            region.to(GraphModule).activation_checkpointing = True
+
+    def _configure_training(self, passes: int) -> None:
+        job, config = self._job, self.config
+        optimizer = optimizers.native_optimizer(job, self._variables)
+        self.add_optimizer(optimizer, lr_sch=optimizers.native_schedule(job.schedule, optimizer))
+        self.set_grad_scaler(optimizers.native_scaler(job))
+        config.allow_fuse_model_update_ops(True)
+        config.allow_fuse_cast_scale(self._fuse_cast_scale)
+        if passes > 1:
+            config.set_gradient_accumulation_steps(passes)
+        if job.zero and job.mesh.dp_size > 1:
+            config.enable_zero(stage=job.zero, shard_min_size=self._variables.smallest_shard())
+        if job.auto_parallel:
+            self._configure_auto_parallel(job.auto_parallel)
+
+    def _configure_auto_parallel(self, settings: AutoParallel) -> None:
+        self.config.enable_auto_parallel(True)
+        self.config.enable_auto_parallel_ignore_user_sbp_config(settings.ignore_user_sbp)
+        self.config.enable_auto_parallel_trunk_algo(settings.trunk_algorithm)
+        self.config.enable_auto_parallel_sbp_collector(settings.sbp_collector)
+        self.config.set_auto_parallel_computation_cost_ratio(settings.computation_cost_ratio)
+        self.config.set_auto_parallel_wait_time(settings.wait_time)
 
     def _check_operators(self) -> None:
         operators = [op.user_conf for op in private.traced_operators()]

@@ -7,56 +7,123 @@ bypass their hooks and polymp's precision casts.
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import oneflow as flow
 
 from polymp import layers
+from polymp.arrays import nbytes, numel
+from polymp.interfaces.types import Tensor
+from polymp.parallel.stages import release
 from polymp.training.job import Job
-from polymp_oneflow.graph.layout import Layout
+from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.tensors import detached
 
 _BATCH_COUNTER = "num_batches_tracked"
+_STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    key: str
+    slot: layers.Slot
+    value: flow.Tensor
+    stages: list[int]
+    """Those that use it. It lives on the first."""
+    sbp: list[flow.sbp.sbp]
+    """The layout that the model expects. ZeRO and automatic parallelism give `value` another."""
+
+    @property
+    def is_resharded(self) -> bool:
+        return bool(self.value.is_global and list(self.value.sbp) != self.sbp)
 
 
 class Variables:
     def __init__(self, job: Job, layout: Layout) -> None:
-        self._layout = layout
-        self.slots = layers.slots(job.model)
+        self._job, self._layout = job, layout
         self.holder = flow.nn.Module()
-        self._keys: dict[int, str] = {}
+        self._by_id: dict[int, Variable] = {}
+        self._slots = layers.distinct(job.stages.slots)
         trainable = {id(weight.tensor) for weight in job.weights}
-        for slot in layers.distinct(self.slots):
+        for slot in self._slots:
             if slot.key != _BATCH_COUNTER:
                 self._adopt(slot, id(slot.tensor) in trainable)
+        self._places = [(slot, self._by_id.get(id(slot.tensor))) for slot in job.stages.slots]
 
-    def of(self, tensor: Any) -> flow.Tensor:
+    def of(self, tensor: Tensor) -> flow.Tensor:
         """The variable behind one of the model's tensors."""
-        return getattr(self.holder, self._keys[id(tensor)])
+        return self._by_id[id(tensor)].value
 
-    def traced(self, proxy: Any) -> list[tuple[layers.Slot, flow.Tensor | None]]:
-        """What belongs in each of the model's slots while a graph traces it through `proxy`."""
+    def smallest_shard(self) -> int:
+        """The size below which ZeRO must leave variables whole: it aborts on norm statistics."""
+        sizes = [numel(v.value) for v in self._by_id.values() if v.slot.key in _STATISTICS]
+        return max(sizes, default=0) + 1
+
+    def read(self, proxy: Any, stage: int) -> dict[Variable, flow.Tensor]:
+        """The stage's variables, in a graph that reaches them through `proxy`."""
+        found = (each for each in self._by_id.values() if each.stages[0] == stage)
+        return {each: self._gated(each, getattr(proxy, each.key)) for each in found}
+
+    def placed(self, read: dict[Variable, flow.Tensor]) -> list[tuple[layers.Slot, Any]]:
+        """What belongs in each of the model's slots while a graph traces it."""
         # A graph drops the in-place add to a batch counter, so `count_batches` does it instead.
-        return [
-            (slot, getattr(proxy, key) if (key := self._keys.get(id(slot.tensor))) else None)
-            for slot in self.slots
-        ]
+        return [(slot, variable and read[variable]) for slot, variable in self._places]
+
+    def tied_into(self, stage: int, read: dict[Variable, flow.Tensor]) -> list[tuple[Any, Any]]:
+        """The slots whose variable lives on an earlier stage, and its value on this one."""
+        tied = (each for each in self._by_id.values() if stage in each.stages[1:])
+        sent = {each: self._layout.moved(read[each], stage) for each in tied}
+        return [(slot, sent[variable]) for slot, variable in self._places if variable in sent]
 
     def count_batches(self, passes: int) -> None:
-        for slot in layers.distinct(self.slots):
+        for slot in self._slots:
             if slot.key == _BATCH_COUNTER and slot.owner.training:
                 counter: flow.Tensor = slot.tensor
                 counter.add_(passes)
 
+    def update_model(self) -> None:
+        """After a step, update the model's parameters, or free those it is not to hold."""
+        own_stage = self._layout.mesh.pp_rank
+        for each in self._by_id.values():
+            if not each.slot.is_parameter:
+                continue
+            keeps = each.stages[0] == own_stage and not (each.is_resharded and self._job.zero == 3)
+            # Every rank takes part in a change of layout, or in none.
+            if each.is_resharded and self._job.zero < 3:
+                parameter: flow.Tensor = each.slot.tensor
+                parameter.data = local_part(detached(each.value), each.sbp)
+            elif not keeps and numel(each.slot.tensor):
+                release(each.slot.tensor)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """This rank's up-to-date value for one of the model's tensors."""
+        variable = self._by_id.get(id(tensor))
+        if variable is None or not variable.is_resharded:
+            return tensor
+        return local_part(detached(variable.value), variable.sbp)
+
+    def weight_bytes(self) -> int:
+        parameters = [each for each in self._by_id.values() if each.slot.is_parameter]
+        shards = [local_part(each.value) for each in parameters if each.is_resharded]
+        return sum(map(nbytes, [*shards, *(each.slot.tensor for each in parameters)]))
+
+    def _gated(self, variable: Variable, traced: flow.Tensor) -> flow.Tensor:
+        """Sending a variable itself to other ranks aborts the process, so a copy stands for it."""
+        if not traced.is_global or variable.slot.key in _STATISTICS:  # those change in place
+            return traced
+        return (traced * 1).to_global(sbp=variable.sbp) if variable.is_resharded else traced * 1
+
     def _adopt(self, slot: layers.Slot, trainable: bool) -> None:
         own: flow.Tensor = slot.tensor
-        key = self._keys[id(own)] = f"{len(self._keys)}_" + re.sub(
-            r"\W", "_", slot.name, flags=re.A
-        )
+        key = f"{len(self._by_id)}_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII)
+        stages = self._job.stages.holders(own)
         sbp = self._layout.sbp(tp_dim=slot.split.dim if slot.split else None)
-        variable = self._layout.spread(detached(own).contiguous(), sbp)
-        own.data = variable.to_local() if variable.is_global else variable
+        value = self._layout.spread(detached(own).contiguous(), sbp, stages[0])
+        if stages[0] == self._layout.mesh.pp_rank:
+            own.data = local_part(value)
         if trainable:
-            self.holder.register_parameter(key, flow.nn.Parameter(variable))
+            self.holder.register_parameter(key, flow.nn.Parameter(value))
         else:
-            self.holder.register_buffer(key, variable)
+            self.holder.register_buffer(key, value)
+        self._by_id[id(own)] = Variable(key, slot, getattr(self.holder, key), stages, sbp)

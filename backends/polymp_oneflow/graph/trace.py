@@ -1,0 +1,104 @@
+"""Recording a loss function into a graph, with its stages and its recomputed layers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import oneflow as flow
+
+from polymp import layers
+from polymp.errors import SetupError
+from polymp.interfaces.engine import NotCompilable
+from polymp.parallel.pipeline import CALL_ONCE
+from polymp.training.job import Job
+from polymp.tree import tree_leaves, tree_map
+from polymp_oneflow import private
+from polymp_oneflow.graph.layout import Layout
+from polymp_oneflow.graph.variables import Variable, Variables
+
+STAGE_USES = ("loss", "weights", "layers")
+
+
+class Region(flow.nn.Module):
+    """A graph configures modules, so code that needs a stage id or checkpointing runs in one."""
+
+    def forward(self, function: Callable[..., Any], *tensors: flow.Tensor) -> Any:
+        function(*tensors)
+
+
+def run_in(region: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The region sees just the tensors, on which it marks its border, whatever holds them."""
+    results = []
+
+    def call(*tensors: flow.Tensor) -> None:
+        marked = iter(tensors)
+        inner = tree_map(lambda x: next(marked) if flow.is_tensor(x) else x, (args, kwargs))
+        results.append(function(*inner[0], **inner[1]))
+
+    region(call, *filter(flow.is_tensor, tree_leaves((args, kwargs))))
+    return results[0]
+
+
+class Trace:
+    """`graph` has the proxies `variables`, `recomputed` and one for each of `STAGE_USES`."""
+
+    def __init__(self, graph: Any, job: Job, layout: Layout, variables: Variables) -> None:
+        self._graph, self._job, self._layout, self._variables = graph, job, layout, variables
+        self._read: dict[Variable, flow.Tensor] = {}
+        self._calls = 0
+
+    def on_stage(
+        self, use: str, stage: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._job.stages.count == 1:
+            return function(*args, **kwargs)
+        return run_in(getattr(self._graph, use)[stage], function, *args, **kwargs)
+
+    def loss(self, batch: Any) -> dict[str, flow.Tensor]:
+        """Call this on the last stage."""
+        job = self._job
+        for stage in range(job.stages.count):
+            self._read |= self.on_stage(
+                "weights", stage, self._variables.read, self._graph.variables, stage
+            )
+        placed = self._variables.placed(self._read)
+        buffers = [slot for slot, value in placed if value is not None and not slot.is_parameter]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "(?s).* is called in a nn.Graph, but not registered")
+            stack.enter_context(layers.substituted(placed))
+            if job.stages.count > 1:
+                stack.enter_context(layers.intercepted(job.model, self._run_stages))
+            stack.enter_context(job.casting.active())
+            for layer, region in zip(job.recompute.values(), self._graph.recomputed, strict=False):
+                stack.enter_context(layers.intercepted(layer, functools.partial(run_in, region)))
+            before = private.producers([slot.tensor for slot in buffers])
+            with self._layout.tracing(stage=-1):
+                values = job.compute(batch)
+            after = private.producers([slot.tensor for slot in buffers])
+        for slot, old, new in zip(buffers, before, after, strict=True):
+            if old != new:
+                raise NotCompilable(f"A graph would lose the change to {slot.name}.")
+        if job.stages.count > 1 and self._calls != 1:
+            raise SetupError(CALL_ONCE)
+        return values
+
+    def _run_stages(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        for stage in range(self._job.stages.count):
+            result = self.on_stage(
+                "layers", stage, functools.partial(self._run_stage, stage), args, kwargs
+            )
+            args, kwargs = (result,), {}
+        return result
+
+    def _run_stage(self, stage: int, args: Any, kwargs: Any) -> Any:
+        with (
+            layers.substituted(self._variables.tied_into(stage, self._read)),
+            self._layout.tracing(stage),
+        ):
+            return self._job.stages.run(stage, *args, **kwargs)

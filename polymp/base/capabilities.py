@@ -1,0 +1,12 @@
+"""What every backend gets from the core's eager engine."""
+
+from polymp.interfaces.capabilities import Capabilities, Capability
+
+EAGER_ENGINE: Capabilities = {
+    "graph": Capability("unsupported", "It trains through the eager engine."),
+    "tensor_parallel": Capability("native", "Local shards and collectives."),
+    "pipeline": Capability("native", "One forward, one backward, over send and receive."),
+    "zero": Capability("native", "polymp's own sharding."),
+    "recompute": Capability("native", "The framework's non-reentrant checkpointing."),
+    "auto_parallel": Capability("unsupported", "Only OneFlow's graph has it."),
+}

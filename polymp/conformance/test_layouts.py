@@ -1,0 +1,156 @@
+"""A Llama under each feature alone and under every pair of them, against one process."""
+
+import functools
+import itertools
+import random
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import polymp
+from polymp import models, tensor
+from polymp.conformance import reference as ref
+from polymp.conformance.samples import arrays, assert_close, engines, grad, own_share
+
+# No size but the heads' is even, and the head is tied, so that stages share a weight.
+CONFIG = models.LlamaConfig(53, 20, 22, 2, 2, tie_word_embeddings=True, mlp_bias=True)
+STEPS, RATE, MAX_NORM, EPS = 4, 0.01, 0.5, 1e-6
+
+
+class Setting(NamedTuple):
+    precision: str = "fp32"
+    zero: int = 0
+    tensor: str = ""
+    pp: int = 1
+    recompute: bool = False
+    accumulate: bool = False
+
+    @property
+    def ranks(self):
+        return (2 if self.zero else 1) * (2 if self.tensor else 1) * self.pp
+
+    def __str__(self):
+        changed = {k: v for k, v in self._asdict().items() if v != self._field_defaults[k]}
+        return ",".join(f"{name}={value}" for name, value in changed.items()) or "plain"
+
+
+def every_pair():
+    """Few settings on up to 4 ranks, among which any two values occur together."""
+    values = ("fp32", "bf16", "fp16"), range(4), ("", "tp", "sp"), (1, 2), *[(False, True)] * 2
+    candidates = [
+        each for each in map(Setting._make, itertools.product(*values)) if each.ranks <= 4
+    ]
+    random.Random(0).shuffle(candidates)
+    pairs = {each: set(itertools.combinations(enumerate(each), 2)) for each in candidates}
+    missing, chosen = set().union(*pairs.values()), []
+    assert len(missing) == sum(len(a) * len(b) for a, b in itertools.combinations(values, 2))
+    while missing:
+        chosen.append(max(candidates, key=lambda each: len(pairs[each] & missing)))
+        missing -= pairs[chosen[-1]]
+    return chosen
+
+
+ALONE = [
+    *(Setting(zero=stage) for stage in (1, 2, 3)),
+    Setting(tensor="tp"),
+    Setting(tensor="sp"),
+    Setting(pp=2),
+    Setting(recompute=True),
+]
+
+
+def batch(step, length):
+    rows = np.random.default_rng(step).integers(0, CONFIG.vocab_size, (4, length + 1))
+    targets = rows[:, 1:].copy()
+    targets[0, 2:] = -100
+    if step == 1:  # a whole pass without tokens, on one data rank only
+        targets[1] = -100
+    return {"tokens": rows[:, :-1], "targets": targets}
+
+
+@functools.cache
+def one_process(length):
+    """Without the trainer or any collective: the framework's gradients, and NumPy's update."""
+    polymp.init(seed=0)
+    model, update, history = models.Llama(CONFIG), ref.adamw(eps=EPS), []
+    weights = dict(model.named_parameters())
+    states = {name: {} for name in weights}
+    for step in range(STEPS + 1):
+        loss = models.next_token_loss(model, {k: tensor(v) for k, v in batch(step, length).items()})
+        loss.backward()
+        gradients = {name: grad(weight).astype(float) for name, weight in weights.items()}
+        norm = np.sqrt(sum((each**2).sum() for each in gradients.values()))
+        history.append((polymp.to_numpy(loss), norm))
+        for name, weight in weights.items() if step < STEPS else ():
+            clipped = gradients[name] * min(1, MAX_NORM / (norm + 1e-6))
+            new = update(name, polymp.to_numpy(weight), clipped, states[name], step + 1, RATE)
+            polymp.backend().tensors.copy_(weight, tensor(new))
+            polymp.backend().autograd.set_grad(weight, None)
+    return np.array(history), arrays(model.state_dict())
+
+
+def check(setting, engine, length=6, **options):
+    history, weights = one_process(length)
+    tp = 2 if setting.tensor else 1
+    polymp.init(seed=0, tp=tp, pp=setting.pp, sequence_parallel=setting.tensor == "sp")
+    trainer = polymp.Trainer(
+        models.Llama(CONFIG),
+        models.next_token_loss,
+        optimizer=polymp.AdamW(RATE, eps=EPS),
+        max_grad_norm=MAX_NORM,
+        count_fn=models.count_tokens,
+        precision=setting.precision,
+        zero=setting.zero,
+        recompute=setting.recompute,
+        micro_batch_size=1 if setting.accumulate else None,
+        engine=engine,
+        **options,
+    )
+    tolerance = 1e-4 if setting.precision == "fp32" else 2e-2
+    results = [trainer.step(own_share(batch(step, length))) for step in range(STEPS)]
+    for result, expected in zip(results, history, strict=False):
+        assert abs(result.loss - expected[0]) < tolerance
+        assert_close(result.grad_norm, expected[1], tolerance)
+    assert abs(trainer.evaluate(own_share(batch(STEPS, length))).loss - history[-1, 0]) < tolerance
+    if setting.precision == "fp32":
+        assert_close(trainer.state_dict(), weights, tolerance)
+    return trainer
+
+
+def on_their_ranks(settings):
+    cases = [pytest.param(each.ranks, each, id=f"{each.ranks}ranks-{each}") for each in settings]
+    return pytest.mark.parametrize(("ranks", "setting"), cases)
+
+
+@pytest.mark.parametrize("engine", engines())
+@on_their_ranks(ALONE + every_pair())
+def test_trainer_layout_matches_one_process(setting, engine):
+    check(setting, engine)
+
+
+@on_their_ranks([Setting(zero=3, recompute=True)])
+def test_trainer_layout_at_a_realistic_length(setting):
+    check(setting, engine=None, length=512)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "setting", [Setting("bf16", zero=3), Setting("fp16", tensor="sp")], ids=str
+)
+def test_trainer_layout_with_half_precision_kernels(setting):
+    if polymp.backend().has_half_kernels(polymp.current_mesh().device):
+        assert not check(setting, engine=None, emulate=False).plan()["emulated"]
+    else:
+        with pytest.raises(polymp.SetupError, match="can only emulate"):
+            check(setting, engine=None, emulate=False)
+
+
+@pytest.mark.ranks(2)
+def test_trainer_auto_parallel_works_or_is_refused_by_name():
+    settings = polymp.AutoParallel(ignore_user_sbp=True, sbp_collector=True)
+    if polymp.registry.capability("auto_parallel", "cpu").support == "unsupported":
+        with pytest.raises(polymp.SetupError, match="does not support auto_parallel"):
+            check(Setting(), engine=None, auto_parallel=settings)
+    else:
+        assert "auto_parallel" in check(Setting(), None, auto_parallel=settings).plan()["support"]

@@ -1,0 +1,163 @@
+"""Running passes through pipeline stages, one forward and one backward in turn."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from polymp import layers
+from polymp.errors import SetupError
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Module, Tensor
+from polymp.parallel import messages
+from polymp.parallel.stages import Stages
+from polymp.registry import backend
+
+CALL_ONCE = "Under pipeline parallel, loss_fn must call the model exactly once."
+
+
+@dataclass(frozen=True)
+class Pass:
+    forward: Callable[[], Tensor]
+    """Calls the model, and returns what to differentiate."""
+    backward: Callable[[Callable[[], None]], None]
+    """Runs the function that it is given."""
+
+
+class _StageEnd(BaseException):
+    """Leaves the user's loss function, whose `except Exception` must not catch it."""
+
+
+class Pipeline:
+    """Every stage runs the loss function. On all but the last, calling the model ends it.
+
+    With one stage, that is plain gradient accumulation.
+    """
+
+    def __init__(self, model: Module, stages: Stages, group: Collectives) -> None:
+        self._model, self._stages, self._group = model, stages, group
+        self._is_first, self._is_last = group.rank == 0, group.rank == group.size - 1
+        self._received: Any = None
+        self._calls = 0
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._group.size > 1:
+                stack.enter_context(layers.intercepted(self._model, self._run_stage))
+            yield
+
+    def evaluate(self, passes: Sequence[Pass]) -> None:
+        for each in passes:
+            self._forward(each, self._receive_activations())
+
+    def train(self, passes: Sequence[Pass]) -> None:
+        """At most as many passes are alive as there are stages from this one on.
+
+        Sends may block. Two neighbours always agree on which of them sends next, because a stage
+        takes its next input before it returns a gradient.
+        """
+        ahead = self._group.size - 1 - self._group.rank
+        alive: deque[tuple[Pass, Any, Any]] = deque()
+        inputs = self._receive_activations() if passes else None
+        for number, each in enumerate(passes, 1):
+            alive.append((each, inputs, self._forward(each, inputs)))
+            finished = self._backward(*alive.popleft()) if len(alive) > ahead else None
+            inputs = self._receive_activations() if number < len(passes) else None
+            self._send_gradients(finished)
+        while alive:
+            self._send_gradients(self._backward(*alive.popleft()))
+
+    def _forward(self, one_pass: Pass, inputs: Any) -> Any:
+        self._received, self._calls = inputs, 0
+        try:
+            loss = one_pass.forward()
+        except _StageEnd as end:
+            (outputs,) = end.args
+        else:
+            if self._group.size > 1 and not self._calls:
+                raise SetupError(CALL_ONCE)
+            return loss
+        finally:
+            self._received = None
+        self._send_activations(outputs)
+        return outputs
+
+    def _run_stage(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        if self._calls > 1:
+            raise SetupError(CALL_ONCE)
+        if not self._is_first:
+            args, kwargs = (self._received,), {}
+        outputs = self._stages.run(self._group.rank, *args, **kwargs)
+        if not self._is_last:
+            raise _StageEnd(outputs)
+        return outputs
+
+    def _backward(self, one_pass: Pass, inputs: Any, outputs: Any) -> Any:
+        if self._is_last:
+            one_pass.backward(outputs.backward)
+            return inputs
+        received, _ = self._receive(self._group.rank + 1)
+        pairs = [
+            pair for pair in zip(_listed(outputs), received, strict=True) if pair[1] is not None
+        ]
+        run = functools.partial(backend().autograd.backward, *zip(*pairs, strict=True))
+        one_pass.backward(run if pairs else lambda: None)
+        return inputs
+
+    def _send_activations(self, outputs: Any) -> None:
+        if not all(map(backend().tensors.is_tensor, _listed(outputs))):
+            raise SetupError(
+                f"Stage {self._group.rank} ends in a {type(outputs).__name__}; only a tensor or a "
+                "tuple of tensors can pass to the next."
+            )
+        needed = [backend().autograd.requires_grad(each) for each in _listed(outputs)]
+        self._send(self._group.rank + 1, _listed(outputs), [isinstance(outputs, tuple), needed])
+
+    def _receive_activations(self) -> Any:
+        if self._is_first:
+            return None
+        received, (is_tuple, needed) = self._receive(self._group.rank - 1)
+        for each, needs_gradient in zip(received, needed, strict=True):
+            backend().autograd.set_requires_grad(each, needs_gradient)
+        return tuple(received) if is_tuple else received[0]
+
+    def _send_gradients(self, inputs: Any) -> None:
+        if inputs is not None:
+            gradients = [backend().autograd.grad(each) for each in _listed(inputs)]
+            self._send(self._group.rank - 1, gradients, [])
+
+    def _send(self, stage: int, tensors: Sequence[Tensor | None], notes: list[Any]) -> None:
+        dtype = backend().tensors.dtype
+        described = [None if each is None else [list(each.shape), dtype(each)] for each in tensors]
+        messages.send([described, notes], stage, self._group)
+        for each in tensors:
+            if each is not None:
+                self._group.send(each, stage)
+
+    def _receive(self, stage: int) -> tuple[list[Any], list[Any]]:
+        described, notes = messages.receive(stage, self._group)
+        return [each and self._group.receive(each[0], each[1], stage) for each in described], notes
+
+
+def sum_over_stages_(gradient: Tensor, holders: Sequence[int], group: Collectives) -> None:
+    """Give each copy of a tied weight the sum of their gradients, equal bit for bit."""
+    tensors, (first, *others) = backend().tensors, holders
+    like = gradient.shape, tensors.dtype(gradient)
+    if group.rank != first:
+        group.send(gradient, first)
+        tensors.copy_(gradient, group.receive(*like, first))
+        return
+    for stage in others:
+        tensors.add_(gradient, group.receive(*like, stage))
+    for stage in others:
+        group.send(gradient, stage)
+
+
+def _listed(activations: Any) -> list[Any]:
+    return list(activations) if isinstance(activations, tuple) else [activations]

@@ -1,0 +1,121 @@
+"""Which pipeline stage runs which layers, and so holds which tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from polymp import layers
+from polymp.arrays import numel
+from polymp.errors import SetupError
+from polymp.interfaces.types import Module, Tensor
+from polymp.parallel.mesh import Mesh
+from polymp.parallel.splits import gathered, whole_shape
+from polymp.registry import backend
+
+
+class Stages:
+    """A model names its stages through `pipeline_stages(count)`: a list of layers for each.
+
+    Running all the layers in that order must be what its `forward` does. The first takes the
+    model's arguments, and each other one the result before it, a tensor or a tuple of tensors.
+    A `Sequential` needs no such method.
+    """
+
+    def __init__(self, model: Module, mesh: Mesh) -> None:
+        self.count, self._mesh = mesh.pp_size, mesh
+        self.chains = _chains(model, self.count) if self.count > 1 else [[model]]
+        self.slots = layers.slots(model)
+        self._holders: dict[int, list[int]] = {}
+        for stage, chain in enumerate(self.chains):
+            held = layers.distinct(slot for layer in chain for slot in layers.slots(layer))
+            for slot in held:
+                self._holders.setdefault(id(slot.tensor), []).append(stage)
+        if left := [slot.name for slot in self.slots if id(slot.tensor) not in self._holders]:
+            raise SetupError(f"pipeline_stages() puts {layers.abridged(left)} on no stage.")
+        self._shapes = {
+            slot.name: whole_shape(slot.tensor.shape, slot.split) for slot in self.slots
+        }
+        names = {id(layer): name for name, layer in layers.walk(model)}
+        self.own_layers = [names.get(id(layer), "") for layer in self.chains[mesh.pp_rank]]
+
+    def holders(self, tensor: Tensor) -> list[int]:
+        """The stages that use a tensor: several for a weight that is tied across them."""
+        return self._holders[id(tensor)]
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return self._mesh.pp_rank in self.holders(tensor)
+
+    def run(self, stage: int, /, *args: Any, **kwargs: Any) -> Any:
+        first, *rest = self.chains[stage]
+        result = first(*args, **kwargs)
+        for layer in rest:
+            result = layer(result)
+        return result
+
+    def release_foreign_weights(self) -> None:
+        for slot in layers.distinct(self.slots):
+            if slot.is_parameter and not self.is_own(slot.tensor):
+                release(slot.tensor)
+
+    def state_dict(self, local: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """The whole model, given each tensor's value on the first stage that holds it."""
+        tensors, state = backend().tensors, {}
+        for slot in self.slots:
+            if not slot.persistent:
+                continue
+            source, value = self.holders(slot.tensor)[0], local(slot.tensor)
+            if source == self._mesh.pp_rank:
+                value = gathered(value, slot.split)
+            else:
+                dtype = tensors.dtype(slot.tensor)
+                value = tensors.full(self._shapes[slot.name], 0, dtype, self._mesh.device)
+            state[slot.name] = (
+                self._mesh.pp_group.broadcast(value, source) if self.count > 1 else value
+            )
+        return state
+
+
+def release(parameter: Tensor) -> None:
+    """Free a parameter's memory. Using it afterwards fails, where a stale copy would mislead."""
+    tensors = backend().tensors
+    backend().autograd.set_grad(parameter, None)
+    nothing = tensors.full([0], 0, tensors.dtype(parameter), tensors.device(parameter))
+    tensors.set_storage_(parameter, nothing)
+
+
+def _chains(model: Module, count: int) -> list[list[Module]]:
+    if hasattr(model, "pipeline_stages"):
+        chains = [list(chain) for chain in model.pipeline_stages(count)]
+    elif type(model).__name__ == "Sequential":
+        children = backend().modules.children(model).values()
+        chains = _balanced([child for child in children if child is not None], count)
+    else:
+        raise SetupError(
+            f"pp is {count}, but {type(model).__name__} does not say where to cut it. Give it a "
+            "method pipeline_stages(count) that returns each stage's list of layers."
+        )
+    if len(chains) != count or not all(chains):
+        sizes = [len(chain) for chain in chains]
+        raise SetupError(f"pipeline_stages({count}) must fill {count} stages, but gave {sizes}.")
+    for layer in itertools.chain(*chains):
+        layers.check_module(layer)
+    return chains
+
+
+def _balanced(children: Sequence[Module], count: int) -> list[list[Module]]:
+    """Runs of about equal weight, each of which begins with a layer that has parameters."""
+    sizes = np.array([sum(map(numel, child.parameters())) for child in children])
+    starts = np.flatnonzero(sizes)
+    if len(starts) < count:
+        raise SetupError(f"pp is {count}, but only {len(starts)} of the layers have parameters.")
+    before = (np.cumsum(sizes) - sizes)[starts]
+    cuts = [0]
+    for stage in range(1, count):
+        nearest = int(np.abs(before - sizes.sum() * stage / count).argmin())
+        cuts.append(min(max(nearest, cuts[-1] + 1), len(starts) - count + stage))
+    bounds = [0, *starts[cuts[1:]], len(children)]
+    return [list(children[start:stop]) for start, stop in itertools.pairwise(bounds)]

@@ -1,0 +1,102 @@
+"""Stage 2: a whole gradient lives only until its bucket is summed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from polymp.arrays import nbytes
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.runtime import Wait
+from polymp.interfaces.types import Tensor
+from polymp.parallel.reducer import used_anywhere, watch_gradients
+from polymp.parallel.zero.store import Piece, Shard, Store, step_buckets
+from polymp.registry import backend
+
+# Small, since two buckets are alive at a time: one filling, and one on its way.
+_BUCKET_BYTES = 16 * 2**20
+
+
+class ShardedGradients(Store):
+    def __init__(
+        self, parameters: Sequence[Tensor], tied: Collection[int], group: Collectives
+    ) -> None:
+        self._group = group
+        self._buckets = step_buckets(parameters, tied, _BUCKET_BYTES)
+        self._shards = [Shard(bucket, group.rank, group.size) for bucket in self._buckets]
+        self._sums: dict[int, Tensor] = {}
+        self._filling: dict[int, Tensor] = {}
+        self._in_flight: tuple[int, Tensor, Wait] | None = None
+        self._missing: list[int] = []
+        """By bucket, the gradients still to come. Empty outside a backward pass."""
+        self._sent, self._counts = 0, True
+        watch_gradients(self._buckets, self._on_gradient)
+
+    def begin(self, passes: int) -> None:
+        self._used = [[False] * len(bucket.members) for bucket in self._buckets]
+        for bucket in self._buckets:
+            for parameter in bucket.members:
+                backend().autograd.set_grad(parameter, None)
+
+    def backward(self, run: Callable[[], None], counts: bool) -> None:
+        self._missing = [len(bucket.members) for bucket in self._buckets]
+        self._sent, self._counts = 0, counts
+        run()
+        self._missing = []
+        while self._sent < len(self._buckets):
+            self._send_next()
+
+    def finish(self) -> list[Piece]:
+        self._land()
+        self.gradient_bytes = sum(map(nbytes, self._sums.values()))
+        used = used_anywhere(self._used, self._group)
+        return [
+            piece
+            for number, shard in enumerate(self._shards)
+            for piece in shard.pieces(self._sums[number], used[number])
+        ]
+
+    def publish(self) -> None:
+        for shard in self._shards:
+            shard.publish(self._group)
+
+    def end(self) -> None:
+        self._land()
+        self._sums, self._filling, self._missing = {}, {}, []
+
+    def _on_gradient(self, number: int, index: int) -> None:
+        if not self._missing:
+            return
+        bucket, autograd = self._buckets[number], backend().autograd
+        gradient = autograd.grad(bucket.members[index])
+        if self._counts and gradient is not None:
+            if number not in self._filling:
+                self._filling[number] = bucket.allocate()
+            backend().tensors.copy_(bucket.view(self._filling[number], index), gradient)
+            self._used[number][index] = True
+        autograd.set_grad(bucket.members[index], None)
+        self._missing[number] -= 1
+        while self._sent < len(self._buckets) and not self._missing[self._sent]:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        self._land()
+        number = self._sent
+        flat = (
+            self._filling.pop(number)
+            if number in self._filling
+            else self._buckets[number].allocate()
+        )
+        self._in_flight = number, flat, self._group.start_sum_(flat)
+        self._sent += 1
+
+    def _land(self) -> None:
+        """Keep this rank's shard of the bucket that is on its way, and let the rest go."""
+        if self._in_flight is None:
+            return
+        (number, flat, wait), self._in_flight = self._in_flight, None
+        wait()
+        own = self._shards[number].of(flat)
+        if number in self._sums:
+            backend().tensors.add_(self._sums[number], own)
+        else:
+            self._sums[number] = backend().tensors.clone(own)

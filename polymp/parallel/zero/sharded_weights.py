@@ -1,0 +1,136 @@
+"""Stage 3: each parameter is a flat shard, and is whole only while something reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from polymp import layers
+from polymp.arrays import is_floating, nbytes, numel
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Shape, Tensor
+from polymp.parallel.zero.store import Piece, Store
+from polymp.precision.policy import Policy, watching_casts
+from polymp.registry import backend
+
+# A weight and a bias, each as gathered and as rounded.
+_WEIGHTS_TRACKED = 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Whole:
+    """A gathered weight, or a cast of one, and the way to get its values again."""
+
+    tensor: Tensor
+    parameter: Tensor | None
+    remake: Callable[[], Tensor]
+
+
+class ShardedWeights(Store):
+    """Reading `layer.weight` gathers it, and the gradient of that is a reduce-scatter.
+
+    Where autograd would keep the whole weight for the backward pass, it gets the way to gather it
+    again. Every data rank must therefore read the same weights in the same order.
+    """
+
+    def __init__(self, slots: Sequence[layers.Slot], group: Collectives) -> None:
+        self._group = group
+        slots = [slot for slot in slots if slot.is_parameter and is_floating(slot.tensor)]
+        self._owners = list({id(slot.owner): slot.owner for slot in slots}.values())
+        self._parameters = [slot.tensor for slot in layers.distinct(slots)]
+        self._shapes = {id(each): tuple(each.shape) for each in self._parameters}
+        # Holding these keeps their addresses from being reused, by which they are recognised.
+        self._recent: deque[_Whole] = deque(maxlen=_WEIGHTS_TRACKED)
+        self._counts = True
+        tensors = backend().tensors
+        for parameter in self._parameters:
+            rows = backend().kernels.reshape(self._padded(parameter), [group.size, -1])
+            backend().autograd.set_grad(parameter, None)
+            tensors.set_storage_(parameter, tensors.clone(rows[group.rank]))
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._recent.clear)
+            for owner in self._owners:
+                stack.enter_context(layers.read_through(owner, self._read, also_listed=True))
+            stack.enter_context(watching_casts(self._on_cast))
+            stack.enter_context(backend().autograd.saving_with(self._pack))
+            yield
+
+    def begin(self, passes: int) -> None:
+        self.end()
+
+    def backward(self, run: Callable[[], None], counts: bool) -> None:
+        self._counts = counts
+        self._recent.clear()
+        run()
+        self._recent.clear()
+
+    def finish(self) -> list[Piece]:
+        view, grad = backend().tensors.view, backend().autograd.grad
+        pieces = [
+            Piece(each, view(each, 0, each.shape), gradient)
+            for each in self._parameters
+            if (gradient := grad(each)) is not None
+        ]
+        self.gradient_bytes = sum(nbytes(piece.gradient) for piece in pieces)
+        return pieces
+
+    def end(self) -> None:
+        for parameter in self._parameters:
+            backend().autograd.set_grad(parameter, None)
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        shape = self._shapes.get(id(tensor))
+        return tensor if shape is None else self._gather(shape, tensor)
+
+    def _read(self, key: str, parameter: Tensor) -> Tensor:
+        if id(parameter) not in self._shapes:
+            return parameter
+        if self._recent and self._recent[-1].parameter is parameter:
+            return self._recent[-1].tensor
+        gather = functools.partial(self._gather, self._shapes[id(parameter)])
+        whole = backend().autograd.custom_gradient(parameter, gather, self._scatter)
+        self._recent.append(_Whole(whole, parameter, functools.partial(gather, parameter)))
+        return whole
+
+    def _gather(self, shape: Shape, shard: Tensor) -> Tensor:
+        flat = self._group.all_gather(shard)
+        if flat.shape[0] != math.prod(shape):
+            flat = backend().tensors.clone(flat[: math.prod(shape)])
+        return backend().kernels.reshape(flat, shape)
+
+    def _scatter(self, gradient: Tensor) -> Tensor:
+        flat = self._padded(gradient)
+        if not self._counts:
+            backend().tensors.zero_(flat)
+        self._group.start_sum_(flat)()
+        rows = backend().kernels.reshape(flat, [self._group.size, -1])
+        return backend().tensors.clone(rows[self._group.rank])
+
+    def _padded(self, whole: Tensor) -> Tensor:
+        tensors, size = backend().tensors, numel(whole)
+        like = tensors.dtype(whole), tensors.device(whole)
+        flat = tensors.full([size + -size % self._group.size], 0, *like)
+        tensors.copy_(tensors.view(flat, 0, whole.shape), whole)
+        return flat
+
+    def _on_cast(self, policy: Policy, source: Tensor, result: Tensor) -> None:
+        known = next((each for each in self._recent if each.tensor is source), None)
+        if known is not None and result is not source:
+            remake = known.remake  # not `known` itself, which would keep its tensor alive
+            self._recent.append(_Whole(result, None, lambda: policy.lower(remake())))
+
+    def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
+        tensors = backend().tensors
+        for known in self._recent:
+            if numel(saved) == numel(known.tensor) and tensors.same_memory(saved, known.tensor):
+                remake, view_alike = known.remake, tensors.viewer_like(saved)
+                return lambda: view_alike(remake())
+        kept = backend().autograd.detach(saved)  # the tensor itself might refer back to its saver
+        return lambda: kept

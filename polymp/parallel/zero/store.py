@@ -1,0 +1,114 @@
+"""What the stages have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from polymp.arrays import numel
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Tensor
+from polymp.parallel.buckets import Bucket, plan_buckets
+from polymp.registry import backend
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Flat views of the run of a parameter that this rank updates, and of its summed gradient."""
+
+    parameter: Tensor
+    values: Tensor
+    gradient: Tensor
+
+
+class Store(ABC):
+    """A step is `begin`, the passes, `finish`, the update of the pieces, `publish` and `end`."""
+
+    shards_updates = True
+    """Whether each data rank has pieces of its own."""
+    lockstep = True
+    """Whether every pass communicates, so that all data ranks must run equally many."""
+    gradient_bytes = 0
+    """Of the summed gradients that this rank held at the end of the last step."""
+
+    def installed(self) -> AbstractContextManager[object]:
+        """Around every use of the model."""
+        return nullcontext()
+
+    @abstractmethod
+    def begin(self, passes: int) -> None: ...
+
+    def backward(self, run: Callable[[], None], counts: bool) -> None:
+        """Run a backward pass. One that does not count is only there to keep in lockstep."""
+        run()
+
+    @abstractmethod
+    def finish(self) -> list[Piece]:
+        """This rank's pieces of the parameters that any data rank has used."""
+
+    def publish(self) -> None:  # noqa: B027 - optional
+        """Hand the updated pieces to the other data ranks."""
+
+    @abstractmethod
+    def end(self) -> None:
+        """Also after a step that failed or was skipped."""
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """A tensor of the model as it would be without ZeRO."""
+        return tensor
+
+
+def step_buckets(parameters: Sequence[Tensor], tied: Collection[int], limit: int) -> list[Bucket]:
+    """In the order of the backward pass.
+
+    A weight that is tied across pipeline stages gets a bucket of its own, so that its shards have
+    the same bounds on each of them.
+    """
+    shared = [Bucket([each], "float32") for each in parameters if id(each) in tied]
+    return plan_buckets((p for p in reversed(parameters) if id(p) not in tied), limit) + shared
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's equal run of a bucket. The last ranks' may reach past the bucket's end."""
+
+    bucket: Bucket
+    rank: int
+    ranks: int
+
+    @property
+    def length(self) -> int:
+        return -(-self.bucket.size // self.ranks)
+
+    def of(self, flat: Tensor) -> Tensor:
+        """Its view of a flat tensor that has the bucket's layout."""
+        start = min(self.rank * self.length, self.bucket.size)
+        size = min(self.length, self.bucket.size - start)
+        return backend().tensors.view(flat, start if size else 0, [size])
+
+    def pieces(self, gradient: Tensor, used: Sequence[bool]) -> list[Piece]:
+        view = backend().tensors.view
+        return [
+            Piece(self.bucket.members[index], values, view(gradient, at, values.shape))
+            for index, values, at in self._runs()
+            if used[index]
+        ]
+
+    def publish(self, group: Collectives) -> None:
+        tensors = backend().tensors
+        own = tensors.full([self.length], 0, self.bucket.dtype, self.bucket.device)
+        for _, values, at in self._runs():
+            tensors.copy_(tensors.view(own, at, values.shape), values)
+        self.bucket.unpack_(group.all_gather(own))
+
+    def _runs(self) -> Iterator[tuple[int, Tensor, int]]:
+        """Each member that it overlaps: its index, the overlap's view, and where that lies here."""
+        first = self.rank * self.length
+        for index, member in enumerate(self.bucket.members):
+            offset = self.bucket.offsets[index]
+            start, stop = max(offset, first), min(offset + numel(member), first + self.length)
+            if start < stop:
+                values = backend().tensors.view(member, start - offset, [stop - start])
+                yield index, values, start - first

@@ -1,0 +1,52 @@
+"""Stages 0 and 1: every data rank holds all weights and all gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from polymp.arrays import nbytes
+from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Tensor
+from polymp.parallel.reducer import GradientReducer
+from polymp.parallel.zero.store import Piece, Shard, Store, step_buckets
+
+
+class WholeGradients(Store):
+    lockstep = False
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        tied: Collection[int],
+        group: Collectives,
+        shards_updates: bool,
+    ) -> None:
+        self.shards_updates, self._group = shards_updates, group
+        self._buckets = step_buckets(parameters, tied, DEFAULT_BUCKET_BYTES)
+        place = (group.rank, group.size) if shards_updates else (0, 1)
+        self._shards = [Shard(bucket, *place) for bucket in self._buckets]
+        self._reducer: GradientReducer | None = None
+
+    def begin(self, passes: int) -> None:
+        if self._reducer is None:  # only now, since a trainer that just evaluates needs none
+            # Each loss carries its share of the whole batch, so gradients are not averaged.
+            self._reducer = GradientReducer(self._buckets, self._group, divisor=1)
+            self.gradient_bytes = sum(map(nbytes, self._reducer.flats))
+        self._reducer.zero()
+        self._reducer.begin(passes)
+
+    def finish(self) -> list[Piece]:
+        assert self._reducer is not None
+        by_bucket = zip(self._shards, self._reducer.flats, self._reducer.finish(), strict=True)
+        return [
+            each for shard, flat, used in by_bucket for each in shard.pieces(shard.of(flat), used)
+        ]
+
+    def publish(self) -> None:
+        for shard in self._shards if self.shards_updates else ():
+            shard.publish(self._group)
+
+    def end(self) -> None:
+        if self._reducer is not None:
+            self._reducer.stop()
