@@ -16,6 +16,7 @@ from polymp_oneflow import SPEC
 from polymp_oneflow.graph.engine import GraphEngine
 from polymp_oneflow.kernels import OneFlowKernels
 from polymp_oneflow.modules import OneFlowModules
+from polymp_oneflow.randomness import Randomness
 from polymp_oneflow.runtime import OneFlowRuntime
 from polymp_oneflow.tensor_parallel import OneFlowTensorParallel
 from polymp_oneflow.tensors import OneFlowAutograd, OneFlowTensors
@@ -26,9 +27,10 @@ class OneFlowBackend(BaseBackend):
     version = str(flow.__version__)
     tensors = OneFlowTensors(flow)
     autograd = OneFlowAutograd(flow, flow.autograd.Function)
-    kernels = OneFlowKernels(flow)
+    _randomness = Randomness()
+    kernels = OneFlowKernels(_randomness)
     modules = OneFlowModules(flow.nn.Module, flow.nn.Linear)
-    runtime = OneFlowRuntime()
+    runtime = OneFlowRuntime(_randomness)
     tensor_parallel = OneFlowTensorParallel()
 
     def graph_engine(self, job: Job) -> Engine:

@@ -12,10 +12,15 @@ from oneflow.nn import functional
 from polymp.base.torch_like import TorchLikeKernels
 from polymp.parallel.mesh import current_mesh
 from polymp_oneflow import private
+from polymp_oneflow.randomness import Randomness
 from polymp_oneflow.tensors import destination
 
 
 class OneFlowKernels(TorchLikeKernels):
+    def __init__(self, randomness: Randomness) -> None:
+        super().__init__(flow)
+        self._randomness = randomness
+
     def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
         if device == "cpu" or private.is_tracing():  # a graph has enable_amp instead
             return contextlib.nullcontext()
@@ -39,10 +44,11 @@ class OneFlowKernels(TorchLikeKernels):
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
         # OneFlow's own dropout gives every site in a graph the same mask, whatever the seed.
-        generator = None
-        if x.is_lazy:
-            generator = flow.Generator()
-            generator.manual_seed(current_mesh().random.next_site())
+        # On a global tensor the ranks need one seed, from which OneFlow derives each shard's.
+        shared = x.is_lazy or x.is_global
+        seed = current_mesh().random.next_site() if shared else self._randomness.next_mask_seed()
+        generator = flow.Generator()
+        generator.manual_seed(seed)
         if x.is_global:
             whole = [flow.sbp.broadcast if s == flow.sbp.partial_sum else s for s in x.sbp]
             noise = flow.rand(*x.shape, generator=generator, placement=x.placement, sbp=whole)

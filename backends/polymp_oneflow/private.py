@@ -128,43 +128,22 @@ class ExemptingSGD(flow.optim.SGD):
         return confs
 
 
-GRADIENT_NORM = "polymp-GradientNorm"
-
-
 def compile_graph(graph: flow.nn.Graph, *inputs: flow.Tensor) -> None:
     """The first call would do it, but also run the graph."""
     graph._compile(*inputs)
 
 
-def compile_with_gradient_norm(graph: flow.nn.Graph, *inputs: flow.Tensor) -> None:
-    """Compile a graph that clips, adding a variable for the norm, which it has no way to return."""
+def compile_edited(graph: flow.nn.Graph, edit: Callable[[Any], None], *inputs: flow.Tensor) -> None:
+    """Compile, with a chance to change the job between OneFlow's passes and its planner."""
     graph.build_graph(*inputs)
     job = compiled_job(graph)
-    operators = {op.name: op for op in job.net.op}
-    norm = next(op for name, op in operators.items() if "GlobalNorm-GlobalPow" in name)
-    step = operators["System-Train-TrainStep"]
-
-    variable = job.net.op.add()
-    variable.CopyFrom(step)
-    variable.name = GRADIENT_NORM
-    variable.variable_conf.data_type = _internal.deprecated.GetProtoDtype4OfDtype(flow.float32)
-    del variable.variable_conf.shape.dim[:]
-    variable.variable_conf.initializer.constant_conf.value = 0
-
-    write = job.net.op.add()
-    write.name, write.user_conf.op_type_name = f"{GRADIENT_NORM}-Assign", "assign"
-    write.user_conf.input["ref"].s.append(f"{GRADIENT_NORM}/out")
-    write.user_conf.input["value"].s.append(norm.user_conf.output["out"].s[0])
-    write.user_conf.input_order.extend(["ref", "value"])
-
-    group = next(g for g in job.placement.placement_group if norm.name in g.op_set.op_name)
-    for added in (variable, write):
-        added.device_tag, added.scope_symbol_id = norm.device_tag, norm.scope_symbol_id
-        group.op_set.op_name.append(added.name)
-    del variable.variable_conf.nd_sbp[:]
-    variable.variable_conf.nd_sbp.extend(["B"] * max(len(group.parallel_conf.hierarchy.dim), 1))
+    edit(job)
     graph._full_graph_proto = job
     graph.finish_complie_and_init_runtime()
+
+
+def proto_dtype(dtype: flow.dtype) -> int:
+    return _internal.deprecated.GetProtoDtype4OfDtype(dtype)
 
 
 def gather_rows(weight: flow.Tensor, ids: flow.Tensor) -> flow.Tensor:

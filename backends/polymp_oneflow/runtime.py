@@ -18,6 +18,7 @@ import oneflow as flow
 from polymp.interfaces.runtime import Runtime, Transport, Wait
 from polymp.parallel.group import UNEVEN_RANKS
 from polymp_oneflow import private
+from polymp_oneflow.randomness import Randomness, State
 
 
 class _Watchdog:
@@ -103,11 +104,14 @@ class OneFlowTransport(Transport):
 
 
 class OneFlowRuntime(Runtime):
+    def __init__(self, randomness: Randomness) -> None:
+        self._randomness = randomness
+
     def cuda_devices(self) -> int:
         return flow.cuda.device_count()
 
     def start(self, device: str, timeout: float) -> tuple[int, int]:
-        self._device = device
+        self._randomness.device = device
         if device != "cpu":
             flow.cuda.set_device(device)
         if flow.env.get_world_size() > 1:
@@ -129,18 +133,16 @@ class OneFlowRuntime(Runtime):
         return OneFlowTransport(own, self._watchdog)
 
     def seed(self, seed: int) -> None:
-        flow.manual_seed(seed)
+        self._randomness.seed(seed)
+
+    def random_state(self) -> State:
+        return self._randomness.save()
+
+    def set_random_state(self, state: State) -> None:
+        self._randomness.restore(state)
 
     def is_tracing(self) -> bool:
         return private.is_tracing()
-
-    def random_state(self) -> flow.Tensor:
-        private.synchronize()  # operators that are still queued draw from the generator
-        return private.default_generator(self._device).get_state()
-
-    def set_random_state(self, state: flow.Tensor) -> None:
-        private.synchronize()
-        private.default_generator(self._device).set_state(state)
 
 
 def _receive(like: flow.Tensor, source: int) -> flow.Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import itertools
 import os
 import queue
 import threading
@@ -24,13 +23,13 @@ from polymp_paddle.tensors import place
 
 
 class PaddleTransport(Transport):
-    """Over a native process group, whose calls are asynchronous only on CUDA."""
+    """Over a native process group."""
 
     # Over gloo, half formats are summed wrongly and an int16 kills the process.
     dtypes = ("float32", "float64", "int64", "int32")
 
-    def __init__(self, group: Any, size: int, start: Callable[[Callable[..., Any]], Wait]) -> None:
-        self._group, self._size, self._start = group, size, start
+    def __init__(self, group: Any, size: int) -> None:
+        self._group, self._size = group, size
 
     def all_reduce_(self, tensor: paddle.Tensor, op: Literal["sum", "max"]) -> Wait:
         return self._start(
@@ -46,24 +45,43 @@ class PaddleTransport(Transport):
         self._start(functools.partial(self._group.broadcast, tensor, source))()
 
     def send(self, tensor: paddle.Tensor, target: int) -> None:
-        self._start(functools.partial(self._group.send, tensor, target))()
+        group, peer = self._towards(target)
+        self._start(functools.partial(group.send, tensor, peer))()
 
     def receive_(self, tensor: paddle.Tensor, source: int) -> None:
-        self._start(functools.partial(self._group.recv, tensor, source))()
+        group, peer = self._towards(source)
+        self._start(functools.partial(group.recv, tensor, peer))()
+
+    def _start(self, call: Callable[..., Any]) -> Wait:
+        return call(False).wait
+
+    def _towards(self, peer: int) -> tuple[Any, int]:
+        return self._group, peer
 
 
-class _GlooThread:
+class GlooTransport(PaddleTransport):
     """Paddle's gloo calls block but release the GIL, so a thread lets them overlap other work."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, store: Any, rank: int, size: int, number: int, timeout: float) -> None:
+        """It takes the `size * size` group numbers from `number` on."""
+        super().__init__(private.gloo_group(store, rank, size, number), size)
+        self._store, self._rank, self._number, self._timeout = store, rank, number, timeout
+        self._pairs: dict[int, Any] = {}
         self._calls: queue.SimpleQueue[tuple[Callable[..., Any], Future[None]]] = (
             queue.SimpleQueue()
         )
         # A daemon, unlike an executor's thread, cannot keep a failed rank from exiting.
         threading.Thread(target=self._serve, name="polymp-gloo", daemon=True).start()
 
-    def __call__(self, call: Callable[..., Any]) -> Wait:
+    def _towards(self, peer: int) -> tuple[Any, int]:
+        """A group tags its calls by counting them, so a send would put the others out of step."""
+        low, high = sorted((self._rank, peer))
+        if peer not in self._pairs:
+            number = self._number + low * self._size + high
+            self._pairs[peer] = private.gloo_group(self._store, int(self._rank == high), 2, number)
+        return self._pairs[peer], int(peer == high)
+
+    def _start(self, call: Callable[..., Any]) -> Wait:
         done: Future[None] = Future()
         self._calls.put((call, done))
 
@@ -92,7 +110,7 @@ class _GlooThread:
 class PaddleRuntime(Runtime):
     def __init__(self) -> None:
         self._stores: list[Any] = []
-        self._group_numbers = itertools.count(1000)  # clear of those that new_group hands out
+        self._next_number = 1000  # clear of those that new_group hands out
 
     def cuda_devices(self) -> int:
         return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
@@ -113,13 +131,12 @@ class PaddleRuntime(Runtime):
         return dist.get_rank(), dist.get_world_size()
 
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
-        size = len(partition[0])
         if self._device == "cpu":
-            return PaddleTransport(self._gloo_group(partition), size, _GlooThread(self._timeout))
+            return self._connect_gloo(partition)
         limit = timedelta(seconds=self._timeout)
         groups = [dist.new_group(list(ranks), timeout=limit) for ranks in partition]
         own = next(group for group in groups if group.is_member())
-        return PaddleTransport(own.process_group, size, lambda call: call(False).wait)
+        return PaddleTransport(own.process_group, len(partition[0]))
 
     def seed(self, seed: int) -> None:
         paddle.seed(seed)
@@ -130,7 +147,7 @@ class PaddleRuntime(Runtime):
     def set_random_state(self, state: Any) -> None:
         paddle.set_rng_state(state)
 
-    def _gloo_group(self, partition: Sequence[Sequence[int]]) -> Any:
+    def _connect_gloo(self, partition: Sequence[Sequence[int]]) -> Transport:
         """Rank 0 serves one store for each group."""
         rank, host = dist.get_rank(), environment.required("PADDLE_MASTER").rpartition(":")[0]
         ports = []
@@ -142,5 +159,5 @@ class PaddleRuntime(Runtime):
         dist.all_reduce(shared)
         index, ranks = next(each for each in enumerate(partition) if rank in each[1])
         store = private.open_store(host, int(shared[index]), False, self._timeout)
-        self._stores.append(store)
-        return private.gloo_group(store, ranks.index(rank), len(ranks), next(self._group_numbers))
+        number, self._next_number = self._next_number, self._next_number + len(ranks) ** 2
+        return GlooTransport(store, ranks.index(rank), len(ranks), number, self._timeout)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -77,6 +77,8 @@ class PaddleTensors(TorchLikeTensors):
 
 
 class PaddleAutograd(TorchLikeAutograd):
+    _saving: Any = None
+
     def input_gradients(self, gradient: paddle.Tensor) -> paddle.Tensor:
         return gradient
 
@@ -92,12 +94,24 @@ class PaddleAutograd(TorchLikeAutograd):
     def recompute(self, function: Callable[[], Any]) -> Any:
         # Paddle warns unless one of the arguments needs a gradient.
         marker = paddle.to_tensor(0.0, stop_gradient=False)
-        return recompute(
-            lambda _: function(), marker, use_reentrant=False, preserve_rng_state=False
-        )
+        outer = self._saving  # it allows one pair of saving hooks at a time, and needs its own
+        if outer:
+            outer.__exit__(None, None, None)
+        try:
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            return recompute(lambda _: function(), marker, **options)
+        finally:
+            if outer:
+                outer.__enter__()
 
-    def saving_with(self, pack: Callable[[Any], Any]) -> AbstractContextManager[object]:
-        return paddle.autograd.saved_tensors_hooks(pack, lambda unpack: unpack())
+    @contextlib.contextmanager
+    def saving_with(self, pack: Callable[[Any], Any]) -> Iterator[None]:
+        self._saving = paddle.autograd.saved_tensors_hooks(pack, lambda unpack: unpack())
+        try:
+            with self._saving:
+                yield
+        finally:
+            self._saving = None
 
 
 AUTOGRAD = PaddleAutograd(paddle, paddle.autograd.PyLayer)

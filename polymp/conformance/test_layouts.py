@@ -15,7 +15,8 @@ from polymp.conformance.samples import arrays, assert_close, engines, grad, own_
 
 # No size but the heads' is even, and the head is tied, so that stages share a weight.
 CONFIG = models.LlamaConfig(53, 20, 22, 2, 2, tie_word_embeddings=True, mlp_bias=True)
-STEPS, RATE, MAX_NORM, EPS = 4, 0.01, 0.5, 1e-6
+# With a small epsilon, Adam turns the rounding of a gradient near zero into a full step.
+STEPS, RATE, MAX_NORM, EPS = 4, 0.01, 0.5, 1e-3
 
 
 class Setting(NamedTuple):

@@ -11,6 +11,7 @@ from polymp.conformance.samples import (
     assert_close,
     assert_equal,
     engines,
+    framework,
     from_every_rank,
     mlp,
     mlp_batch,
@@ -108,6 +109,21 @@ def test_trainer_recompute_with_dropout_and_batch_norm(engine, precision):
     assert actual[2] == ["0", "1"]
     assert_close(actual[0], expected[0], 1e-6)
     assert_close(actual[1], expected[1], 1e-6)
+
+
+def test_trainer_recompute_replays_the_frameworks_own_random_functions():
+    masks = []
+
+    def forward(self, x):
+        mask = framework().nn.functional.dropout(ops.ones([64]), 0.5)
+        masks.append(polymp.to_numpy(mask).tobytes())
+        return ops.tanh(x * mask * self.weight)
+
+    model = nn.Sequential(*(module(forward, weight=[1.0]) for _ in range(2)))
+    trainer = Trainer(model, lambda m, x: ops.mean(m(x)), recompute="?", engine="eager")
+    for _ in range(2):
+        trainer.step(np.ones((1, 64)))
+    assert [masks.index(each) for each in masks] == [0, 1, 1, 0, 4, 5, 5, 4]
 
 
 @pytest.mark.parametrize("by", ["class", "pattern", "hook"])

@@ -106,6 +106,14 @@ def test_trainer_takes_batches_of_any_size(engine):
     check_against_numpy(batches, engine=engine, micro_batch_size=2)
 
 
+@each_engine
+def test_trainer_norm_of_ten_million_gradients(engine):
+    x = normal(1, 10_000_000)
+    model = module(lambda self, x: ops.sum(x * self.weight), weight=np.zeros(x.shape))
+    trainer = Trainer(model, output, optimizer=SGD(), engine=engine)
+    assert_close(trainer.step(x).grad_norm, np.linalg.norm(x.astype(np.float64)))
+
+
 def test_trainer_uses_a_graph_where_there_is_one():
     assert Trainer(mlp(), mse).plan()["engine"] == engines()[-1]
     if not has_graph():
@@ -205,6 +213,12 @@ def test_trainer_fp16_scale_follows_real_overflows(engine):
     assert [each.skipped for each in results] == [True, False, False, True, False]
     assert [each.loss_scale for each in results] == [32768, 32768, 65536, 32768, 32768]
     assert results[-1].grad_norm == 1
+
+
+@each_engine
+def test_trainer_fp16_passes_carry_only_their_share_of_the_scale(engine):
+    trainer = Trainer(scaled_input(), output, precision="fp16", micro_batch_size=1, engine=engine)
+    assert trainer.step(np.float32([1, 1])).grad_norm == 1
 
 
 @each_engine

@@ -54,18 +54,26 @@ class ModelFiles:
         if self.tokenizer is None:
             ids = np.frombuffer(text.encode(), np.uint8)
         else:
-            reader = _import_extra("tokenizers").Tokenizer
-            try:
-                tokenizer = reader.from_file(str(self.tokenizer))
-            except Exception as error:  # the library raises nothing more specific
-                raise SetupError(f"Cannot read {self.tokenizer}: {error}") from error
-            ids = np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
+            ids = np.array(_tokenize(self.tokenizer, text), np.int32)
         if ids.size and int(ids.max()) >= self.config.vocab_size:
             raise SetupError(
                 f"The text has the token id {ids.max()}, but the model's vocab_size is "
                 f"{self.config.vocab_size}."
             )
         return ids
+
+
+def _tokenize(path: Path, text: str) -> list[int]:
+    reader = _import_extra("tokenizers").Tokenizer
+    # The file may ask for padding or truncation, which would silently cut a long text.
+    settings = {**_read_json(path), "padding": None, "truncation": None}
+    try:
+        tokenizer = reader.from_str(json.dumps(settings))
+        if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+            tokenizer = tokenizer.compile()
+    except Exception as error:  # the library raises nothing more specific
+        raise SetupError(f"Cannot read {path}: {error}") from error
+    return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def _download(name: str) -> Path:

@@ -103,7 +103,7 @@ class EagerEngine:
     ) -> Tensor:
         """Adds this pass's part of each mean to `sums`, and returns the loss to differentiate."""
         try:
-            with using(self._job.casting.policy):
+            with using(self._job.casting.policy), self._store.forward():
                 values = self._job.compute(batch.with_arrays(batch.tensors()))
         finally:
             self._job.mesh.random.select(split=False)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import warnings
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-import numpy as np
 import oneflow as flow
 
 from polymp import layers, tensor
@@ -19,12 +20,12 @@ from polymp.training.batches import SharedBatch
 from polymp.training.job import Job
 from polymp_oneflow import private
 from polymp_oneflow.graph.feed import Feed, make_feed
+from polymp_oneflow.graph.gradient_norm import GRADIENT_NORM, UPDATE_COUNT, edit_job
 from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.graph.step import DanglingCast, StepGraph
 from polymp_oneflow.graph.variables import Variables
 
 _GRAPHS_KEPT = 8
-_UPDATE_COUNT = "System-Train-TrainStep"
 _ANY_GRAPH = "<graph>"
 
 
@@ -45,12 +46,12 @@ class GraphEngine:
     def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         outputs = self._run(feed, trains=True)
-        counters = {name: self.state[name] for name in (_UPDATE_COUNT, private.GRADIENT_NORM)}
+        counters = {name: self.state[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
         by_pass, read = self._read(outputs, counters)
         self._variables.count_batches(len(feed.shares))
         self._variables.update_model()
-        before, (self._updates,) = self._updates, read[_UPDATE_COUNT]
-        (norm,) = read[private.GRADIENT_NORM]
+        before, (self._updates,) = self._updates, read[UPDATE_COUNT]
+        (norm,) = read[GRADIENT_NORM]
         return Outcome(_weighted(by_pass, feed.shares), norm, self._updates > before)
 
     def evaluate(self, batch: SharedBatch) -> Outcome:
@@ -71,13 +72,13 @@ class GraphEngine:
 
     def _run(self, feed: Feed, trains: bool) -> dict[str, flow.Tensor]:
         layout = self._layout
-        # A graph divides the gradients by the number of passes.
-        weights = tensor(np.multiply(feed.shares, len(feed.shares)))
+        weights = tensor(feed.shares)
         sbp = layout.by_rows if feed.is_split else layout.whole
         inputs = layout.spread(weights, layout.whole), *(layout.spread(x, sbp) for x in feed.arrays)
         graph = self.graphs.pop(self._signature(feed, trains), None)
         if graph is None:
-            graph = self._compile(feed, inputs, trains)
+            with _patient_threads():
+                graph = self._compile(feed, inputs, trains)
         self.graphs[self._signature(feed, trains)] = graph
         outputs: dict[str, flow.Tensor] = graph(*inputs)
         private.synchronize()
@@ -132,7 +133,7 @@ class GraphEngine:
     def _with_state(self, graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> StepGraph:
         """Compile onto the shared state. The loss scale's name contains the graph's own."""
         graph.load_state_dict({k.replace(_ANY_GRAPH, graph.name): v for k, v in self.state.items()})
-        private.compile_with_gradient_norm(graph, *inputs)
+        private.compile_edited(graph, edit_job, *inputs)
         for name, variable in private.generated_state(graph).items():
             self.state[name.replace(graph.name, _ANY_GRAPH)] = variable
         return graph
@@ -143,3 +144,18 @@ def _weighted(by_pass: dict[str, list[float]], shares: list[float]) -> dict[str,
         key: sum(share * value for share, value in zip(shares, values, strict=True) if share)
         for key, values in by_pass.items()
     }
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started meanwhile do not push a running thread aside when they wake.
+
+    OneFlow starts a graph's run and only then queues it. If the graph's threads take the core and
+    finish a short step in between, they pop an empty queue and the process dies.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, policy, priority)
+        yield

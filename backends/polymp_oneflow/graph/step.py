@@ -41,7 +41,7 @@ class StepGraph(flow.nn.Graph):
             parameter.grad = None  # a trace that failed leaves its own, which aborts the next
         self.variables = variables.holder
         self._job, self._layout, self._variables = job, layout, variables
-        self._batch, self._trains = batch, trains
+        self._batch, self._passes, self._trains = batch, passes, trains
         self._fuse_cast_scale = trains and fuse_cast_scale
         private.keep_collectives_wide(self)
         private.silence(self)
@@ -77,7 +77,7 @@ class StepGraph(flow.nn.Graph):
     ) -> tuple[dict[str, flow.Tensor], flow.Tensor]:
         outputs = {
             key: (value.to_global(sbp=self._layout.whole) if value.is_global else value).reshape(1)
-            for key, value in trace.loss(self._batch.with_arrays(arrays)).items()
+            for key, value in trace.loss(self._batch.with_arrays(arrays), self._passes).items()
         }
         return outputs, (outputs["loss"] * share).sum()
 

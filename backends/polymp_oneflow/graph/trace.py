@@ -58,13 +58,12 @@ class Trace:
             return function(*args, **kwargs)
         return run_in(getattr(self._graph, use)[stage], function, *args, **kwargs)
 
-    def loss(self, batch: Any) -> dict[str, flow.Tensor]:
+    def loss(self, batch: Any, passes: int) -> dict[str, flow.Tensor]:
         """Call this on the last stage."""
         job = self._job
+        read = functools.partial(self._variables.read, self._graph.variables, passes=passes)
         for stage in range(job.stages.count):
-            self._read |= self.on_stage(
-                "weights", stage, self._variables.read, self._graph.variables, stage
-            )
+            self._read |= self.on_stage("weights", stage, read, stage)
         placed = self._variables.placed(self._read)
         buffers = [slot for slot, value in placed if value is not None and not slot.is_parameter]
         with contextlib.ExitStack() as stack:

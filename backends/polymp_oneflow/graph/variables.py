@@ -16,6 +16,7 @@ from polymp import layers
 from polymp.arrays import nbytes, numel
 from polymp.interfaces.types import Tensor
 from polymp.parallel.stages import release
+from polymp.registry import backend
 from polymp.training.job import Job
 from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.tensors import detached
@@ -60,10 +61,10 @@ class Variables:
         sizes = [numel(v.value) for v in self._by_id.values() if v.slot.key in _STATISTICS]
         return max(sizes, default=0) + 1
 
-    def read(self, proxy: Any, stage: int) -> dict[Variable, flow.Tensor]:
+    def read(self, proxy: Any, stage: int, passes: int) -> dict[Variable, flow.Tensor]:
         """The stage's variables, in a graph that reaches them through `proxy`."""
         found = (each for each in self._by_id.values() if each.stages[0] == stage)
-        return {each: self._gated(each, getattr(proxy, each.key)) for each in found}
+        return {each: self._gated(each, getattr(proxy, each.key), passes) for each in found}
 
     def placed(self, read: dict[Variable, flow.Tensor]) -> list[tuple[layers.Slot, Any]]:
         """What belongs in each of the model's slots while a graph traces it."""
@@ -108,11 +109,18 @@ class Variables:
         shards = [local_part(each.value) for each in parameters if each.is_resharded]
         return sum(map(nbytes, [*shards, *(each.slot.tensor for each in parameters)]))
 
-    def _gated(self, variable: Variable, traced: flow.Tensor) -> flow.Tensor:
-        """Sending a variable itself to other ranks aborts the process, so a copy stands for it."""
-        if not traced.is_global or variable.slot.key in _STATISTICS:  # those change in place
+    def _gated(self, variable: Variable, traced: flow.Tensor, passes: int) -> flow.Tensor:
+        if variable.slot.key in _STATISTICS:  # those change in place
             return traced
-        return (traced * 1).to_global(sbp=variable.sbp) if variable.is_resharded else traced * 1
+        if traced.is_global:  # sending a variable itself to other ranks aborts the process
+            traced = traced * 1
+        if variable.is_resharded:
+            traced = traced.to_global(sbp=variable.sbp)
+        if passes == 1 or not traced.requires_grad:
+            return traced
+        # The graph will divide by the passes. Making up for that on the loss instead would make
+        # fp16 overflow sooner than on other backends.
+        return backend().autograd.custom_gradient(traced, lambda x: x * 1, lambda g: g * passes)
 
     def _adopt(self, slot: layers.Slot, trainable: bool) -> None:
         own: flow.Tensor = slot.tensor

@@ -29,6 +29,7 @@ class ShardedGradients(Store):
         self._missing: list[int] = []
         """By bucket, the gradients still to come. Empty outside a backward pass."""
         self._sent, self._counts = 0, True
+        self._spent: Tensor | None = None
         watch_gradients(self._buckets, self._on_gradient)
 
     def begin(self, passes: int) -> None:
@@ -42,6 +43,7 @@ class ShardedGradients(Store):
         self._sent, self._counts = 0, counts
         run()
         self._missing = []
+        self._free_spent()
         while self._sent < len(self._buckets):
             self._send_next()
 
@@ -61,6 +63,7 @@ class ShardedGradients(Store):
 
     def end(self) -> None:
         self._land()
+        self._free_spent()
         self._sums, self._filling, self._missing = {}, {}, []
 
     def _on_gradient(self, number: int, index: int) -> None:
@@ -73,10 +76,17 @@ class ShardedGradients(Store):
                 self._filling[number] = bucket.allocate()
             backend().tensors.copy_(bucket.view(self._filling[number], index), gradient)
             self._used[number][index] = True
-        autograd.set_grad(bucket.members[index], None)
+        self._free_spent()
+        self._spent = bucket.members[index]
         self._missing[number] -= 1
         while self._sent < len(self._buckets) and not self._missing[self._sent]:
             self._send_next()
+
+    def _free_spent(self) -> None:
+        """One hook late, since OneFlow crashes if a gradient is freed inside its own."""
+        if self._spent is not None:
+            backend().autograd.set_grad(self._spent, None)
+        self._spent = None
 
     def _send_next(self) -> None:
         self._land()

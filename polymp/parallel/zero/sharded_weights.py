@@ -59,8 +59,10 @@ class ShardedWeights(Store):
             for owner in self._owners:
                 stack.enter_context(layers.read_through(owner, self._read, also_listed=True))
             stack.enter_context(watching_casts(self._on_cast))
-            stack.enter_context(backend().autograd.saving_with(self._pack))
             yield
+
+    def forward(self) -> contextlib.AbstractContextManager[object]:
+        return backend().autograd.saving_with(self._pack)
 
     def begin(self, passes: int) -> None:
         self.end()

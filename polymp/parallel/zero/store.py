@@ -37,6 +37,10 @@ class Store(ABC):
         """Around every use of the model."""
         return nullcontext()
 
+    def forward(self) -> AbstractContextManager[object]:
+        """Around each forward pass."""
+        return nullcontext()
+
     @abstractmethod
     def begin(self, passes: int) -> None: ...
 

@@ -1,0 +1,47 @@
+"""Random state that can be saved and restored, which OneFlow's `set_state` fails to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import oneflow as flow
+
+from polymp_oneflow import private
+
+
+@dataclass(frozen=True)
+class State:
+    seed: int
+    masks: int = 0
+    """How many dropout masks were drawn. Each has a generator of its own."""
+    epoch: int = 0
+    """How often the default generator was seeded afresh, the one way to return to a point."""
+
+
+class Randomness:
+    def __init__(self) -> None:
+        self.device = "cpu"
+        self._state = State(seed=0)
+
+    def seed(self, seed: int) -> None:
+        private.synchronize()  # operators that are still queued draw from the generator
+        flow.manual_seed(seed)
+        self._state = State(seed)
+
+    def save(self) -> State:
+        self.restore(replace(self._state, epoch=self._state.epoch + 1))
+        return self._state
+
+    def restore(self, state: State) -> None:
+        self._state = state
+        private.synchronize()
+        private.default_generator(self.device).manual_seed(_mixed(state.seed, 0, state.epoch))
+
+    def next_mask_seed(self) -> int:
+        self._state = replace(self._state, masks=self._state.masks + 1)
+        return _mixed(self._state.seed, 1, self._state.masks)
+
+
+def _mixed(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
