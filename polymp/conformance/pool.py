@@ -18,7 +18,7 @@ import pytest
 import polymp
 from polymp.launch import started_ranks
 
-TEST_SECONDS = 300
+TEST_SECONDS = 240
 
 
 class RankFailure(Exception):
@@ -76,7 +76,8 @@ def _serve(connection: Connection) -> None:
             getattr(importlib.import_module(module), function)(**arguments)
         except (Exception, pytest.fail.Exception):
             report = str(pytest.ExceptionInfo.from_current().getrepr(True, style="short"))
-        gc.collect()  # every rank drops the last test's graphs at the same point
+        if report is None:
+            gc.collect()  # every rank drops the last test's graphs at the same point
         connection.send(report)
 
 

@@ -13,8 +13,8 @@ from polymp import models, tensor
 from polymp.conformance import reference as ref
 from polymp.conformance.samples import arrays, assert_close, engines, grad, own_share
 
-# No size but the heads' is even, and the head is tied, so that stages share a weight.
-CONFIG = models.LlamaConfig(53, 20, 22, 2, 2, tie_word_embeddings=True, mlp_bias=True)
+# The sizes divide no further than tensor parallel needs. Stages share the tied head.
+CONFIG = models.LlamaConfig(53, 21, 22, 2, 2, head_dim=10, tie_word_embeddings=True, mlp_bias=True)
 # With a small epsilon, Adam turns the rounding of a gradient near zero into a full step.
 STEPS, RATE, MAX_NORM, EPS = 4, 0.01, 0.5, 1e-3
 

@@ -102,6 +102,4 @@ class VocabParallelHead(ParallelLayer):
 
 def _vocabulary_split(size: int, group: Collectives) -> Split:
     check_integer("The vocabulary size", size)
-    # OneFlow's graph crashes on an uneven split, and its ZeRO splits again over the data ranks.
-    multiple = 1 if group.size == 1 else group.size * current_mesh().dp_size
-    return Split(group, 0, size, size + -size % multiple)
+    return Split(group, 0, size, size + -size % group.size)

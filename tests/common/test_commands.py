@@ -65,6 +65,8 @@ def test_eval_counts_every_token_once_at_any_layout(run, folder):
     [
         ("train --precision bf61", "Did you mean 'bf16'"),
         ("train --nproc 3 --tp 2", "multiple of 2 ranks"),
+        ("train --zero 4", "--zero is 4"),
+        ("train --pp 3", "has 2 layers"),
         ("train --sp", "tp must be above 1"),
         ("train --tp 2 --sp --seq-len 7", "multiple of --tp"),
         ("train --nproc 4 --batch 3", "--batch is 3"),

@@ -18,6 +18,10 @@ torch.save((polymp.models.load_llama("tiny").state_dict(), batches), sys.argv[2]
 TENSOR_PARALLEL = ["--tp 2", "--tp 2 --sp", "--tp 2 --nproc 4"]
 
 
+def slow(layouts):
+    return [pytest.param(each, marks=pytest.mark.slow) for each in layouts]
+
+
 @pytest.fixture(scope="session")
 def expected(run_on, text, tmp_path_factory):
     folder = tmp_path_factory.mktemp("start")
@@ -33,8 +37,14 @@ def largest_difference(steps, expected, key="loss"):
 
 @pytest.mark.parametrize(
     "layout",
-    [f"--nproc {n}{passes}" for n in (1, 2, 3) for passes in ("", " --micro-batch 2")]
-    + TENSOR_PARALLEL,
+    [
+        "--nproc 1",
+        "--nproc 3 --micro-batch 2",
+        "--tp 2 --sp",
+        "--nproc 4 --pp 2 --zero 2 --recompute --micro-batch 3",
+        *slow(["--nproc 2", "--nproc 3", "--micro-batch 2", "--nproc 2 --micro-batch 2"]),
+        *slow(["--tp 2", "--tp 2 --nproc 4"]),
+    ],
 )
 def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
     steps, _ = train(backend, f"{RUN} {layout}")
@@ -43,10 +53,7 @@ def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(
-    "layout",
-    ["--nproc 2", *(pytest.param(each, marks=pytest.mark.slow) for each in TENSOR_PARALLEL)],
-)
+@pytest.mark.parametrize("layout", ["--nproc 2", *slow(TENSOR_PARALLEL)])
 def test_half_precision_stays_near_fp32(train, expected, backend, layout, precision):
     steps, plan = train(backend, f"{RUN} {layout} --precision {precision}")
     assert plan["precision"] == precision

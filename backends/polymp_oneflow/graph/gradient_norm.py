@@ -42,12 +42,7 @@ class _Editor:
             sums.append(self._cast(total, f"{squares.name}/y_0", flow.float32))
         if len(sums) > 1:
             sums = [f"{self._user_operator(total, 'add_n', {'in': sums}, 'out').name}/out_0"]
-        # The original stays as the name that others refer to, and passes the one sum on.
-        total.user_conf.input["x"].s[:] = sums
-        total.user_conf.attr["p"].at_float = 1
-        layouts = self._job.job_parallel_view_conf
-        for chosen in layouts.op_name2sbp_signature_conf, layouts.op_name2nd_sbp_signature_conf:
-            chosen.pop(total.name, None)
+        self._replace(total, total.user_conf.output["y"].s[0], sums[0])
 
     def store_norm(self) -> None:
         """A graph has no way to return the norm, but its variables can be read."""
@@ -62,6 +57,18 @@ class _Editor:
         variable.nd_sbp[:] = ["B"] * max(axes, 1)
         inputs = {"ref": [f"{GRADIENT_NORM}/out"], "value": norm.user_conf.output["out"].s}
         self._user_operator(norm, "assign", inputs, output=None)
+
+    def _replace(self, operator: Any, old: str, new: str) -> None:
+        """Remove an operator, and give its consumers another blob of the same layout."""
+        for consumer in self._job.net.op:
+            for blobs in consumer.user_conf.input.values():
+                if old in blobs.s:
+                    blobs.s[:] = [new if blob == old else blob for blob in blobs.s]
+        layouts = self._job.job_parallel_view_conf
+        for chosen in layouts.op_name2sbp_signature_conf, layouts.op_name2nd_sbp_signature_conf:
+            chosen.pop(operator.name, None)
+        self._groups[operator.name].op_set.op_name.remove(operator.name)
+        self._job.net.op.remove(operator)
 
     def _cast(self, neighbour: Any, blob: str, dtype: flow.dtype) -> str:
         cast = self._user_operator(neighbour, "cast", {"in": [blob]}, "out")

@@ -102,7 +102,9 @@ class StepGraph(flow.nn.Graph):
         if passes > 1:
             config.set_gradient_accumulation_steps(passes)
         if job.zero and job.mesh.dp_size > 1:
-            config.enable_zero(stage=job.zero, shard_min_size=self._variables.smallest_shard())
+            # Higher stages only add NCCL settings, which make a CPU plan transfers it cannot run.
+            stage = 1 if job.mesh.device == "cpu" else job.zero
+            config.enable_zero(stage=stage, shard_min_size=self._variables.smallest_shard())
         if job.auto_parallel:
             self._configure_auto_parallel(job.auto_parallel)
 

@@ -6,6 +6,7 @@ bypass their hooks and polymp's precision casts.
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +35,35 @@ class Variable:
     """Those that use it. It lives on the first."""
     sbp: list[flow.sbp.sbp]
     """The layout that the model expects. ZeRO and automatic parallelism give `value` another."""
+    flattened: tuple[int, ...] | None
+    """If each tensor rank's part is stored flat and padded, the shape that the model expects."""
 
     @property
     def is_resharded(self) -> bool:
-        return bool(self.value.is_global and list(self.value.sbp) != self.sbp)
+        """Whether it no longer shares its memory with the model's tensor."""
+        return bool(self.flattened or (self.value.is_global and list(self.value.sbp) != self.sbp))
+
+    def local(self) -> flow.Tensor:
+        """This rank's part as the model expects it. Every rank calls this, or none."""
+        part = local_part(detached(self.value), self.sbp)
+        if self.flattened and numel(part):
+            return part.narrow(0, 0, math.prod(self.flattened)).reshape(self.flattened)
+        return part
+
+    def expected(self, traced: flow.Tensor) -> flow.Tensor:
+        """As `local`, for the global tensor in a graph."""
+        traced, shape, split = traced.to_global(sbp=self.sbp), self.flattened, self.slot.split
+        if shape is None:
+            return traced
+        # ZeRO carries its shards on through operators of one input, and would split the rows below.
+        whole = [flow.sbp.broadcast] * len(self.sbp)
+        traced = traced * flow.ones(1, dtype=traced.dtype, placement=traced.placement, sbp=whole)
+        if split is None:
+            return traced.narrow(0, 0, math.prod(shape)).reshape(shape)
+        rows = traced.reshape(split.group.size, -1).narrow(1, 0, math.prod(shape))
+        order = [*range(1, split.dim + 1), 0, *range(split.dim + 1, len(shape) + 1)]
+        side_by_side = rows.reshape(split.group.size, *shape).permute(order)
+        return side_by_side.reshape(*shape[: split.dim], -1, *shape[split.dim + 1 :])
 
 
 class Variables:
@@ -93,7 +119,7 @@ class Variables:
             # Every rank takes part in a change of layout, or in none.
             if each.is_resharded and self._job.zero < 3:
                 parameter: flow.Tensor = each.slot.tensor
-                parameter.data = local_part(detached(each.value), each.sbp)
+                parameter.data = each.local()
             elif not keeps and numel(each.slot.tensor):
                 release(each.slot.tensor)
 
@@ -102,7 +128,7 @@ class Variables:
         variable = self._by_id.get(id(tensor))
         if variable is None or not variable.is_resharded:
             return tensor
-        return local_part(detached(variable.value), variable.sbp)
+        return variable.local()
 
     def weight_bytes(self) -> int:
         parameters = [each for each in self._by_id.values() if each.slot.is_parameter]
@@ -115,7 +141,7 @@ class Variables:
         if traced.is_global:  # sending a variable itself to other ranks aborts the process
             traced = traced * 1
         if variable.is_resharded:
-            traced = traced.to_global(sbp=variable.sbp)
+            traced = variable.expected(traced)
         if passes == 1 or not traced.requires_grad:
             return traced
         # The graph will divide by the passes. Making up for that on the loss instead would make
@@ -126,12 +152,21 @@ class Variables:
         own: flow.Tensor = slot.tensor
         key = f"{len(self._by_id)}_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII)
         stages = self._job.stages.holders(own)
-        sbp = self._layout.sbp(tp_dim=slot.split.dim if slot.split else None)
-        value = self._layout.spread(detached(own).contiguous(), sbp, stages[0])
-        if stages[0] == self._layout.mesh.pp_rank:
+        local, mesh = detached(own).contiguous(), self._layout.mesh
+        tp_dim, flattened, ranks = slot.split and slot.split.dim, None, mesh.dp_size * mesh.tp_size
+        shards_twice = self._job.zero and slot.is_parameter and min(mesh.dp_size, mesh.tp_size) > 1
+        if shards_twice and any(size % ranks for size in local.shape):
+            # On two axes, a transfer may split any dimension over all ranks, and must do it evenly.
+            tp_dim, flattened = slot.split and 0, tuple(local.shape)
+            local = flow.cat([local.flatten(), local.new_zeros(ranks - numel(local) % ranks)])
+        sbp = self._layout.sbp(tp_dim=tp_dim)
+        value = self._layout.spread(local, sbp, stages[0])
+        if stages[0] == mesh.pp_rank and not flattened:
             own.data = local_part(value)
         if trainable:
             self.holder.register_parameter(key, flow.nn.Parameter(value))
         else:
             self.holder.register_buffer(key, value)
-        self._by_id[id(own)] = Variable(key, slot, getattr(self.holder, key), stages, sbp)
+        self._by_id[id(own)] = Variable(
+            key, slot, getattr(self.holder, key), stages, sbp, flattened
+        )
