@@ -93,7 +93,7 @@ def pytorch_step(case: Case) -> Callable[[Any], float]:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return float(polymp.current_mesh().dp_group.all_reduce(loss, "mean"))
+        return float(polymp.to_numpy(polymp.current_mesh().dp_group.all_reduce(loss, "mean")))
 
     return step
 

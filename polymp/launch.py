@@ -38,7 +38,8 @@ def launch(command: Sequence[str], nproc: int) -> int:
             if None not in codes:
                 return 0
             time.sleep(_POLL_SECONDS)
-        code, rank = min(failed)  # a signal, being negative, is likelier the cause than an error
+        # A kill is likelier the cause than an error, and an abort is often just the effect.
+        code, rank = min(failed, key=lambda each: (each[0] == -signal.SIGABRT, each))
         _wait_for(ranks, 1.0)  # ranks that fail together should each get to say why
     how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
     print(f"polymp: rank {rank} {how}, so the run has ended.", file=sys.stderr)

@@ -18,7 +18,9 @@ def capabilities(device: str) -> Capabilities:
             "nn.Graph. A model that reads tensor values in Python, changes a buffer or calls "
             "OneFlow's functional dropout runs eagerly.",
         ),
-        "tensor_parallel": Capability("native", "Global tensors and SBP."),
+        "tensor_parallel": Capability(
+            "native", "Global tensors and SBP in a graph; shards eagerly."
+        ),
         "pipeline": Capability("native", "The graph's stage ids."),
         "zero": Capability("native", "The graph's own."),
         "recompute": Capability("native", "The graph's activation checkpointing."),

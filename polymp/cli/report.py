@@ -46,6 +46,7 @@ class Report(contextlib.ExitStack):
         self._task = self._bar.add_task("first step", total=steps)
         if not self._bar.disable:
             self.enter_context(self._bar)
+            self._console.show_cursor()  # a rank that is killed could not bring it back
         self._first_loss = math.nan
         self._seconds = 0.0
 

@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 
-from polymp import registry
 from polymp.conformance.pool import Pool, RankFailure
 
 _POOL = pytest.StashKey[Pool]()
@@ -12,7 +11,6 @@ _POOL = pytest.StashKey[Pool]()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): run on each of these numbers of ranks")
-    config.addinivalue_line("markers", "needs(feature): a skip where it is a declared gap")
     config.add_cleanup(lambda: _close_pool(config))
 
 
@@ -34,10 +32,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    for marker in pyfuncitem.iter_markers("needs"):
-        capability = registry.capability(marker.args[0], "cpu")
-        if capability.support == "unsupported":
-            pytest.skip(capability.reason)
     config, size = pyfuncitem.config, pyfuncitem.funcargs["ranks"]
     if _POOL not in config.stash or config.stash[_POOL].size != size:
         _close_pool(config)

@@ -174,7 +174,7 @@ def test_parallel_linear_columns_share_one_collective(sp):
 
 
 @pytest.mark.ranks(2)
-def test_parallel_linear_refuses_sizes_that_do_not_divide():
+def test_parallel_linear_refuses_sizes_and_indices_that_do_not_fit():
     split_everywhere(sp=True)
     config = models.LlamaConfig(11, 18, 24, 1, 9, 3)
     for build, message in (
@@ -182,6 +182,10 @@ def test_parallel_linear_refuses_sizes_that_do_not_divide():
         (lambda: nn.RowParallelLinear(5, 4), "RowParallelLinear has 5 input.*: 1, 5"),
         (lambda: models.Llama(config), r"9 heads and 3 key-value heads.*: 1, 3\."),
         (lambda: ops.split_sequence(ops.ones([1, 3, 2])), "multiple of 2"),
+        (lambda: nn.VocabParallelEmbedding(3, 2)(tensor([[0, 3]])), "id is 3.*0 to 2"),
+        (lambda: nn.Embedding(3, 2)(tensor([-1])), "id is -1"),
+        (lambda: ops.cross_entropy(ops.ones([1, 2]), tensor([2])), "label is 2"),
+        (lambda: ops.vocab_parallel_cross_entropy(ops.ones([1, 2]), tensor([4])), "label is 4"),
         (lambda: polymp.init(tp=3), "multiple of 3 ranks"),
         (lambda: polymp.Trainer(nn.Linear(2, 2), mse), "no parallel layer"),
     ):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class NotCompilable(Exception):
-    """A graph engine cannot run this model. It has changed nothing."""
+    """A graph engine cannot run this model. No weight has changed."""
 
 
 @dataclass(frozen=True)

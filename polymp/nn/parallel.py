@@ -1,7 +1,8 @@
 """Linear layers whose weights are split over the tensor-parallel group.
 
 Each starts from its part of the weights that `Linear` would draw, and is a plain linear layer when
-the group has one rank. `sequence_parallel` and `group` default to the mesh's.
+the group has one rank. `sequence_parallel` and `group` default to the mesh's. They implement
+`ParallelLinear` over the backend's `TensorParallel`.
 """
 
 from __future__ import annotations

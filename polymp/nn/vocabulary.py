@@ -11,7 +11,7 @@ from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Tensor
 from polymp.nn import initial
 from polymp.nn.parallel import ParallelLayer
-from polymp.ops.products import without_gradient_at
+from polymp.ops.products import checked_ids, without_gradient_at
 from polymp.parallel.mesh import current_mesh
 from polymp.parallel.splits import own_shard
 from polymp.parallel.tensor_parallel import redistribute
@@ -46,7 +46,7 @@ class VocabParallelEmbedding(ParallelLayer):
     def forward(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
             return ops.embedding(ids, self.weight, self.padding_idx)
-        ids = ops.astype(ids, "int64")
+        ids = checked_ids(ids, self.num_embeddings)
         rows = backend().tensor_parallel.embedding(ids, self.weight, self.group)
         if self.padding_idx is not None:
             rows = without_gradient_at(rows, ids == self.padding_idx % self.num_embeddings)

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, get_args
 from polymp.errors import SetupError, check_choice, check_number
 from polymp.interfaces.types import Tensor
 from polymp.ops import arithmetic, tensors
-from polymp.ops._checks import shape_of
+from polymp.ops._checks import check_indices, shape_of
 from polymp.precision.policy import widen
 from polymp.registry import backend
 
@@ -34,7 +34,7 @@ def cross_entropy(
             f"{shape} and {shape_of(labels)}. For sequences, flatten batch and length first."
         )
     rows = tensors.flatten(tensors.permute(widen(logits), (0, *range(2, len(shape)), 1)), 0, -2)
-    classes, counted = class_labels(labels, ignore_index)
+    classes, counted = class_labels(labels, ignore_index, shape[1])
     losses = backend().kernels.cross_entropy(rows, classes)
     if label_smoothing:
         uniform = -arithmetic.mean(arithmetic.log_softmax(rows), -1)
@@ -63,13 +63,15 @@ def binary_cross_entropy_with_logits(
     return _reduce(softplus - x * target, reduction)
 
 
-def class_labels(labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+def class_labels(labels: Tensor, ignore_index: int, count: int) -> tuple[Tensor, Tensor]:
     """Flat labels with class 0 in place of the ignored ones, and which of them count."""
     if "int" not in tensors.dtype(labels):
         raise SetupError(f"cross_entropy needs integer labels, but got {tensors.dtype(labels)}.")
     flat = tensors.astype(tensors.reshape(labels, (-1,)), "int64")
     counted = flat != ignore_index
-    return flat * tensors.astype(counted, "int64"), counted
+    classes = flat * tensors.astype(counted, "int64")
+    check_indices("A label", classes, count)
+    return classes, counted
 
 
 def reduce_counted(

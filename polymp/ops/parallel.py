@@ -55,6 +55,6 @@ def vocab_parallel_cross_entropy(
     if group.size == 1:
         return cross_entropy(logits, labels, ignore_index=ignore_index, reduction=reduction)
     mesh.random.select(split=False)
-    classes, counted = class_labels(labels, ignore_index)
+    classes, counted = class_labels(labels, ignore_index, logits.shape[1] * group.size)
     losses = backend().tensor_parallel.cross_entropy(widen(logits), classes, group)
     return reduce_counted(losses, counted, labels, reduction)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
 from polymp.ops import arithmetic, tensors
-from polymp.ops._checks import pair, shape_of
+from polymp.ops._checks import check_indices, pair, shape_of
 from polymp.ops.normalization import dropout as drop
 from polymp.precision.policy import lower, widen
 from polymp.registry import backend
@@ -32,13 +32,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight`. Row `padding_idx` gets no gradient."""
-    if "int" not in tensors.dtype(ids):
-        raise SetupError(f"embedding needs integer ids, but got {tensors.dtype(ids)}.")
-    ids = tensors.astype(ids, "int64")
+    ids = checked_ids(ids, weight.shape[0])
     rows = backend().kernels.embedding(ids, weight)
     if padding_idx is not None:
         rows = without_gradient_at(rows, ids == padding_idx % weight.shape[0])
     return lower(rows)
+
+
+def checked_ids(ids: Tensor, count: int) -> Tensor:
+    if "int" not in tensors.dtype(ids):
+        raise SetupError(f"embedding needs integer ids, but got {tensors.dtype(ids)}.")
+    check_indices("An embedding's id", ids, count)
+    return tensors.astype(ids, "int64")
 
 
 def without_gradient_at(rows: Tensor, is_padding: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator
 from typing import get_args
 
@@ -12,6 +13,9 @@ from polymp.interfaces.collectives import ReduceOp
 from polymp.interfaces.runtime import Transport, Wait
 from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Shape, Tensor
 from polymp.registry import backend
+
+# A rank that has failed should be seen to end first, and not the peers that it left behind.
+_HEAD_START_SECONDS = 1.5
 
 UNEVEN_RANKS = (
     "Another rank has ended, is late or is in a different operation. Every rank must make the "
@@ -157,6 +161,7 @@ class Group:
         try:
             yield
         except (RuntimeError, OSError) as error:
+            time.sleep(_HEAD_START_SECONDS)
             raise CollectiveError(
                 f"Rank {self.ranks[self.rank]} failed in {operation} over ranks {self.ranks}. "
                 f"{UNEVEN_RANKS}"

@@ -92,6 +92,13 @@ def test_ranks_with_three_and_two_batches_say_why_they_fail(run, script, step):
     assert "same number of batches" in run(*LAUNCH, script(source), code=1).stderr
 
 
+def test_the_readme_example_runs(run, script):
+    source = (EXAMPLES.parent / "README.md").read_text().split("```python")[1].split("```")[0]
+    source = source.replace("print(result.loss)", "assert result.loss < 1.5")
+    assert "assert" in source
+    run(*LAUNCH, script(source))
+
+
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_examples_learn(run, example):
     losses = [float(line.split()[-1]) for line in run(*LAUNCH, example).stdout.splitlines()]

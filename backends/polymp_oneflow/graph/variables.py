@@ -153,11 +153,12 @@ class Variables:
         key = f"{len(self._by_id)}_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII)
         stages = self._job.stages.holders(own)
         local, mesh = detached(own).contiguous(), self._layout.mesh
-        tp_dim, flattened, ranks = slot.split and slot.split.dim, None, mesh.dp_size * mesh.tp_size
+        tp_dim = slot.split.dim if slot.split else None
+        flattened, ranks = None, mesh.dp_size * mesh.tp_size
         shards_twice = self._job.zero and slot.is_parameter and min(mesh.dp_size, mesh.tp_size) > 1
         if shards_twice and any(size % ranks for size in local.shape):
             # On two axes, a transfer may split any dimension over all ranks, and must do it evenly.
-            tp_dim, flattened = slot.split and 0, tuple(local.shape)
+            tp_dim, flattened = 0 if slot.split else None, tuple(local.shape)
             local = flow.cat([local.flatten(), local.new_zeros(ranks - numel(local) % ranks)])
         sbp = self._layout.sbp(tp_dim=tp_dim)
         value = self._layout.spread(local, sbp, stages[0])

@@ -62,6 +62,7 @@ class ShardedWeights(Store):
             yield
 
     def forward(self) -> contextlib.AbstractContextManager[object]:
+        self._recent.clear()  # passes must not share a node of the autograd graph
         return backend().autograd.saving_with(self._pack)
 
     def begin(self, passes: int) -> None:
@@ -94,8 +95,10 @@ class ShardedWeights(Store):
     def _read(self, key: str, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._shapes:
             return parameter
-        if self._recent and self._recent[-1].parameter is parameter:
-            return self._recent[-1].tensor
+        last, requires_grad = self._recent and self._recent[-1], backend().autograd.requires_grad
+        # A read under no_grad must not stand in for one that needs a gradient.
+        if last and last.parameter is parameter and requires_grad(last.tensor):
+            return last.tensor
         gather = functools.partial(self._gather, self._shapes[id(parameter)])
         whole = backend().autograd.custom_gradient(parameter, gather, self._scatter)
         self._recent.append(_Whole(whole, parameter, functools.partial(gather, parameter)))
