@@ -40,7 +40,7 @@ class OneFlowKernels(TorchLikeKernels):
     def layer_norm(self, x: Tensor, dims: int, eps: float) -> Tensor:
         last = list(range(x.ndim - dims, x.ndim))
         centred = x - x.mean(last, keepdim=True)
-        return centred * flow.rsqrt((centred * centred).mean(last, keepdim=True) + eps)
+        return centred * flow.rsqrt(centred.square().mean(last, keepdim=True) + eps)
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
         # OneFlow's own dropout gives every site in a graph the same mask, whatever the seed.

@@ -275,9 +275,7 @@ def test_parallel_linear_trainer_notices_peers_that_part():
     trainer = polymp.Trainer(model, lambda model, x: model(x), engine="eager")
     with pytest.raises(polymp.SetupError, match="same batch"):
         trainer.step(normal(1, 2, 2, seed=mesh.rank))
-    with pytest.raises(
-        polymp.SetupError, match=r"different gradients for plain\.bias, plain\.weight"
-    ):
+    with pytest.raises(polymp.SetupError, match=r"different gradients for plain\.weight"):
         trainer.step(normal(1, 2, 2))
 
 

@@ -12,7 +12,7 @@ from polymp.interfaces.types import Shape, Tensor
 Pair: TypeAlias = tuple[int, int]
 Elementwise: TypeAlias = Literal[
     "abs", "cos", "exp", "isfinite", "isnan", "log", "relu", "rsqrt", "sigmoid", "silu", "sin",
-    "sqrt", "tanh",
+    "sqrt", "square", "tanh",
 ]  # fmt: skip
 Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin"]
 

@@ -44,8 +44,7 @@ def cross_entropy(
 
 def mse_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "mean") -> Tensor:
     prediction, target = _matched("mse_loss", prediction, target)
-    error = prediction - target
-    return _reduce(error * error, reduction)
+    return _reduce(backend().kernels.elementwise("square", prediction - target), reduction)
 
 
 def l1_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "mean") -> Tensor:

@@ -33,7 +33,8 @@ def rms_norm(
     eps: float = FLOAT32_EPS,
 ) -> Tensor:
     dims, x = _trailing_dims("rms_norm", x, normalized_shape), widen(x)
-    return _affine(x * arithmetic.rsqrt(arithmetic.mean(x * x, dims, True) + eps), weight, None)
+    mean_square = arithmetic.mean(backend().kernels.elementwise("square", x), dims, True)
+    return _affine(x * arithmetic.rsqrt(mean_square + eps), weight, None)
 
 
 def batch_norm(

@@ -41,17 +41,32 @@ def test_recompute_reaches_the_graph():
     assert not recomputed()
 
 
-def test_auto_parallel_settings_reach_the_graph():
-    settings = polymp.AutoParallel(trunk_algorithm=False, sbp_collector=True, wait_time=7.0)
-    trainer = polymp.Trainer(mlp(), mse, auto_parallel=settings)
-    trainer.step(mlp_batch(0))
-    config = private.compiled_job(*graphs(trainer)).job_conf
-    assert config.enable_auto_parallel
-    assert config.enable_auto_parallel_sbp_collector
-    assert not config.enable_auto_parallel_trunk_algo
-    assert not config.enable_auto_parallel_ignore_user_sbp_config
-    assert config.auto_parallel_computation_cost_ratio == pytest.approx(0.05)
-    assert config.auto_parallel_wait_time == 7
+def test_auto_parallel_settings_reach_the_graph(run, script):
+    source = """
+        import polymp, pytest
+        from polymp.conformance.samples import mlp, mlp_batch, mse
+        from polymp_oneflow import private
+
+        def squared(model, batch):
+            y = model(batch["x"])
+            return polymp.ops.mean(y * y)
+
+        both = polymp.AutoParallel(sbp_collector=True)
+        assert not polymp.Trainer(mlp(), mse, auto_parallel=both).step(mlp_batch(0)).skipped
+        with pytest.raises(polymp.SetupError, match="one tensor twice"):
+            polymp.Trainer(mlp(), squared, auto_parallel=both).step(mlp_batch(0))
+
+        settings = polymp.AutoParallel(trunk_algorithm=False, sbp_collector=True, wait_time=7.0)
+        trainer = polymp.Trainer(mlp(), mse, auto_parallel=settings)
+        trainer.step(mlp_batch(0))
+        config = private.compiled_job(*trainer._engine.graphs.values()).job_conf
+        assert config.enable_auto_parallel and config.enable_auto_parallel_sbp_collector
+        assert not config.enable_auto_parallel_trunk_algo
+        assert not config.enable_auto_parallel_ignore_user_sbp_config
+        assert config.auto_parallel_computation_cost_ratio == pytest.approx(0.05)
+        assert config.auto_parallel_wait_time == 7
+    """
+    run("-m", "polymp", "launch", "--nproc", 2, script(source))
 
 
 def test_graphs_for_two_shapes_share_one_loss_scale():

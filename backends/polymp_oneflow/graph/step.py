@@ -7,7 +7,7 @@ import re
 import oneflow as flow
 from oneflow.nn.graph import GraphModule
 
-from polymp.errors import PolympError
+from polymp.errors import PolympError, SetupError
 from polymp.interfaces.engine import NotCompilable
 from polymp.training.auto_parallel import AutoParallel
 from polymp.training.batches import Batch
@@ -70,6 +70,7 @@ class StepGraph(flow.nn.Graph):
         if self._trains:
             check_differentiable(weighted)
             weighted.backward()
+            self._check_sbp_collector()
         return outputs
 
     def _losses(
@@ -105,7 +106,7 @@ class StepGraph(flow.nn.Graph):
             # Higher stages only add NCCL settings, which make a CPU plan transfers it cannot run.
             stage = 1 if job.mesh.device == "cpu" else job.zero
             config.enable_zero(stage=stage, shard_min_size=self._variables.smallest_shard())
-        if job.auto_parallel:
+        if job.auto_parallel and self._layout.is_global:  # with nothing to choose, it may abort
             self._configure_auto_parallel(job.auto_parallel)
 
     def _configure_auto_parallel(self, settings: AutoParallel) -> None:
@@ -129,3 +130,15 @@ class StepGraph(flow.nn.Graph):
         for op in operators if self._fuse_cast_scale else ():
             if op.op_type_name in ("cast", "scalar_mul") and op.output["out"].s[0] not in consumed:
                 raise DanglingCast
+
+    def _check_sbp_collector(self) -> None:
+        settings = self._job.auto_parallel
+        if not (settings and settings.sbp_collector):
+            return
+        for op in private.traced_operators() if self._layout.is_global else ():
+            blobs = [blob for each in op.user_conf.input.values() for blob in each.s]
+            if len(set(blobs)) < len(blobs):
+                raise SetupError(
+                    f"The operator {op.name} takes one tensor twice, as in x * x, on which OneFlow "
+                    "crashes with sbp_collector. Turn that off, or write x ** 2."
+                )
