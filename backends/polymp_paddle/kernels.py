@@ -16,6 +16,9 @@ from polymp.interfaces.types import Shape
 from polymp_paddle import private
 from polymp_paddle.tensors import AUTOGRAD, cast_values, place
 
+# The CPU adds in order, so a long float32 sum loses its small terms: 1e-4 of a loss at 50k classes.
+_LONG_SUM = 4096
+
 
 class PaddleKernels(TorchLikeKernels):
     def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
@@ -39,6 +42,14 @@ class PaddleKernels(TorchLikeKernels):
         return getattr(functional if name in ("relu", "silu", "sigmoid") else paddle, name)(x)
 
     def reduce(self, name: Reduction, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+        is_long = math.prod(x.shape[dim] for dim in dims) > _LONG_SUM
+        if (
+            is_long
+            and name in ("sum", "mean")
+            and x.dtype == paddle.float32
+            and x.place.is_cpu_place()
+        ):
+            return self.reduce(name, x.astype("float64"), dims, keepdim).astype("float32")
         return getattr(paddle, name)(x, axis=list(dims), keepdim=keepdim)
 
     def arange(self, count: int, device: str) -> Tensor:
@@ -71,13 +82,13 @@ class PaddleKernels(TorchLikeKernels):
     def log_softmax(self, x: Tensor, dim: int) -> Tensor:
         # Paddle's own clips at -64.
         shifted = x - paddle.max(x.detach(), axis=dim, keepdim=True)
-        return shifted - paddle.log(paddle.sum(paddle.exp(shifted), axis=dim, keepdim=True))
+        return shifted - paddle.log(self.reduce("sum", paddle.exp(shifted), [dim], True))
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         # Paddle's own clips at 64.
         shifted = logits - paddle.max(logits.detach(), axis=1, keepdim=True)
         chosen = paddle.index_sample(shifted, labels.unsqueeze(1)).squeeze(1)
-        return paddle.log(paddle.sum(paddle.exp(shifted), axis=1)) - chosen
+        return paddle.log(self.reduce("sum", paddle.exp(shifted), [1], False)) - chosen
 
     def batch_norm(
         self,

@@ -7,6 +7,7 @@ import functools
 import io
 import os
 import queue
+import signal
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -121,6 +122,7 @@ class PaddleRuntime(Runtime):
         if environment.world_size() > 1:
             environment.required("PADDLE_TRAINERS_NUM")
         if dist.get_world_size() > 1 and not dist.is_initialized():
+            _end_quietly_on_sigterm()
             os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo" if device == "cpu" else "nccl")
             os.environ.setdefault("FLAGS_selected_gpus", device.partition(":")[2] or "0")
             with (
@@ -161,3 +163,10 @@ class PaddleRuntime(Runtime):
         store = private.open_store(host, int(shared[index]), False, self._timeout)
         number, self._next_number = self._next_number, self._next_number + len(ranks) ** 2
         return GlooTransport(store, ranks.index(rank), len(ranks), number, self._timeout)
+
+
+def _end_quietly_on_sigterm() -> None:
+    """Paddle's own handler prints a C++ stack trace whenever a launcher ends a rank."""
+    is_users = callable(signal.getsignal(signal.SIGTERM))
+    if not is_users and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

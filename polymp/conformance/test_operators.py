@@ -217,6 +217,13 @@ def test_operator_cross_entropy_does_not_clip():
     assert_close(ops.log_softmax(logits), [[0, -200]])
 
 
+def test_operator_cross_entropy_keeps_the_mass_of_a_large_vocabulary():
+    logits = np.append(0, np.full(50000, -18.0))[None]
+    assert_close(
+        ops.cross_entropy(tensor(logits), tensor([0])), ref.cross_entropy(logits, np.array([0]))
+    )
+
+
 def test_operator_attention_to_nothing_is_zero():
     mask = tensor(np.array([[True] * 4, [False] * 4, [True] * 4]))
     result = polymp.to_numpy(ops.attention(*(tensor(normal(*shape)) for shape in QKV), mask))

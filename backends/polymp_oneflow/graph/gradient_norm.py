@@ -5,6 +5,7 @@ They rely on the operators that OneFlow generates for clipping, which are not pu
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def edit_job(job: Any) -> None:
 
 class _Editor:
     def __init__(self, job: Any) -> None:
-        self._job = job
+        self._job, self._numbers = job, itertools.count()
         self._groups = {
             name: group for group in job.placement.placement_group for name in group.op_set.op_name
         }
@@ -79,7 +80,7 @@ class _Editor:
     def _user_operator(
         self, neighbour: Any, kind: str, inputs: dict[str, Sequence[str]], output: str | None
     ) -> Any:
-        operator = self._beside(neighbour, f"{GRADIENT_NORM}-{kind}-{len(self._job.net.op)}")
+        operator = self._beside(neighbour, f"{GRADIENT_NORM}-{kind}-{next(self._numbers)}")
         conf = operator.user_conf
         conf.op_type_name = kind
         for name, blobs in inputs.items():
