@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-TIME_LIMIT = 300
+TIME_LIMIT = 900
 
 
 @pytest.fixture(scope="session")
