@@ -218,10 +218,10 @@ def test_operator_cross_entropy_does_not_clip():
 
 
 def test_operator_cross_entropy_keeps_the_mass_of_a_large_vocabulary():
+    """A sum in order loses all 7.6e-4 of this loss. PyTorch's, in 8 lanes, loses an eighth."""
     logits = np.append(0, np.full(50000, -18.0))[None]
-    assert_close(
-        ops.cross_entropy(tensor(logits), tensor([0])), ref.cross_entropy(logits, np.array([0]))
-    )
+    expected = ref.cross_entropy(logits, np.array([0]))
+    assert_close(ops.cross_entropy(tensor(logits), tensor([0])), expected, expected / 3)
 
 
 def test_operator_attention_to_nothing_is_zero():
