@@ -3,7 +3,8 @@
     python benchmarks/memory.py          # on the backend that POLYMP_BACKEND selects
 
 Each case trains a 50M-parameter Llama for a few steps in fresh processes. Its figure is the peak of
-the ranks' summed PSS, sampled from outside, less what they used once the imports had run.
+the ranks' summed PSS, sampled from outside, less what they used once the imports had run. With
+`--device cuda`, on PyTorch, it is the peak that the allocator reports; all ranks use one card.
 """
 
 from __future__ import annotations
@@ -88,8 +89,8 @@ def pytorch_step(case: Case) -> Callable[[Any], float]:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step(batch: Any) -> float:
-        with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
-            loss = models.next_token_loss(model, {k: torch.tensor(v) for k, v in batch.items()})
+        with torch.autocast(next(model.parameters()).device.type, torch.bfloat16, enabled=is_half):
+            loss = models.next_token_loss(model, {k: polymp.tensor(v) for k, v in batch.items()})
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -98,18 +99,22 @@ def pytorch_step(case: Case) -> Callable[[Any], float]:
     return step
 
 
-def run_rank(case: Case, parent: Connection) -> None:
-    mesh = polymp.init(seed=0, device="cpu")
+def run_rank(case: Case, parent: Connection, device: str) -> None:
+    if device == "cuda":
+        import torch
+
+        torch.distributed.init_process_group("gloo")  # NCCL refuses two ranks on a card
+    mesh = polymp.init(seed=0, device="cpu" if device == "cpu" else "cuda:0")
     if polymp.backend().name == "torch":  # for every case, so that none is charged for them
         import torch._dynamo
-        import torch.distributed.fsdp  # noqa: F401
+        import torch.distributed.fsdp
     parent.send("imported")
     parent.recv()
     step = (polymp_step if case.tool == "polymp" else pytorch_step)(case)
     sequences, length = case.tokens
     rows = np.random.default_rng(mesh.rank).integers(0, CONFIG.vocab_size, (sequences, length + 1))
     losses = [step({"tokens": rows[:, :-1], "targets": rows[:, 1:]}) for _ in range(STEPS)]
-    parent.send(losses[-1])
+    parent.send((torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else 0, losses[-1]))
     parent.recv()
 
 
@@ -118,11 +123,12 @@ def pss_mib(pid: int) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
 
 
-def measure(name: str) -> tuple[float, float]:
+def measure(name: str, device: str) -> tuple[float, float]:
     """The peak per rank in MiB, and the last loss."""
     ours, theirs = zip(*(Pipe() for _ in range(CASES[name].ranks)), strict=True)
     descriptors = [each.fileno() for each in theirs]
-    commands = [[sys.executable, __file__, "--rank-of", name, "--fd", str(n)] for n in descriptors]
+    command = sys.executable, __file__, "--device", device, "--rank-of", name
+    commands = [[*command, "--fd", str(n)] for n in descriptors]
     with started_ranks(commands, descriptors) as ranks:
         for connection in theirs:
             connection.close()
@@ -136,23 +142,25 @@ def measure(name: str) -> tuple[float, float]:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{name} took more than {TIME_LIMIT} s.")
             peak = max(peak, sum(pss_mib(rank.pid) for rank in ranks))
-        return (peak - baseline) / len(ranks), ours[0].recv()
+        on_card, loss = ours[0].recv()
+        return on_card or (peak - baseline) / len(ranks), loss
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="Run the cases whose name contains this.")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     parser.add_argument("--fd", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rank_of:
-        run_rank(CASES[arguments.rank_of], Connection(arguments.fd))
+        run_rank(CASES[arguments.rank_of], Connection(arguments.fd), arguments.device)
         return
     os.environ.update(ALLOCATOR)
     peaks: dict[str, float] = {}
     for name, case in (CASES if registry.selected().name == "torch" else RECOMPUTE).items():
         if arguments.only in name:
-            peaks[name], loss = measure(name)
+            peaks[name], loss = measure(name, arguments.device)
             ratio = (
                 f"{peaks[name] / peaks[case.against]:.2f} x {case.against}"
                 if case.against in peaks

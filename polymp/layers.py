@@ -101,6 +101,16 @@ def parameter_slots(model: Module) -> list[Slot]:
     return distinct(slot for slot in slots(model) if slot.is_parameter)
 
 
+def device_of(model: Module) -> str | None:
+    return next((backend().tensors.device(slot.tensor) for slot in slots(model)), None)
+
+
+def move_(model: Module, device: str) -> None:
+    """PyTorch and OneFlow build native layers on the CPU, whichever device a run uses."""
+    if any(backend().tensors.device(slot.tensor) != device for slot in slots(model)):
+        backend().modules.move_(model, device)
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches the whole name, or its end after a dot."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")

@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 
 from polymp.base.torch_like import TorchLikeModules
+from polymp_paddle.tensors import place
 
 
 class Module(paddle.nn.Layer):
@@ -23,6 +24,9 @@ class PaddleModules(TorchLikeModules):
 
     def __init__(self) -> None:
         super().__init__(paddle.nn.Layer, paddle.nn.Linear, Module)
+
+    def move_(self, module: paddle.nn.Layer, device: str) -> None:
+        module.to(place(device))
 
     def is_statistic(self, module: paddle.nn.Layer, parameter: str) -> bool:
         return parameter in ("_mean", "_variance")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Literal
@@ -39,6 +40,31 @@ class TorchTransport(Transport):
         dist.recv(tensor, group=self._group, group_src=source)
 
 
+class HostStagedTransport(TorchTransport):
+    """For ranks that share a card, which NCCL refuses: gloo carries copies on the host."""
+
+    def all_reduce_(self, tensor: torch.Tensor, op: Literal["sum", "max"]) -> Wait:
+        staged = tensor.cpu()
+        wait = super().all_reduce_(staged, op)
+        return lambda: (wait(), tensor.copy_(staged))
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        return super().all_gather(tensor.cpu()).to(tensor.device)
+
+    def broadcast_(self, tensor: torch.Tensor, source: int) -> None:
+        staged = tensor.cpu()
+        super().broadcast_(staged, source)
+        tensor.copy_(staged)
+
+    def send(self, tensor: torch.Tensor, target: int) -> None:
+        super().send(tensor.cpu(), target)
+
+    def receive_(self, tensor: torch.Tensor, source: int) -> None:
+        staged = torch.empty_like(tensor, device="cpu")
+        super().receive_(staged, source)
+        tensor.copy_(staged)
+
+
 class TorchRuntime(Runtime):
     def cuda_devices(self) -> int:
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -55,12 +81,16 @@ class TorchRuntime(Runtime):
                 environment.required(name)
             dist.init_process_group("gloo" if device == "cpu" else "nccl", timeout=self._timeout)
             atexit.register(_disconnect)
+        self._shares_card = device != "cpu" and _any_card_is_shared(device)
+        if self._shares_card and dist.get_rank() == 0:
+            warnings.warn("Ranks share a card, so they talk through the host.", stacklevel=1)
         return dist.get_rank(), dist.get_world_size()
 
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
         groups = [list(ranks) for ranks in partition]
-        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=self._timeout)
-        return TorchTransport(own)
+        engine = "gloo" if self._shares_card else None
+        own, _ = dist.new_subgroups_by_enumeration(groups, self._timeout, engine)
+        return HostStagedTransport(own) if self._shares_card else TorchTransport(own)
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -70,6 +100,13 @@ class TorchRuntime(Runtime):
 
     def set_random_state(self, state: torch.Tensor) -> None:
         self._random.set_rng_state(state)
+
+
+def _any_card_is_shared(device: str) -> bool:
+    cards = [""] * dist.get_world_size()
+    own = str(torch.cuda.get_device_properties(device).uuid)
+    dist.all_gather_object(cards, own, dist.new_group(backend="gloo"))
+    return len(set(cards)) < len(cards)
 
 
 def _disconnect() -> None:

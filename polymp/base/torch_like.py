@@ -154,6 +154,9 @@ class TorchLikeModules(Modules):
     def is_persistent(self, module: Any, buffer: str) -> bool:
         return buffer not in module._non_persistent_buffers_set
 
+    def move_(self, module: Any, device: str) -> None:
+        module.to(device)
+
 
 class TorchLikeKernels(Kernels):
     def __init__(self, framework: Any) -> None:

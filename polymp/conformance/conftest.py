@@ -9,6 +9,10 @@ from polymp.conformance.pool import Pool, RankFailure
 _POOL = pytest.StashKey[Pool]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="Where ranks run.")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): run on each of these numbers of ranks")
     config.add_cleanup(lambda: _close_pool(config))
@@ -35,7 +39,7 @@ def pytest_pyfunc_call(pyfuncitem):
     config, size = pyfuncitem.config, pyfuncitem.funcargs["ranks"]
     if _POOL not in config.stash or config.stash[_POOL].size != size:
         _close_pool(config)
-        config.stash[_POOL] = Pool(size)
+        config.stash[_POOL] = Pool(size, config.getoption("device", "cpu"))
     names = inspect.signature(pyfuncitem.function).parameters
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
     try:

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import importlib
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -26,13 +27,13 @@ class RankFailure(Exception):
 
 
 class Pool(contextlib.ExitStack):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, device: str) -> None:
         super().__init__()
         self.size = size
         self._connections, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
         self._output = self.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
         descriptors = [each.fileno() for each in theirs]
-        commands = [[sys.executable, "-m", __name__, str(number)] for number in descriptors]
+        commands = [[sys.executable, "-m", __name__, str(number), device] for number in descriptors]
         self.enter_context(started_ranks(commands, descriptors, self._output))
         for connection in theirs:
             connection.close()
@@ -64,10 +65,13 @@ class Pool(contextlib.ExitStack):
         return RankFailure(f"Rank {rank} of {self.size} failed.\n{report}\n{output}")
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, device: str) -> None:
     # Falling back to the eager engine would let a test of the graph pass without one.
     warnings.filterwarnings("error", ".*runs eagerly")
-    polymp.init()  # at once, since the launcher may be waiting for rank 0 to listen
+    if device == "cuda":  # ranks share cards if there are too few
+        cards = max(polymp.backend().runtime.cuda_devices(), 1)
+        device = f"cuda:{int(os.environ['LOCAL_RANK']) % cards}"
+    polymp.init(device=device)  # at once, since the launcher may be waiting for rank 0 to listen
     while True:
         module, function, arguments = connection.recv()
         report = None
@@ -82,4 +86,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])

@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 
 import polymp
-from polymp import nn, ops, registry
+from polymp import layers, nn, ops, registry
 
 
 def framework():
@@ -13,8 +13,10 @@ def framework():
 
 
 def native_layer(name, *arguments):
-    layers = framework().nn
-    return (getattr(layers, name, None) or getattr(layers, name[:-1] + "D"))(*arguments)
+    known = framework().nn
+    layer = (getattr(known, name, None) or getattr(known, name[:-1] + "D"))(*arguments)
+    layers.move_(layer, polymp.current_mesh().device)
+    return layer
 
 
 def native_sgd(parameters, lr, weight_decay=0.0):

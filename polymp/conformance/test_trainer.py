@@ -330,6 +330,7 @@ def test_trainer_takes_a_native_model_unchanged():
     start = {name: layout(from_every_rank(value)[0]) for name, value in model.state_dict().items()}
     batches = [mlp_batch(n) for n in range(3)]
     _, expected = ref.train_mlp(start, batches, ref.adamw(), [1e-3] * 3)
+    polymp.layers.move_(model, "cpu")  # where a plain script leaves it
     trainer = Trainer(model, mse)
     for batch in batches:
         trainer.step(own_share(batch))
@@ -386,3 +387,13 @@ def test_trainer_makes_half_weights_fp32_masters():
     assert_equal(trainer.state_dict(), start)
     assert not trainer.step(mlp_batch(0)).skipped
     assert ops.dtype(model.weight) == "float32"
+
+
+@pytest.mark.parametrize("bad", [-3, 7])
+def test_trainer_names_an_id_out_of_range_and_changes_nothing(bad):
+    trainer = Trainer(nn.Embedding(7, 2), lambda model, ids: ops.mean(model(ids)), engine="eager")
+    before = arrays(trainer.state_dict())
+    with pytest.raises(polymp.SetupError, match=f"id is {bad}; it must be from 0 to 6"):
+        trainer.step(np.array([1, bad, 6]))
+    assert_close(trainer.state_dict(), before, 0)
+    assert not trainer.step(np.array([1, 0, 6])).skipped

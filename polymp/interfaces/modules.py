@@ -39,6 +39,10 @@ class Modules(ABC):
     @abstractmethod
     def is_persistent(self, module: Module, buffer: str) -> bool: ...
 
+    @abstractmethod
+    def move_(self, module: Module, device: str) -> None:
+        """Move its tensors. Parameters keep their identity."""
+
     def is_statistic(self, module: Module, parameter: str) -> bool:
         """Whether the framework keeps as a parameter what PyTorch keeps as a buffer."""
         return False

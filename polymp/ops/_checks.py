@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from polymp.errors import SetupError, check_integer
 from polymp.interfaces.kernels import Pair
 from polymp.interfaces.types import Tensor
-from polymp.registry import backend
 
 
 def shape_of(x: Tensor) -> tuple[int, ...]:
@@ -29,16 +28,3 @@ def pair(setting: str, value: int | Sequence[int], minimum: int = 1) -> Pair:
     for each in values:
         check_integer(setting, each, minimum)
     return values[0], values[1]
-
-
-def check_indices(what: str, indices: Tensor, count: int) -> None:
-    """Out of range, they abort one framework, and select nothing under tensor parallel.
-
-    Only eagerly on the CPU, where reading them costs nothing.
-    """
-    tensors = backend().tensors
-    if tensors.device(indices) != "cpu" or backend().runtime.is_tracing():
-        return
-    values = tensors.to_numpy(indices)
-    if (outside := values[(values < 0) | (values >= count)]).size:
-        raise SetupError(f"{what} is {outside[0]}; it must be from 0 to {count - 1}.")

@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias, get_args
 from polymp.errors import SetupError, check_choice, check_number
 from polymp.interfaces.types import Tensor
 from polymp.ops import arithmetic, tensors
-from polymp.ops._checks import check_indices, shape_of
+from polymp.ops._checks import shape_of
+from polymp.ops._indices import checked_indices
 from polymp.precision.policy import widen
 from polymp.registry import backend
 
@@ -69,8 +70,7 @@ def class_labels(labels: Tensor, ignore_index: int, count: int) -> tuple[Tensor,
     flat = tensors.astype(tensors.reshape(labels, (-1,)), "int64")
     counted = flat != ignore_index
     classes = flat * tensors.astype(counted, "int64")
-    check_indices("A label", classes, count)
-    return classes, counted
+    return checked_indices("A label", classes, count), counted
 
 
 def reduce_counted(

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
 from polymp.ops import arithmetic, tensors
-from polymp.ops._checks import check_indices, pair, shape_of
+from polymp.ops._checks import pair, shape_of
+from polymp.ops._indices import checked_indices
 from polymp.ops.normalization import dropout as drop
 from polymp.precision.policy import lower, widen
 from polymp.registry import backend
@@ -42,8 +43,7 @@ def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Te
 def checked_ids(ids: Tensor, count: int) -> Tensor:
     if "int" not in tensors.dtype(ids):
         raise SetupError(f"embedding needs integer ids, but got {tensors.dtype(ids)}.")
-    check_indices("An embedding's id", ids, count)
-    return tensors.astype(ids, "int64")
+    return checked_indices("An embedding's id", tensors.astype(ids, "int64"), count)
 
 
 def without_gradient_at(rows: Tensor, is_padding: Tensor) -> Tensor:

@@ -49,6 +49,7 @@ def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
     splits = {name: _splits(name, named[name], style, uses) for name, style in linears.items()}
     if mesh.tp_size == 1:
         return model
+    layers.move_(model, mesh.device)
     for name, style in linears.items():
         in_block = mesh.sequence_parallel and _is_inside(name, blocks)
         parent, _, key = name.rpartition(".")

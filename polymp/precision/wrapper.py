@@ -50,7 +50,7 @@ class PrecisionWrapper(Module):
         super().__init__()
         layers.check_module(module)
         mesh = current_mesh()
-        policy = Policy.resolve(precision, emulate, mesh.device)
+        policy = Policy.resolve(precision, emulate, layers.device_of(module) or mesh.device)
         self.module = module
         self.training = module.training
         self.sync_buffers = sync_buffers

@@ -11,8 +11,10 @@ from typing import Any
 
 from polymp import layers
 from polymp.arrays import nbytes, to_numpy
+from polymp.errors import SetupError
 from polymp.interfaces.engine import BytesHeld, Outcome
 from polymp.interfaces.types import Tensor
+from polymp.ops._indices import DeferredIndexChecks
 from polymp.parallel.gradient_norm import clipping_factor, squared_norm
 from polymp.parallel.messages import exchange
 from polymp.parallel.pipeline import Pass, Pipeline, sum_over_stages_
@@ -42,6 +44,7 @@ class EagerEngine:
         self._store = _store(job)
         self._updater = Updater(job.optimizer, self._weights)
         self._peers_checked = False
+        self._index_checks = DeferredIndexChecks()
 
     def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
         sums: dict[str, Tensor] = {}
@@ -78,7 +81,12 @@ class EagerEngine:
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
         # From the inside out: a weight is gathered before it is cast.
-        with self._store.installed(), self._pipeline.installed(), self._job.casting.installed():
+        with (
+            self._store.installed(),
+            self._pipeline.installed(),
+            self._job.casting.installed(),
+            self._index_checks.collecting(),
+        ):
             yield
 
     def _passes(
@@ -125,7 +133,6 @@ class EagerEngine:
     ) -> tuple[dict[str, float], float]:
         """The means and the squared gradient norm. What several ranks hold, the first reports."""
         mesh = self._job.mesh
-        values = {key: to_numpy(value).item() for key, value in sums.items() if mesh.tp_rank == 0}
         counted = (
             piece.gradient
             for piece in pieces
@@ -133,11 +140,17 @@ class EagerEngine:
             and (self._weights[id(piece.parameter)].split or mesh.tp_rank == 0)
             and self._job.stages.holders(piece.parameter)[0] == mesh.pp_rank
         )
-        reports = exchange([values, to_numpy(squared_norm(counted)).item()], mesh.world_group)
+        offenders = self._index_checks.offenders
+        squares, *numbers = _read([squared_norm(counted), *sums.values(), *offenders])
+        values = dict(zip(sums, numbers, strict=False)) if mesh.tp_rank == 0 else {}
+        complaint = self._index_checks.complaint(numbers[len(sums) :])
+        reports = exchange([values, squares, complaint], mesh.world_group)
         totals: Counter[Any] = Counter()
-        for theirs, _ in reports:
+        for theirs, _, complaint in reports:
+            if complaint:
+                raise SetupError(complaint)
             totals.update(theirs)
-        return dict(totals), sum(theirs for _, theirs in reports)
+        return dict(totals), sum(theirs for _, theirs, _ in reports)
 
     def _update(self, pieces: list[Piece], lr: float, gradient_factor: float) -> None:
         if not self._peers_checked:
@@ -145,6 +158,13 @@ class EagerEngine:
             self._peers_checked = True
         self._updater.apply(pieces, lr, gradient_factor)
         self._store.publish()
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    """All in one transfer, since each makes the host wait for the device."""
+    tensors, kernels = backend().tensors, backend().kernels
+    flat = [kernels.reshape(tensors.cast(each, "float64"), [1]) for each in scalars]
+    return list(to_numpy(kernels.concat(flat, 0)).tolist())
 
 
 def _store(job: Job) -> Store:

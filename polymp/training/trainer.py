@@ -59,7 +59,7 @@ class Trainer:
         result = trainer.step({"x": x, "y": y})
 
     Args:
-        model: Trained in place. Every replica takes data rank 0's weights.
+        model: Trained in place, on the mesh's device. Every replica takes data rank 0's weights.
         loss_fn: Takes the model and a batch. Returns the batch's mean loss, or a dict with it under
             "loss" and with scalar metrics under other keys.
         optimizer: `AdamW` (the default) or `SGD`.
@@ -125,6 +125,7 @@ class Trainer:
         if engine == "graph":
             registry.require("graph", mesh.device)
         optimizer = optimizer or AdamW()
+        layers.move_(model, mesh.device)
         if not isinstance(loss_scale, LossScaler):
             wanted = precision == "fp16" if loss_scale is None else loss_scale
             loss_scale = LossScaler() if wanted else None
