@@ -9,6 +9,7 @@ from polymp.interfaces.types import Tensor
 from polymp.parallel.gradient_norm import clip_grad_norm
 from polymp.parallel.mesh import Mesh, current_mesh, init
 from polymp.parallel.plan import parallelize
+from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
 from polymp.registry import backend, set_backend
 from polymp.training.auto_parallel import AutoParallel
@@ -19,6 +20,7 @@ from polymp.training.trainer import EvalResult, StepResult, Trainer
 __version__ = "0.1.0"
 
 __all__ = [
+    "FP8",
     "SGD",
     "AdamW",
     "AutoParallel",
@@ -30,6 +32,7 @@ __all__ = [
     "NonFiniteError",
     "PolympError",
     "PrecisionWrapper",
+    "ScalingState",
     "Schedule",
     "SetupError",
     "StepResult",
@@ -49,6 +52,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from polymp.parallel.all_reduce import FusedAllReduceBuffer
+    from polymp.precision.fp8.state import ScalingState
     from polymp.precision.wrapper import PrecisionWrapper
 else:
 
@@ -58,4 +62,6 @@ else:
             return backend().precision_wrapper
         if name == "FusedAllReduceBuffer":
             return backend().all_reduce_buffer
+        if name == "ScalingState":
+            return backend().scaling_state
         raise AttributeError(f"module 'polymp' has no attribute {name!r}")

@@ -12,7 +12,7 @@ from polymp.interfaces.types import DTYPES, FLOAT_DTYPES, Array, Tensor
 from polymp.parallel.mesh import current_mesh
 from polymp.registry import backend
 
-PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 # Not every framework has these, and none of them can index with them.
 _WIDENED = {"uint16": "int64", "uint32": "int64", "uint64": "int64"}
@@ -21,7 +21,7 @@ _WIDENED = {"uint16": "int64", "uint32": "int64", "uint64": "int64"}
 def dtype_name(dtype: Any) -> str:
     """The plain name of a dtype given as a string, or as NumPy's or the framework's object."""
     name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2].lower()
-    name = PRECISIONS.get(name, name)
+    name = SHORT_NAMES.get(name, name)
     check_choice("dtype", name, DTYPES)
     return name
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, cast
@@ -61,6 +61,14 @@ def walk(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
 
 def distinct_layers(model: Module) -> list[Module]:
     return list({id(layer): layer for _, layer in walk(model)}.values())
+
+
+def first_names(model: Module) -> dict[str, Module]:
+    """Every layer once, under the first of its names."""
+    first: dict[int, tuple[str, Module]] = {}
+    for name, layer in walk(model):
+        first.setdefault(id(layer), (name, layer))
+    return dict(first.values())
 
 
 def owns_parameters(layer: Module) -> bool:
@@ -120,6 +128,11 @@ def abridged(names: list[str]) -> str:
     return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
 
 
+def listed_problems(problems: Mapping[str, list[str]]) -> str:
+    """A line for each kind of problem that has cases, with all of them."""
+    return "".join(f"\n  {kind}: {', '.join(cases)}" for kind, cases in problems.items() if cases)
+
+
 def select(
     model: Module, choices: LayerChoice | Iterable[LayerChoice], setting: str
 ) -> dict[str, Module]:
@@ -136,26 +149,28 @@ def select(
     return {name: layer for name, layer in layers.items() if name in chosen}
 
 
-def intercept(layer: Module, around: Callable[..., Any]) -> None:
+def intercept(layer: Module, around: Callable[..., Any], method: str = "forward") -> None:
     """Run `around(forward, *args, **kwargs)` in place of the layer's `forward`.
 
     Unlike hooks, this means the same in every framework, and can put a `with` around the call.
     """
-    vars(layer)["forward"] = functools.partial(around, layer.forward)  # type: ignore[attr-defined]
+    vars(layer)[method] = functools.partial(around, getattr(layer, method))
 
 
 @contextlib.contextmanager
-def intercepted(layer: Module, around: Callable[..., Any]) -> Iterator[None]:
+def intercepted(
+    layer: Module, around: Callable[..., Any], method: str = "forward"
+) -> Iterator[None]:
     own = vars(layer)
-    previous = own.get("forward")
-    intercept(layer, around)
+    previous = own.get(method)
+    intercept(layer, around, method)
     try:
         yield
     finally:
         if previous is None:
-            del own["forward"]
+            del own[method]
         else:
-            own["forward"] = previous
+            own[method] = previous
 
 
 @contextlib.contextmanager

@@ -9,6 +9,10 @@ def capabilities(device: str) -> Capabilities:
     table = {
         "bf16": Capability("native", "OneFlow's bf16 kernels; enable_amp in a graph."),
         "fp16": Capability("native", "OneFlow's fp16 kernels; enable_amp in a graph."),
+        "fp8": Capability("emulated", "OneFlow has no FP8 type."),
+        "fp8_reduce": Capability(
+            "limited", "A graph sums its own gradients, so this runs eagerly."
+        ),
         "all_reduce": Capability("native", "OneFlow's asynchronous collective operators."),
         "timeout": Capability(
             "limited", "A wait cannot be interrupted, so the rank reports the cause and exits."

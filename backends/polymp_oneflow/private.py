@@ -45,10 +45,10 @@ def on_grad(parameter: flow.Tensor, callback: Callable[[], None]) -> None:
 
 
 def apply_function(
-    forward: Callable[..., Any], backward: Callable[..., Any], tensor: flow.Tensor
+    forward: Callable[..., Any], backward: Callable[..., Any], *tensors: flow.Tensor
 ) -> flow.Tensor:
     """`autograd.Function.apply` takes only tensors; its base also takes the two rules."""
-    return _internal.autograd.AutogradFunctionBase.apply("Custom", forward, backward, tensor)
+    return _internal.autograd.AutogradFunctionBase.apply("Custom", forward, backward, *tensors)
 
 
 def all_reduce(tensor: flow.Tensor, ranks: Sequence[int]) -> flow.Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import oneflow as flow
 
 from polymp.errors import SetupError
@@ -39,6 +41,11 @@ class OneFlowTensorParallel(ShardedTensorParallel):
         if not logits.is_global:
             return super().cross_entropy(logits, labels, group)
         return flow.nn.functional.sparse_softmax_cross_entropy(labels, logits)
+
+    def placing_like(self, weight: flow.Tensor) -> Callable[[flow.Tensor], flow.Tensor]:
+        """Left to itself, a graph may split the gradient unevenly over both axes, and abort."""
+        sbp = weight.sbp if weight.is_global else None
+        return lambda gradient: gradient.to_global(sbp=sbp) if sbp else gradient
 
     def share_of(
         self, x: flow.Tensor, whole: flow.Tensor, dim: int, group: Collectives

@@ -103,5 +103,17 @@ class OneFlowAutograd(TorchLikeAutograd):
             lambda _, x: self.distinct(forward(x), x), lambda _, grad: backward(grad), tensor
         )
 
+    def custom_function(
+        self, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: flow.Tensor
+    ) -> flow.Tensor:
+        def run(context: Any, *tensors: flow.Tensor) -> flow.Tensor:
+            result, kept = forward(*tensors)
+            context.save_for_backward(*kept)
+            return result
+
+        return private.apply_function(
+            run, lambda context, grad: tuple(backward(grad, *context.saved_tensors)), *inputs
+        )
+
     def recompute(self, function: Callable[[], Any]) -> Any:
         return flow.utils.checkpoint.checkpoint(function)

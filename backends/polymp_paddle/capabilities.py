@@ -10,6 +10,9 @@ def capabilities(device: str) -> Capabilities:
     table = {
         "bf16": Capability("native", "Paddle's bf16 kernels."),
         "fp16": Capability("native", "Paddle's fp16 kernels."),
+        "fp8": Capability(
+            "emulated", "Paddle's FP8 matmul needs a GPU, a scale on the host and a half result."
+        ),
         "all_reduce": Capability("native", "NCCL, on its own stream."),
         "timeout": Capability("native", "The process group's own."),
         **EAGER_ENGINE,

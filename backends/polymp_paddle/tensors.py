@@ -79,8 +79,11 @@ class PaddleTensors(TorchLikeTensors):
 class PaddleAutograd(TorchLikeAutograd):
     _saving: Any = None
 
-    def input_gradients(self, gradient: paddle.Tensor) -> paddle.Tensor:
-        return gradient
+    def input_gradients(self, *gradients: paddle.Tensor | None) -> Any:
+        return gradients
+
+    def kept(self, context: Any) -> Any:
+        return context.saved_tensor()
 
     def distinct(self, result: paddle.Tensor, given: paddle.Tensor) -> paddle.Tensor:
         return private.alias(given) if result is given else result

@@ -6,7 +6,9 @@ import torch
 
 from polymp.base.backend import BaseBackend
 from polymp.base.torch_like import TorchLikeModules
+from polymp.interfaces.fp8 import Fp8Kernels
 from polymp_torch import SPEC
+from polymp_torch.fp8 import TorchEmulatedFp8, TorchNativeFp8
 from polymp_torch.kernels import TorchKernels
 from polymp_torch.runtime import TorchRuntime
 from polymp_torch.tensors import TorchAutograd, TorchTensors
@@ -21,5 +23,10 @@ class TorchBackend(BaseBackend):
     modules = TorchLikeModules(torch.nn.Module, torch.nn.Linear)
     runtime = TorchRuntime()
 
-    def has_half_kernels(self, device: str) -> bool:
+    def fp8_kernels(self, device: str, emulated: bool) -> Fp8Kernels:
+        return TorchEmulatedFp8() if emulated else TorchNativeFp8()
+
+    def has_kernels(self, precision: str, device: str) -> bool:
+        if precision == "fp8" and device != "cpu":
+            return bool(torch.cuda.get_device_capability(device) >= (8, 9))
         return True

@@ -13,12 +13,14 @@ def capabilities(device: str) -> Capabilities:
     table = {
         "bf16": Capability("native", "PyTorch's bf16 kernels."),
         "fp16": Capability("native", "PyTorch's fp16 kernels."),
+        "fp8": Capability("native", "The scaled matmul; emulated before compute capability 8.9."),
         "all_reduce": Capability("native", "Asynchronous torch.distributed calls."),
         "timeout": Capability("native", "The process group's own."),
         **EAGER_ENGINE,
     }
     if device == "cpu":
         table["fp16"] = Capability("emulated", "The CPU's fp16 matmul is slower than fp32's.")
+        table["fp8"] = Capability("emulated", "The CPU's scaled matmul is slower than fp32's.")
         if not _cpu_has_bf16():
             table["bf16"] = Capability(
                 "emulated", "This CPU has no bf16 instructions, so fp32 matmul is faster."

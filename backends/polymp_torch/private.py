@@ -25,3 +25,11 @@ def adamw_(
         lr=lr, beta1=betas[0], beta2=betas[1], weight_decay=weight_decay, eps=eps,
         amsgrad=False, maximize=False,
     )  # fmt: skip
+
+
+def scaled_mm(
+    a: torch.Tensor, b: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """The public `scaled_mm` has no CPU kernel, so only this one can be tested without a card."""
+    scale = factor.reshape(())
+    return torch._scaled_mm(a, b, scale, torch.ones_like(scale), out_dtype=dtype)

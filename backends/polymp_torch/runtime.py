@@ -30,6 +30,11 @@ class TorchTransport(Transport):
         dist.all_gather(list(rows), tensor, self._group)
         return rows.view(-1)
 
+    def all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
+        result = torch.empty_like(tensor)
+        dist.all_to_all_single(result, tensor, group=self._group)
+        return result
+
     def broadcast_(self, tensor: torch.Tensor, source: int) -> None:
         dist.broadcast(tensor, group=self._group, group_src=source)
 
@@ -50,6 +55,9 @@ class HostStagedTransport(TorchTransport):
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         return super().all_gather(tensor.cpu()).to(tensor.device)
+
+    def all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
+        return super().all_to_all(tensor.cpu()).to(tensor.device)
 
     def broadcast_(self, tensor: torch.Tensor, source: int) -> None:
         staged = tensor.cpu()

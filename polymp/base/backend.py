@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from polymp.interfaces.all_reduce import FusedAllReduceBuffer
 from polymp.interfaces.backend import Backend
+from polymp.interfaces.fp8 import Fp8Kernels, ScalingState
 from polymp.interfaces.precision import PrecisionWrapper
 from polymp.parallel import all_reduce
 from polymp.parallel.tensor_parallel import ShardedTensorParallel
+from polymp.precision.fp8 import state
+from polymp.precision.fp8.emulation import EmulatedFp8
 
 
 class BaseBackend(Backend):
@@ -24,3 +27,10 @@ class BaseBackend(Backend):
     @property
     def all_reduce_buffer(self) -> type[FusedAllReduceBuffer]:
         return all_reduce.FusedAllReduceBuffer
+
+    @property
+    def scaling_state(self) -> type[ScalingState]:
+        return state.ScalingState
+
+    def fp8_kernels(self, device: str, emulated: bool) -> Fp8Kernels:
+        return EmulatedFp8()

@@ -4,6 +4,7 @@ from polymp.interfaces.capabilities import Capabilities, Capability
 
 EAGER_ENGINE: Capabilities = {
     "graph": Capability("unsupported", "It trains through the eager engine."),
+    "fp8_reduce": Capability("native", "One byte an element, summed in float32."),
     "tensor_parallel": Capability("native", "Local shards and collectives."),
     "pipeline": Capability("native", "One forward, one backward, over send and receive."),
     "zero": Capability("native", "polymp's own sharding."),

@@ -92,11 +92,27 @@ class TorchLikeAutograd(Autograd):
             def backward(context: Any, gradient: Any) -> Any:
                 return self.input_gradients(context.rule(gradient))
 
-        self._custom_gradient = CustomGradient
+        class CustomFunction(function_base):  # type: ignore[misc]
+            @staticmethod
+            def forward(context: Any, *arguments: Any) -> Any:
+                *inputs, (forward, context.rule) = arguments
+                result, kept = forward(*inputs)
+                context.save_for_backward(*kept)
+                return result
 
-    def input_gradients(self, gradient: Any) -> Any:
-        """What a custom function's backward returns, for one tensor and one other argument."""
-        return gradient, None
+            @staticmethod
+            def backward(context: Any, gradient: Any) -> Any:
+                return self.input_gradients(*context.rule(gradient, *self.kept(context)))
+
+        self._custom_gradient, self._custom_function = CustomGradient, CustomFunction
+
+    def kept(self, context: Any) -> Sequence[Any]:
+        kept: Sequence[Any] = context.saved_tensors
+        return kept
+
+    def input_gradients(self, *gradients: Any) -> Any:
+        """What a custom function's backward returns, for its tensors and one other argument."""
+        return *gradients, None
 
     def distinct(self, result: Any, given: Any) -> Any:
         """Autograd cannot tell a custom function's result from its input if they are one."""
@@ -105,6 +121,9 @@ class TorchLikeAutograd(Autograd):
     def no_grad(self) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self.framework.no_grad()
         return context
+
+    def is_recording(self) -> bool:
+        return bool(self.framework.is_grad_enabled())
 
     def requires_grad(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)
@@ -128,6 +147,11 @@ class TorchLikeAutograd(Autograd):
         self, tensor: Any, forward: Callable[[Any], Any], backward: Callable[[Any], Any]
     ) -> Any:
         return self._custom_gradient.apply(tensor, (forward, backward))
+
+    def custom_function(
+        self, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any
+    ) -> Any:
+        return self._custom_function.apply(*inputs, (forward, backward))
 
 
 class TorchLikeModules(Modules):
@@ -175,6 +199,9 @@ class TorchLikeKernels(Kernels):
 
     def elementwise(self, name: Elementwise, x: Any) -> Any:
         return getattr(self.functional if name in ("relu", "silu") else self.framework, name)(x)
+
+    def clamp(self, x: Any, low: float, high: float) -> Any:
+        return self.framework.clip(x, low, high)
 
     def gelu(self, x: Any) -> Any:
         return self.functional.gelu(x)

@@ -11,12 +11,12 @@ import typer
 
 import polymp
 from polymp import models
-from polymp.arrays import PRECISIONS
 from polymp.cli import options
 from polymp.cli.launch import become_ranks, count_ranks
 from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer
 from polymp.models.hub import ModelFiles
 from polymp.parallel.mesh import check_device, check_layout
+from polymp.precision.policy import PRECISIONS
 from polymp.training.text import evaluation_batches, read_text
 
 

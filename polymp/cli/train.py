@@ -12,13 +12,13 @@ import typer
 
 import polymp
 from polymp import models, registry
-from polymp.arrays import PRECISIONS
 from polymp.cli import options
 from polymp.cli.launch import become_ranks, count_ranks
 from polymp.cli.report import Report, check_writable
 from polymp.errors import SetupError, check_choice, check_integer, check_number
 from polymp.models.hub import ModelFiles
 from polymp.parallel.mesh import check_device, check_layout
+from polymp.precision.policy import PRECISIONS
 from polymp.training.text import TrainingWindows, read_text
 
 
@@ -42,6 +42,12 @@ def train(
     clip: Annotated[float | None, typer.Option(help="Clip gradients to this norm.")] = None,
     seed: Annotated[int, typer.Option(help="Decides fresh weights and the data order.")] = 0,
     precision: options.Precision = "fp32",
+    fp8_scaling: Annotated[
+        str | None, typer.Option(help="delayed or current.", show_default="delayed")
+    ] = None,
+    fp8_reduce: Annotated[
+        bool, typer.Option("--fp8-reduce", help="Send gradients between ranks as FP8.")
+    ] = False,
     nproc: options.Nproc = None,
     tp: options.Tp = 1,
     sp: Annotated[bool, typer.Option("--sp", help="Sequence parallel, with --tp.")] = False,
@@ -76,6 +82,9 @@ def train(
             registry.require(feature, device or "cpu")
     if sp and seq_len % tp:
         raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
+    if fp8_scaling and precision != "fp8":
+        raise SetupError(f"--fp8-scaling needs --precision fp8, but that is {precision}.")
+    recipe = polymp.FP8(fp8_scaling) if fp8_scaling else None  # type: ignore[arg-type]
     rate_schedule = _schedule(schedule, warmup, steps)
     check_writable(log, data)
     files = ModelFiles.find(model)
@@ -93,6 +102,8 @@ def train(
         optimizer=polymp.AdamW((2e-5 if files.weights else 1e-3) if lr is None else lr),
         schedule=rate_schedule,
         precision=precision,
+        fp8=recipe,
+        fp8_reduce=fp8_reduce,
         micro_batch_size=micro_batch,
         count_fn=models.count_tokens,
         max_grad_norm=clip,

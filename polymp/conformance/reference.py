@@ -7,11 +7,44 @@ import ml_dtypes
 import numpy as np
 
 FORMATS = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
+FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 
 
 def rounded(x, precision):
     with np.errstate(over="ignore"):
         return np.asarray(x, np.float32).astype(FORMATS[precision]).astype(np.float32)
+
+
+def fp8_rounded(x, format):
+    largest = float(ml_dtypes.finfo(FP8[format]).max)
+    return np.clip(np.float32(x), -largest, largest).astype(FP8[format]).astype(np.float32)
+
+
+class Fp8Record:
+    """One tensor's scaling, as the recipe describes it."""
+
+    def __init__(self, format, scaling="delayed", window=16, margin=0, power_of_two=True):
+        self.format, self.window, self.delayed = format, window, scaling == "delayed"
+        self.top = np.float32(ml_dtypes.finfo(FP8[format]).max) / np.float32(2**margin)
+        self.power_of_two, self.scale, self.history, self.seen = power_of_two, 1.0, [], []
+
+    def scale_for(self, amax):
+        if not 0 < amax < np.inf:
+            return self.scale
+        scale = self.top / np.float32(amax)
+        return np.ldexp(np.float32(0.5), np.frexp(scale)[1]) if self.power_of_two else scale
+
+    def cast(self, x):
+        self.seen.append(abs(x).max())
+        is_filled = self.delayed and len(self.history) >= self.window
+        scale = self.scale if is_filled else self.scale_for(self.seen[-1])
+        return fp8_rounded(np.float32(x) * np.float32(scale), self.format).astype(float) / scale
+
+    def update(self):
+        if self.seen and np.isfinite(self.seen).all():
+            self.history.insert(0, max(self.seen))
+            self.scale = self.scale_for(max(self.history[: self.window]))
+        self.seen = []
 
 
 def gradient(function, x, step=1e-6):

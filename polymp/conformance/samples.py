@@ -3,6 +3,7 @@
 import importlib
 
 import numpy as np
+import pytest
 
 import polymp
 from polymp import layers, nn, ops, registry
@@ -31,6 +32,9 @@ def has_graph():
 
 def engines():
     return ["eager", "graph"] if has_graph() else ["eager"]
+
+
+each_engine = pytest.mark.parametrize("engine", engines())
 
 
 def module(compute, **members):

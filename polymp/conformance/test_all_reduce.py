@@ -17,6 +17,7 @@ from polymp.conformance.samples import (
     mlp_batch,
     mse,
     native_sgd,
+    normal,
     own_share,
 )
 
@@ -197,3 +198,40 @@ def test_all_reduce_starts_from_the_first_ranks_weights():
     assert_equal(weight, [5])
     with pytest.raises(polymp.SetupError, match="different models"):
         polymp.FusedAllReduceBuffer(parameters(2 + rank))
+
+
+@pytest.mark.ranks(2, 3)
+def test_all_reduce_in_fp8_sends_a_byte_an_element_at_a_shared_scale():
+    mesh, sizes = polymp.current_mesh(), {1e4: 1001, 1e-6: 199}
+    everything, group = parameters(*sizes.values()), Spy(mesh.dp_group)
+    buffer = polymp.FusedAllReduceBuffer(everything, fp8_reduce=True, group=group)
+    ranks = np.arange(1, mesh.world_size + 1, dtype=np.float32)[:, None]
+    gradients = [normal(len(ranks), size) * ranks * unit for unit, size in sizes.items()]
+    group.calls.clear()
+    pairs = zip(everything, gradients, strict=True)
+    sum(ops.sum(each * tensor(values[mesh.rank])) for each, values in pairs).backward()
+    buffer.finish()
+    words = 1200 // 4
+    assert group.calls[:3] == [
+        ("all_reduce", (2,)),
+        ("all_to_all", (words,)),
+        ("all_gather", (words // mesh.world_size,)),
+    ]
+    for each, values in zip(everything, gradients, strict=True):
+        scale = ref.Fp8Record("e4m3").scale_for(abs(values).max())
+        headroom = {2: 2, 3: 4}[mesh.world_size]
+        total = ref.fp8_rounded(values * scale, "e4m3").sum(0)
+        expected = ref.fp8_rounded(total / headroom, "e4m3") * headroom / mesh.world_size
+        assert_close(grad(each) * scale, expected, 1e-6)
+        assert np.linalg.norm(grad(each) - values.mean(0)) < 0.05 * np.linalg.norm(values.mean(0))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("poison", [np.inf, np.nan])
+def test_all_reduce_in_fp8_keeps_an_overflow(poison):
+    clean, spoiled = everything = parameters(3, 2)
+    buffer = polymp.FusedAllReduceBuffer(everything, fp8_reduce=True)
+    backward((clean, 2), (spoiled, poison if polymp.current_mesh().rank else 1))
+    buffer.finish()
+    assert_equal(grad(clean), [2, 2, 2])
+    assert not np.isfinite(grad(spoiled)).any()

@@ -31,6 +31,7 @@ def test_collectives_of_strided_tensors(dtype):
         (group.all_gather(own), np.vstack(everyone)),
         (group.all_gather(own, -1), np.hstack(everyone)),
         (group.reduce_scatter(own), np.split(total, group.size)[group.rank]),
+        (group.all_to_all(own), np.vstack(np.split(everyone, group.size, 1)[group.rank])),
         (group.broadcast(own, group.size - 1), everyone[-1]),
         (own, everyone[group.rank]),
     ):

@@ -11,7 +11,14 @@ import pytest
 import polymp
 from polymp import models, tensor
 from polymp.conformance import reference as ref
-from polymp.conformance.samples import arrays, assert_close, engines, grad, own_share
+from polymp.conformance.samples import (
+    arrays,
+    assert_close,
+    each_engine,
+    from_every_rank,
+    grad,
+    own_share,
+)
 
 # The sizes divide no further than tensor parallel needs. Stages share the tied head.
 CONFIG = models.LlamaConfig(53, 21, 22, 2, 2, head_dim=10, tie_word_embeddings=True, mlp_bias=True)
@@ -108,7 +115,8 @@ def check(setting, engine, length=6, **options):
         engine=engine,
         **options,
     )
-    tolerance = 1e-4 if setting.precision == "fp32" else 2e-2
+    # E5M2 keeps three bits, where bf16 keeps eight.
+    tolerance = {"fp32": 1e-4, "fp8": 1e-1}.get(setting.precision, 2e-2)
     results = [trainer.step(own_share(batch(step, length))) for step in range(STEPS)]
     for result, expected in zip(results, history, strict=False):
         assert abs(result.loss - expected[0]) < tolerance
@@ -124,7 +132,7 @@ def on_their_ranks(settings):
     return pytest.mark.parametrize(("ranks", "setting"), cases)
 
 
-@pytest.mark.parametrize("engine", engines())
+@each_engine
 @on_their_ranks(ALONE + every_pair())
 def test_trainer_layout_matches_one_process(setting, engine):
     check(setting, engine)
@@ -140,11 +148,39 @@ def test_trainer_layout_at_a_realistic_length(setting):
     "setting", [Setting("bf16", zero=3), Setting("fp16", tensor="sp")], ids=str
 )
 def test_trainer_layout_with_half_precision_kernels(setting):
-    if polymp.backend().has_half_kernels(polymp.current_mesh().device):
+    if polymp.backend().has_kernels("bf16", polymp.current_mesh().device):
         assert not check(setting, engine=None, emulate=False).plan()["emulated"]
     else:
         with pytest.raises(polymp.SetupError, match="can only emulate"):
             check(setting, engine=None, emulate=False)
+
+
+FP8 = [
+    Setting("fp8", tensor="sp", recompute=True),
+    Setting("fp8", zero=3, accumulate=True),
+    Setting("fp8", pp=2, accumulate=True),
+    Setting("fp8", zero=2, tensor="tp", recompute=True, accumulate=True),
+]
+
+
+@each_engine
+@on_their_ranks(FP8)
+def test_scaling_layout_stays_near_one_process(setting, engine):
+    # A column layer on one stage, and a row layer on the other. More would compile slowly.
+    recipe = polymp.FP8(window=2, layers=["0.mlp.up_proj", "1.self_attn.o_proj"])
+    trainer = check(setting, engine, fp8=recipe)
+    state = trainer.scaling_state.state_dict()
+    assert len(state) == 2 * 4 * 4
+    assert {each.item() for key, each in state.items() if key.endswith("count")} == {STEPS}
+    scales = from_every_rank([each for key, each in state.items() if key.endswith("/scale")])
+    assert (scales == scales[0]).all()
+    assert scales.min() > 1
+
+
+@on_their_ranks([Setting(zero=stage) for stage in (1, 2, 3)])
+def test_all_reduce_in_fp8_under_zero(setting):
+    trainer = check(setting._replace(precision="fp8"), engine=None, fp8_reduce=True)
+    assert "fp8_reduce" in trainer.plan()["support"]
 
 
 @pytest.mark.ranks(2)

@@ -10,7 +10,7 @@ from polymp.conformance.samples import (
     arrays,
     assert_close,
     assert_equal,
-    engines,
+    each_engine,
     framework,
     from_every_rank,
     mlp,
@@ -21,8 +21,6 @@ from polymp.conformance.samples import (
     normal,
     own_share,
 )
-
-each_engine = pytest.mark.parametrize("engine", engines())
 
 
 def stock_network(dropout=0.0):

@@ -279,3 +279,8 @@ def test_operator_errors_quote_the_shapes():
     ):
         with pytest.raises(polymp.SetupError, match=r"\(2, 3\)"):
             fail()
+
+
+def test_operator_clamp_keeps_a_nan():
+    for values in ([np.nan], [np.nan, 2, -2]):
+        assert_equal(ops.clamp(tensor(values), -1, 1), np.clip(values, -1, 1))

@@ -11,6 +11,7 @@ from polymp.conformance.samples import (
     arrays,
     assert_close,
     assert_equal,
+    each_engine,
     engines,
     from_every_rank,
     grad,
@@ -23,7 +24,6 @@ from polymp.conformance.samples import (
 from polymp.parallel.splits import gathered
 
 with_and_without_sp = pytest.mark.parametrize("sp", [False, True], ids=["tp", "sp"])
-each_engine = pytest.mark.parametrize("engine", engines())
 SEQUENCE, FEATURES = 1, 2
 
 

@@ -37,7 +37,9 @@ class Record:
 def modes():
     """The values of `emulate` that the backend can run."""
     return (
-        [True, False] if polymp.backend().has_half_kernels(polymp.current_mesh().device) else [True]
+        [True, False]
+        if polymp.backend().has_kernels("bf16", polymp.current_mesh().device)
+        else [True]
     )
 
 

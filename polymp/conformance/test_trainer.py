@@ -13,6 +13,7 @@ from polymp.conformance.samples import (
     arrays,
     assert_close,
     assert_equal,
+    each_engine,
     engines,
     from_every_rank,
     has_graph,
@@ -25,7 +26,6 @@ from polymp.conformance.samples import (
     own_share,
 )
 
-each_engine = pytest.mark.parametrize("engine", engines())
 BIASES = ("0.bias", "2.bias")
 OPTIMIZERS = {
     "adamw": (AdamW(0.05), ref.adamw()),

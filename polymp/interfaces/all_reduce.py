@@ -21,6 +21,7 @@ class FusedAllReduceBuffer(Protocol):
         accumulation_steps: int = 1,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
         fp32_main_grad: bool = False,
+        fp8_reduce: bool = False,
         group: Collectives | None = None,
     ) -> None: ...
 

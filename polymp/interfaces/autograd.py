@@ -15,6 +15,10 @@ class Autograd(ABC):
     def no_grad(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod
+    def is_recording(self) -> bool:
+        """False under `no_grad`."""
+
+    @abstractmethod
     def requires_grad(self, tensor: Tensor) -> bool: ...
 
     @abstractmethod
@@ -42,6 +46,18 @@ class Autograd(ABC):
         backward: Callable[[Tensor], Tensor],
     ) -> Tensor:
         """`forward(tensor)`, whose gradient is `backward(gradient)`. Either may be the identity."""
+
+    @abstractmethod
+    def custom_function(
+        self,
+        forward: Callable[..., tuple[Tensor, Sequence[Tensor]]],
+        backward: Callable[..., Sequence[Tensor | None]],
+        *inputs: Tensor,
+    ) -> Tensor:
+        """`forward(*inputs)` gives a new tensor, and the tensors to keep for the backward pass.
+
+        `backward(gradient, *kept)` gives each input's gradient, or None if it needs none.
+        """
 
     @abstractmethod
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None: ...

@@ -11,6 +11,7 @@ from polymp.interfaces.all_reduce import FusedAllReduceBuffer
 from polymp.interfaces.autograd import Autograd
 from polymp.interfaces.capabilities import Capabilities
 from polymp.interfaces.engine import Engine
+from polymp.interfaces.fp8 import Fp8Kernels, ScalingState
 from polymp.interfaces.kernels import Kernels
 from polymp.interfaces.modules import Modules
 from polymp.interfaces.precision import PrecisionWrapper
@@ -67,9 +68,16 @@ class Backend(ABC):
     @abstractmethod
     def all_reduce_buffer(self) -> type[FusedAllReduceBuffer]: ...
 
-    def has_half_kernels(self, device: str) -> bool:
-        """Whether the framework can multiply half-precision tensors there, however slowly."""
-        return device != "cpu"
+    @property
+    @abstractmethod
+    def scaling_state(self) -> type[ScalingState]: ...
+
+    @abstractmethod
+    def fp8_kernels(self, device: str, emulated: bool) -> Fp8Kernels: ...
+
+    def has_kernels(self, precision: str, device: str) -> bool:
+        """Whether the framework can multiply in "bf16", "fp16" or "fp8" there, however slowly."""
+        return device != "cpu" and precision != "fp8"
 
     def graph_engine(self, job: Job) -> Engine:
         """Needed only if the capability "graph" is supported."""

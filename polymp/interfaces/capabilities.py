@@ -11,7 +11,9 @@ Support: TypeAlias = Literal["native", "emulated", "limited", "unsupported"]
 FEATURES = {
     "bf16": "bfloat16 computation",
     "fp16": "float16 computation",
+    "fp8": "FP8 linear layers",
     "all_reduce": "gradient all-reduce that overlaps the backward pass",
+    "fp8_reduce": "gradient reduction in FP8",
     "timeout": "a time limit on waiting for other ranks",
     "graph": "a compiled training step",
     "tensor_parallel": "tensor and sequence parallel layers",

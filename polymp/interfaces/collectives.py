@@ -35,6 +35,9 @@ class Collectives(Protocol):
     def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
         """This rank's equal share, along `dim`, of the sum."""
 
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """Rank r gets the r-th equal run of rows from every rank, joined in their order."""
+
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor: ...
 
     def send(self, tensor: Tensor, target: int) -> None:

@@ -11,8 +11,8 @@ from polymp.interfaces.types import Shape, Tensor
 
 Pair: TypeAlias = tuple[int, int]
 Elementwise: TypeAlias = Literal[
-    "abs", "cos", "exp", "isfinite", "isnan", "log", "relu", "rsqrt", "sigmoid", "silu", "sin",
-    "sqrt", "square", "tanh",
+    "abs", "cos", "exp", "isfinite", "isnan", "log", "relu", "rsqrt", "sigmoid", "sign", "silu",
+    "sin", "sqrt", "square", "tanh",
 ]  # fmt: skip
 Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin"]
 
@@ -30,6 +30,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def elementwise(self, name: Elementwise, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        """It may lose a NaN."""
 
     @abstractmethod
     def gelu(self, x: Tensor) -> Tensor: ...

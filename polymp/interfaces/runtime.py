@@ -28,6 +28,10 @@ class Transport(ABC):
     def all_gather(self, tensor: Tensor) -> Tensor:
         """The flat tensors of all ranks, end to end."""
 
+    def all_to_all(self, tensor: Tensor) -> Tensor | None:
+        """Of a flat tensor, or None to have it done by sends."""
+        return None
+
     @abstractmethod
     def broadcast_(self, tensor: Tensor, source: int) -> None: ...
 

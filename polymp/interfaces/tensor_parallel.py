@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
@@ -50,6 +51,10 @@ class TensorParallel(ABC):
     @abstractmethod
     def cross_entropy(self, logits: Tensor, labels: Tensor, group: Collectives) -> Tensor:
         """Each row's loss, whole, from `[rows, classes]` logits that are split by class."""
+
+    def placing_like(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """A function that gives a gradient its weight's layout, where tensors carry one."""
+        return lambda gradient: gradient
 
     @abstractmethod
     def share_of(self, x: Tensor, whole: Tensor, dim: int, group: Collectives) -> Tensor:

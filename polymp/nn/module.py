@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from polymp import ops
 from polymp.arrays import tensor
 from polymp.interfaces.types import Tensor
 from polymp.registry import backend
@@ -26,3 +27,7 @@ class Layer(Module):
 
     follows_precision = True
     """It computes through `polymp.ops`, so the precision wrapper need not cast for it."""
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The product of a linear layer, which FP8 replaces."""
+        return ops.linear(x, weight, bias)

@@ -59,7 +59,7 @@ class ParallelLayer(Layer):
         )
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return ops.linear(x, ops.transpose(weight, 0, 1) if self.transposed else weight, bias)
+        return self._linear(x, ops.transpose(weight, 0, 1) if self.transposed else weight, bias)
 
     def _reduced(self, partial: Tensor) -> Tensor:
         """The sum over ranks: whole, or this rank's positions under sequence parallel."""

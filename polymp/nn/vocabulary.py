@@ -88,7 +88,7 @@ class VocabParallelHead(ParallelLayer):
         self.weight, self.bias = tied_to.weight, None
 
     def forward(self, x: Tensor) -> Tensor:
-        logits, split = ops.linear(self.prepare(x), self.weight), self.splits["weight"]
+        logits, split = self._linear(self.prepare(x), self.weight, None), self.splits["weight"]
         if self.group.size == 1:
             return logits
         current_mesh().random.select(split=False)

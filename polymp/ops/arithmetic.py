@@ -111,7 +111,7 @@ def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
 def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
     """A NaN stays NaN."""
     x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    return x if max is None else where(-x < -max, max, x)  # on OneFlow, NaN > 0 is true
 
 
 def sum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:

@@ -23,12 +23,16 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, with a weight of shape `[out, in]`."""
+    check_linear(x, weight)
+    return lower(backend().kernels.linear(lower(x), lower(weight), lower(bias)))
+
+
+def check_linear(x: Tensor, weight: Tensor) -> None:
     if shape_of(x)[-1:] != shape_of(weight)[1:]:
         raise SetupError(
             f"linear got an input of shape {shape_of(x)}, but its weight {shape_of(weight)} "
             f"needs {weight.shape[-1]} features."
         )
-    return lower(backend().kernels.linear(lower(x), lower(weight), lower(bias)))
 
 
 def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:

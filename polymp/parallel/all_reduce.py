@@ -13,6 +13,7 @@ from polymp.parallel.buckets import plan_buckets
 from polymp.parallel.mesh import current_mesh
 from polymp.parallel.reducer import GradientReducer
 from polymp.parallel.replicas import copy_from_first_rank
+from polymp.parallel.summation import summation
 from polymp.registry import backend
 
 
@@ -32,6 +33,7 @@ class FusedAllReduceBuffer:
         accumulation_steps: The backward passes in a step; a step may also have fewer.
         bucket_bytes: The size limit of a bucket.
         fp32_main_grad: Accumulate the gradients of half-precision parameters in float32.
+        fp8_reduce: Send gradients as FP8, one byte an element, and sum them in float32.
         group: The ranks to average over; the mesh's data-parallel group by default.
     """
 
@@ -42,6 +44,7 @@ class FusedAllReduceBuffer:
         accumulation_steps: int = 1,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
         fp32_main_grad: bool = False,
+        fp8_reduce: bool = False,
         group: Collectives | None = None,
     ) -> None:
         check_integer("accumulation_steps", accumulation_steps)
@@ -62,7 +65,9 @@ class FusedAllReduceBuffer:
             for index, parameter in enumerate(bucket.members)
         }
         self._passes = accumulation_steps
-        self._open: GradientReducer | None = GradientReducer(self.buckets, group, group.size)
+        self._open: GradientReducer | None = GradientReducer(
+            self.buckets, summation(group, fp8_reduce), group.size
+        )
         self.zero()
 
     def finish(self) -> None:

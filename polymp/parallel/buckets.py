@@ -18,7 +18,8 @@ class Bucket:
         self.dtype = dtype
         self.device = backend().tensors.device(members[0])
         self.shapes = [tuple(member.shape) for member in members]
-        *self.offsets, self.size = itertools.accumulate(map(numel, members), initial=0)
+        self.sizes = [numel(member) for member in members]
+        *self.offsets, self.size = itertools.accumulate(self.sizes, initial=0)
 
     def allocate(self) -> Tensor:
         return backend().tensors.full([self.size], 0, self.dtype, self.device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -91,16 +92,20 @@ class Group:
 
     def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
         dim = _checked_dim(dim, tensor.ndim)
-        share, rest = divmod(tensor.shape[dim], self.size)
-        if rest:
-            raise SetupError(
-                f"Cannot scatter dimension {dim} of shape {tuple(tensor.shape)} evenly over "
-                f"{self.size} ranks."
-            )
+        share = self._share(tensor, dim)
         # gloo's reduce-scatter is slower than its all-reduce, and Paddle's gloo has none.
         total = self.all_reduce(tensor)
         own = backend().kernels.narrow(total, dim, self.rank * share, share)
         return backend().tensors.clone(own)
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        self._share(tensor, _checked_dim(0, tensor.ndim))
+        flat = self._for_the_wire(tensor)
+        if self._transport and flat.shape[0]:
+            with self._explained("all_to_all"):
+                native = self._transport.all_to_all(flat)
+            flat = self._all_to_all_by_sends(flat) if native is None else native
+        return _like(flat, tensor)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         check_choice("source", source, range(self.size))
@@ -127,6 +132,27 @@ class Group:
     def barrier(self) -> None:
         tensors = backend().tensors
         tensors.to_numpy(self.all_reduce(tensors.full([1], 0, "float32", self._device)))
+
+    def _share(self, tensor: Tensor, dim: int) -> int:
+        share, rest = divmod(tensor.shape[dim], self.size)
+        if rest:
+            raise SetupError(
+                f"Cannot scatter dimension {dim} of shape {tuple(tensor.shape)} evenly over "
+                f"{self.size} ranks."
+            )
+        return share
+
+    def _all_to_all_by_sends(self, flat: Tensor) -> Tensor:
+        tensors, share = backend().tensors, flat.shape[0] // self.size
+        outgoing = [tensors.view(flat, rank * share, [share]) for rank in range(self.size)]
+        incoming = list(outgoing)
+        # One order of the pairs for everyone, so that no two ranks wait for each other.
+        for source, target in itertools.permutations(range(self.size), 2):
+            if source == self.rank:
+                self.send(outgoing[target], target)
+            elif target == self.rank:
+                incoming[source] = self.receive([share], tensors.dtype(flat), source)
+        return backend().kernels.concat(incoming, 0)
 
     def _maximum(self, flat: Tensor) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels

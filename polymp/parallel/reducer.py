@@ -12,6 +12,7 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
 from polymp.parallel.buckets import Bucket
+from polymp.parallel.summation import Summation
 from polymp.registry import backend
 
 
@@ -21,9 +22,9 @@ class GradientReducer:
     Buckets are sent strictly in order, so ranks may get their gradients in any order.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], group: Collectives, divisor: float) -> None:
+    def __init__(self, buckets: Sequence[Bucket], summation: Summation, divisor: float) -> None:
         self.buckets = buckets
-        self._group, self._divisor = group, divisor
+        self._summation, self._divisor = summation, divisor
         self.flats = [bucket.allocate() for bucket in buckets]
         self._passes: int | None = None
         self._waits: list[Wait] = []
@@ -66,7 +67,8 @@ class GradientReducer:
                 f"This step had {most} backward passes, but its gradients were sent after "
                 f"{passes}. Set accumulation_steps to the passes in a step, and finish() each step."
             )
-        return used_anywhere([list(map(bool, counts)) for counts in self._arrivals], self._group)
+        used = [list(map(bool, counts)) for counts in self._arrivals]
+        return used_anywhere(used, self._summation.group)
 
     def _on_gradient(self, number: int, index: int) -> None:
         if self._passes is None:
@@ -103,7 +105,8 @@ class GradientReducer:
                 tensors.zero_(memory)
             elif not tensors.same_memory(gradient, memory):
                 tensors.copy_(memory, gradient)
-        self._waits.append(self._group.start_sum_(self.flats[number], self._divisor))
+        sizes = self.buckets[number].sizes
+        self._waits.append(self._summation.start_(self.flats[number], sizes, self._divisor))
 
 
 def watch_gradients(buckets: Sequence[Bucket], method: Callable[[int, int], None]) -> None:

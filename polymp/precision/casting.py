@@ -9,8 +9,12 @@ from typing import Any
 
 from polymp import layers
 from polymp.arrays import is_floating
+from polymp.errors import SetupError
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module
+from polymp.precision.fp8.choice import attach_records
+from polymp.precision.fp8.linear import Fp8Linears
+from polymp.precision.fp8.recipe import FP8
 from polymp.precision.policy import Policy, using, widen
 from polymp.registry import backend
 from polymp.tree import tree_map
@@ -20,7 +24,7 @@ _FP32_CLASS = re.compile(r"(Norm([123][dD])?|Softmax|Loss)$")
 
 
 class Casting:
-    """Applies a policy to a model while `active`, and leaves no trace on it afterwards."""
+    """Applies a policy to a model while `active`, and then leaves nothing on it but FP8 records."""
 
     def __init__(
         self,
@@ -28,10 +32,18 @@ class Casting:
         policy: Policy,
         keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
         fp32_outputs: bool = True,
+        recipe: FP8 | None = None,
+        fresh_records: bool = False,
     ) -> None:
+        if recipe is not None and not (isinstance(recipe, FP8) and policy.fp8):
+            raise SetupError(f'fp8 is {recipe!r}; it takes a polymp.FP8, with precision "fp8".')
         self.model, self.policy = model, policy
         self._fp32_outputs = fp32_outputs
         self._chosen = list(layers.select(model, keep_fp32, "keep_fp32").values())
+        self.fp8: Fp8Linears | None = None
+        if policy.fp8:
+            linears = attach_records(model, recipe or FP8(), self._chosen, fresh_records)
+            self.fp8 = Fp8Linears(linears, policy)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -59,7 +71,9 @@ class Casting:
             seen[id(layer)] = False
             return False
         all_half = all([self._install(child, stack, seen) for child in children])  # noqa: C419
-        if layers.owns_parameters(layer) and not getattr(layer, "follows_precision", False):
+        if self.fp8 and layer in self.fp8:
+            stack.enter_context(self.fp8.installed(layer))
+        elif layers.owns_parameters(layer) and not getattr(layer, "follows_precision", False):
             stack.enter_context(layers.read_through(layer, lambda _, w: self.policy.lower(w)))
             if all_half:  # rounding its result would otherwise undo an fp32 layer inside it
                 stack.enter_context(layers.intercepted(layer, self._run_in_half))

@@ -6,14 +6,18 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
-from polymp.arrays import PRECISIONS, is_floating
+from polymp.arrays import SHORT_NAMES, is_floating
 from polymp.errors import SetupError, check_choice
+from polymp.interfaces.fp8 import Fp8Kernels
 from polymp.interfaces.types import HALF_DTYPES, Tensor
 from polymp.registry import backend, require
 
+PRECISIONS = (*SHORT_NAMES, "fp8")
+
 _Value = TypeVar("_Value")
+CastWatcher: TypeAlias = Callable[[Tensor, Tensor, Callable[[Tensor], Tensor]], None]
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,24 @@ class Policy:
     dtype: str
     emulated: bool
     device: str
+    fp8: Fp8Kernels | None = None
+    """For the chosen linears, while everything else runs in `dtype`."""
 
     @staticmethod
     def resolve(precision: str, emulate: bool | None, device: str) -> Policy:
         check_choice("precision", precision, PRECISIONS)
+        check_choice("emulate", emulate, (None, False, True))
         if precision == "fp32":
             return Policy("float32", False, device)
-        capability = require(precision, device)
-        if emulate is False and not backend().has_half_kernels(device):
-            raise SetupError(
-                f"emulate is False, but {backend().name} can only emulate {precision} on "
-                f"{device}: {capability.reason}"
-            )
-        emulated = capability.support == "emulated" if emulate is None else emulate
-        return Policy(PRECISIONS[precision], emulated, device)
+        if precision == "fp8":
+            fp8 = backend().fp8_kernels(device, _emulates("fp8", emulate, device))
+            return Policy("bfloat16", _emulates("bf16", emulate, device), device, fp8)
+        return Policy(SHORT_NAMES[precision], _emulates(precision, emulate, device), device)
+
+    @property
+    def products_emulated(self) -> bool:
+        """Whether the lowest precision in use is."""
+        return self.fp8.emulated if self.fp8 else self.emulated
 
     @property
     def is_half(self) -> bool:
@@ -48,25 +56,38 @@ class Policy:
             return value
         cast_to = backend().kernels.round_to if self.emulated else backend().tensors.cast
         result = cast_to(value, self.dtype)
-        if watcher := _watcher.get():
-            watcher(self, value, result)
+        report_cast(value, result, self.lower)
         return result
 
 
+def _emulates(precision: str, emulate: bool | None, device: str) -> bool:
+    capability = require(precision, device)
+    has_kernels = backend().has_kernels(precision, device)
+    if emulate is False and not has_kernels:
+        raise SetupError(
+            f"emulate is False, but {backend().name} can only emulate {precision} on "
+            f"{device}: {capability.reason}"
+        )
+    return capability.support == "emulated" or not has_kernels if emulate is None else emulate
+
+
 _active: ContextVar[Policy | None] = ContextVar("polymp_precision", default=None)
-_watcher: ContextVar[Callable[[Policy, Tensor, Tensor], None] | None] = ContextVar(
-    "polymp_cast_watcher", default=None
-)
+_watcher: ContextVar[CastWatcher | None] = ContextVar("polymp_cast_watcher", default=None)
 
 
 @contextlib.contextmanager
-def watching_casts(watcher: Callable[[Policy, Tensor, Tensor], None]) -> Iterator[None]:
-    """Call `watcher(policy, source, result)` for each tensor that is lowered."""
+def watching_casts(watcher: CastWatcher) -> Iterator[None]:
+    """Call `watcher(source, result, cast)` for each tensor that is cast to a lower precision."""
     token = _watcher.set(watcher)
     try:
         yield
     finally:
         _watcher.reset(token)
+
+
+def report_cast(source: Tensor, result: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
+    if watcher := _watcher.get():
+        watcher(source, result, convert)
 
 
 def active_policy() -> Policy | None:

@@ -12,6 +12,7 @@ from polymp.nn.module import Module
 from polymp.parallel.mesh import current_mesh
 from polymp.parallel.replicas import average_buffers, copy_from_first_rank, floating_buffers
 from polymp.precision.casting import Casting
+from polymp.precision.fp8.recipe import FP8
 from polymp.precision.policy import Policy
 
 
@@ -25,11 +26,12 @@ class PrecisionWrapper(Module):
 
     Args:
         module: The model. It is not changed, and still runs in fp32 when called directly.
-        precision: "bf16", "fp16" or "fp32".
+        precision: "bf16", "fp16", "fp32", or "fp8", which is bf16 with FP8 linears.
         keep_fp32: Layers to run in fp32, by name pattern, class or identity. Norms, softmax and
             losses always do.
+        fp8: The recipe. Delayed scaling also needs a `ScalingState`, to fill the histories.
         fp32_outputs: Whether floating outputs come back as float32, or in `precision`.
-        emulate: Whether to round and multiply in fp32, or to use half-precision kernels. By
+        emulate: Whether to round and multiply in fp32, or to use low-precision kernels. By
             default, whichever is faster here.
         sync_buffers: Average floating buffers over the group before each training forward and
             the first evaluation forward after one. Also a property.
@@ -42,6 +44,7 @@ class PrecisionWrapper(Module):
         precision: str = "bf16",
         *,
         keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
+        fp8: FP8 | None = None,
         fp32_outputs: bool = True,
         emulate: bool | None = None,
         sync_buffers: bool = True,
@@ -54,7 +57,7 @@ class PrecisionWrapper(Module):
         self.module = module
         self.training = module.training
         self.sync_buffers = sync_buffers
-        self._casting = Casting(module, policy, keep_fp32, fp32_outputs)
+        self._casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8)
         self._group = group or mesh.dp_group
         self._buffers_may_differ = True
         copy_from_first_rank([slot.tensor for slot in layers.parameter_slots(module)], self._group)
@@ -62,7 +65,7 @@ class PrecisionWrapper(Module):
     @property
     def emulated(self) -> bool:
         """Whether products are computed in fp32, from rounded operands."""
-        return self._casting.policy.emulated
+        return self._casting.policy.products_emulated
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         training = self.module.training

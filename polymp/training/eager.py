@@ -18,6 +18,7 @@ from polymp.ops._indices import DeferredIndexChecks
 from polymp.parallel.gradient_norm import clipping_factor, squared_norm
 from polymp.parallel.messages import exchange
 from polymp.parallel.pipeline import Pass, Pipeline, sum_over_stages_
+from polymp.parallel.summation import summation
 from polymp.parallel.zero.sharded_gradients import ShardedGradients
 from polymp.parallel.zero.sharded_weights import ShardedWeights
 from polymp.parallel.zero.store import Piece, Store
@@ -169,11 +170,11 @@ def _read(scalars: list[Tensor]) -> list[float]:
 
 def _store(job: Job) -> Store:
     group, stages = job.mesh.dp_group, job.stages
-    stage = job.zero if group.size > 1 else 0
+    stage, sums = job.zero if group.size > 1 else 0, summation(group, job.fp8_reduce)
     if stage == 3:
-        return ShardedWeights([slot for slot in stages.slots if stages.is_own(slot.tensor)], group)
+        return ShardedWeights([slot for slot in stages.slots if stages.is_own(slot.tensor)], sums)
     own = [weight.tensor for weight in job.weights if stages.is_own(weight.tensor)]
     tied = {id(tensor) for tensor in own if len(stages.holders(tensor)) > 1}
     if stage == 2:
-        return ShardedGradients(own, tied, group)
-    return WholeGradients(own, tied, group, shards_updates=stage == 1)
+        return ShardedGradients(own, tied, sums)
+    return WholeGradients(own, tied, sums, shards_updates=stage == 1)

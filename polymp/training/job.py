@@ -48,6 +48,7 @@ class Job:
     micro_batch_size: int | None
     stages: Stages
     zero: int
+    fp8_reduce: bool
     recompute: dict[str, Module]
     auto_parallel: AutoParallel | None
 

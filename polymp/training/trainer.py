@@ -10,12 +10,14 @@ from typing import Any, Literal
 from polymp import layers, registry
 from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer, check_number
 from polymp.interfaces.engine import Engine, NotCompilable, Outcome
+from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
 from polymp.parallel.mesh import current_mesh
 from polymp.parallel.replicas import align_replicas, average_buffers, floating_buffers
 from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
+from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
 from polymp.precision.policy import Policy
 from polymp.training.auto_parallel import AutoParallel
@@ -64,7 +66,9 @@ class Trainer:
             "loss" and with scalar metrics under other keys.
         optimizer: `AdamW` (the default) or `SGD`.
         schedule: A factor on the optimizer's rate; constant by default.
-        precision: "fp32", "bf16" or "fp16".
+        precision: "fp32", "bf16", "fp16", or "fp8", which is bf16 with FP8 linears.
+        fp8: The recipe for "fp8".
+        fp8_reduce: As for `FusedAllReduceBuffer`, in any precision. It needs the eager engine.
         keep_fp32: As for `PrecisionWrapper`.
         emulate: As for `PrecisionWrapper`.
         loss_scale: Whether to scale the loss, or the scaler to use. By default only fp16 does.
@@ -90,6 +94,8 @@ class Trainer:
         optimizer: Optimizer | None = None,
         schedule: Schedule | None = None,
         precision: str = "fp32",
+        fp8: FP8 | None = None,
+        fp8_reduce: bool = False,
         keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
         emulate: bool | None = None,
         loss_scale: bool | LossScaler | None = None,
@@ -122,9 +128,15 @@ class Trainer:
             registry.require("auto_parallel", mesh.device)
             check_choice("With auto_parallel, engine", engine or "graph", ["graph"])
             engine = "graph"
+        if fp8_reduce:
+            reason = registry.require("fp8_reduce", mesh.device).reason
+            if engine == "graph":
+                raise SetupError(f"fp8_reduce does not go with a graph. {reason}")
+            engine = "eager"
         if engine == "graph":
             registry.require("graph", mesh.device)
         optimizer = optimizer or AdamW()
+        policy = Policy.resolve(precision, emulate, mesh.device)
         layers.move_(model, mesh.device)
         if not isinstance(loss_scale, LossScaler):
             wanted = precision == "fp16" if loss_scale is None else loss_scale
@@ -133,9 +145,10 @@ class Trainer:
             model=model,
             loss_fn=loss_fn,
             mesh=mesh,
-            casting=Casting(model, Policy.resolve(precision, emulate, mesh.device), keep_fp32),
+            casting=Casting(model, policy, keep_fp32, recipe=fp8, fresh_records=True),
             stages=Stages(model, mesh),
             zero=zero,
+            fp8_reduce=fp8_reduce,
             recompute=choose_layers(model, recompute),
             auto_parallel=AutoParallel() if auto_parallel is True else auto_parallel or None,
             weights=master_weights(model, optimizer),
@@ -151,6 +164,10 @@ class Trainer:
         self._precision, self._count_fn = precision, count_fn
         self._updates = self._skips_in_a_row = 0
         self._buffers_may_differ = True
+        self.scaling_state: ScalingState = registry.backend().scaling_state()
+        """The FP8 records, if there are any. The trainer updates it."""
+        if policy.fp8:
+            self.scaling_state.register(model)
         align_replicas(model, mesh)
         mesh.random.seed_stage(mesh.pp_rank)
         has_graph = registry.capability("graph", mesh.device).support != "unsupported"
@@ -203,6 +220,7 @@ class Trainer:
             "tensor_parallel": job.mesh.tp_size > 1,
             "pipeline": job.mesh.pp_size > 1,
             "zero": job.zero > 0,
+            "fp8_reduce": job.fp8_reduce and job.mesh.dp_size > 1,
             "recompute": bool(job.recompute),
             "auto_parallel": job.auto_parallel is not None,
         }
@@ -212,12 +230,14 @@ class Trainer:
             if used
         }
         if job.casting.policy.is_half:  # `emulate` may have overruled the table
-            support[self._precision] = "emulated" if job.casting.policy.emulated else "native"
+            support[self._precision] = (
+                "emulated" if job.casting.policy.products_emulated else "native"
+            )
         return {
             "backend": registry.backend().name,
             "engine": self._engine.name,
             "precision": self._precision,
-            "emulated": job.casting.policy.emulated,
+            "emulated": job.casting.policy.products_emulated,
             "dp": job.mesh.dp_size,
             "tp": job.mesh.tp_size,
             "sequence_parallel": job.mesh.sequence_parallel,
@@ -225,6 +245,7 @@ class Trainer:
             "zero": job.zero,
             "stage_layers": job.stages.own_layers if job.mesh.pp_size > 1 else [],
             "recompute": list(job.recompute),
+            "fp8_layers": len(job.casting.fp8.layers) if job.casting.fp8 else 0,
             "support": support,
             "weight_bytes": held.weights,
             "gradient_bytes": held.gradients,
@@ -261,6 +282,7 @@ class Trainer:
 
     def _record(self, updated: bool) -> None:
         self._updates += updated
+        self.scaling_state.update(skipped=not updated)
         self._skips_in_a_row = 0 if updated else self._skips_in_a_row + 1
         if self._job.scaler:
             self._job.scaler.update(updated)

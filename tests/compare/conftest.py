@@ -38,7 +38,8 @@ def train(run_on, text, tmp_path_factory):
         log = tmp_path_factory.mktemp("run") / "log.jsonl"
         run_on(backend, "-m", "polymp", "train", "--data", data, "--log", log, *flags.split())
         first, plan, *rest = map(json.loads, log.read_text().splitlines())
-        assert plan["plan"]["engine"] == ("graph" if backend == "oneflow" else "eager")
+        compiles = backend == "oneflow" and "--fp8-reduce" not in flags
+        assert plan["plan"]["engine"] == ("graph" if compiles else "eager")
         return [first, *rest], plan["plan"]
 
     return train

@@ -20,6 +20,7 @@ from polymp.training.batches import SharedBatch
 from polymp.training.job import Job
 from polymp_oneflow import private
 from polymp_oneflow.graph.feed import Feed, make_feed
+from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.gradient_norm import GRADIENT_NORM, UPDATE_COUNT, edit_job
 from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.graph.step import DanglingCast, StepGraph
@@ -38,6 +39,7 @@ class GraphEngine:
         self._job = job
         self._layout = Layout(job.mesh)
         self._variables = Variables(job, self._layout)
+        self._scaling = GraphScaling(job, self._layout)
         self.graphs: dict[Hashable, StepGraph] = {}
         self.state: dict[str, flow.Tensor] = {}
         """Moments, counters and the loss scale, under OneFlow's names."""
@@ -45,9 +47,10 @@ class GraphEngine:
 
     def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
-        outputs = self._run(feed, trains=True)
+        outputs, amax = self._run(feed, trains=True)
         counters = {name: self.state[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
-        by_pass, read = self._read(outputs, counters)
+        by_pass, read, amax_by_pass = self._read(outputs, counters, amax)
+        self._scaling.observe(amax_by_pass)
         self._variables.count_batches(len(feed.shares))
         self._variables.update_model()
         before, (self._updates,) = self._updates, read[UPDATE_COUNT]
@@ -58,7 +61,7 @@ class GraphEngine:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         totals: Counter[Any] = Counter()
         for one_pass in feed.passes():  # only a training graph cuts its input by itself
-            (values,) = self._read(self._run(one_pass, trains=False))
+            (values,) = self._read(self._run(one_pass, trains=False)[0])
             totals.update(_weighted(values, one_pass.shares))
         return Outcome(dict(totals))
 
@@ -70,17 +73,19 @@ class GraphEngine:
         optimizer = sum(nbytes(local_part(moment)) for moment in moments)
         return BytesHeld(self._variables.weight_bytes(), None, optimizer)
 
-    def _run(self, feed: Feed, trains: bool) -> dict[str, flow.Tensor]:
+    def _run(self, feed: Feed, trains: bool) -> tuple[dict[str, flow.Tensor], ...]:
         layout = self._layout
         weights = tensor(feed.shares)
         sbp = layout.by_rows if feed.is_split else layout.whole
-        inputs = layout.spread(weights, layout.whole), *(layout.spread(x, sbp) for x in feed.arrays)
+        scales = self._scaling.inputs(passes=len(feed.shares))
+        arrays = (layout.spread(x, sbp) for x in feed.arrays)
+        inputs = layout.spread(weights, layout.whole), scales, *arrays
         graph = self.graphs.pop(self._signature(feed, trains), None)
         if graph is None:
             with _patient_threads():
                 graph = self._compile(feed, inputs, trains)
         self.graphs[self._signature(feed, trains)] = graph
-        outputs: dict[str, flow.Tensor] = graph(*inputs)
+        outputs: tuple[dict[str, flow.Tensor], ...] = graph(*inputs)
         private.synchronize()
         return outputs
 
@@ -117,7 +122,8 @@ class GraphEngine:
                 'batch. Pad batches to a few shapes, or use Trainer(engine="eager").',
                 stacklevel=1,
             )
-        arguments = self._job, self._layout, self._variables, feed.batch, len(feed.shares), trains
+        parts = self._job, self._layout, self._variables, self._scaling
+        arguments = *parts, feed.batch, len(feed.shares), trains
         if not trains:
             graph = StepGraph(*arguments)
             private.compile_graph(graph, *inputs)

@@ -14,6 +14,7 @@ from polymp.training.batches import Batch
 from polymp.training.job import Job, check_differentiable
 from polymp_oneflow import private
 from polymp_oneflow.graph import optimizers
+from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.layout import Layout
 from polymp_oneflow.graph.trace import STAGE_USES, Region, Trace
 from polymp_oneflow.graph.variables import Variables
@@ -24,13 +25,17 @@ class DanglingCast(Exception):
 
 
 class StepGraph(flow.nn.Graph):
-    """Takes each pass's share and the batch's arrays; returns the loss and metrics of each pass."""
+    """Takes each pass's share, any FP8 scales and the batch's arrays.
+
+    It returns each pass's loss and metrics, and its FP8 amax values.
+    """
 
     def __init__(
         self,
         job: Job,
         layout: Layout,
         variables: Variables,
+        scaling: GraphScaling,
         batch: Batch,
         passes: int,
         trains: bool,
@@ -41,7 +46,7 @@ class StepGraph(flow.nn.Graph):
             parameter.grad = None  # a trace that failed leaves its own, which aborts the next
         self.variables = variables.holder
         self._job, self._layout, self._variables = job, layout, variables
-        self._batch, self._passes, self._trains = batch, passes, trains
+        self._scaling, self._batch, self._passes, self._trains = scaling, batch, passes, trains
         self._fuse_cast_scale = trains and fuse_cast_scale
         private.keep_collectives_wide(self)
         private.silence(self)
@@ -55,10 +60,12 @@ class StepGraph(flow.nn.Graph):
         if trains:
             self._configure_training(passes)
 
-    def build(self, share: flow.Tensor, *arrays: flow.Tensor) -> dict[str, flow.Tensor]:
+    def build(
+        self, share: flow.Tensor, scales: list[flow.Tensor], *arrays: flow.Tensor
+    ) -> tuple[dict[str, flow.Tensor], dict[str, flow.Tensor]]:
         trace = Trace(self, self._job, self._layout, self._variables)
         try:
-            with flow.set_grad_enabled(self._trains):
+            with flow.set_grad_enabled(self._trains), self._scaling.tracing(scales):
                 outputs, weighted = trace.on_stage("loss", -1, self._losses, trace, share, arrays)
         except (PolympError, NotCompilable):
             raise
@@ -71,7 +78,7 @@ class StepGraph(flow.nn.Graph):
             check_differentiable(weighted)
             weighted.backward()
             self._check_sbp_collector()
-        return outputs
+        return outputs, self._scaling.outputs()
 
     def _losses(
         self, trace: Trace, share: flow.Tensor, arrays: tuple[flow.Tensor, ...]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from polymp.arrays import nbytes
-from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
 from polymp.parallel.reducer import used_anywhere, watch_gradients
+from polymp.parallel.summation import Summation
 from polymp.parallel.zero.store import Piece, Shard, Store, step_buckets
 from polymp.registry import backend
 
@@ -18,9 +18,10 @@ _BUCKET_BYTES = 16 * 2**20
 
 class ShardedGradients(Store):
     def __init__(
-        self, parameters: Sequence[Tensor], tied: Collection[int], group: Collectives
+        self, parameters: Sequence[Tensor], tied: Collection[int], summation: Summation
     ) -> None:
-        self._group = group
+        self._summation, self._group = summation, summation.group
+        group = summation.group
         self._buckets = step_buckets(parameters, tied, _BUCKET_BYTES)
         self._shards = [Shard(bucket, group.rank, group.size) for bucket in self._buckets]
         self._sums: dict[int, Tensor] = {}
@@ -96,7 +97,7 @@ class ShardedGradients(Store):
             if number in self._filling
             else self._buckets[number].allocate()
         )
-        self._in_flight = number, flat, self._group.start_sum_(flat)
+        self._in_flight = number, flat, self._summation.start_(flat, self._buckets[number].sizes)
         self._sent += 1
 
     def _land(self) -> None:

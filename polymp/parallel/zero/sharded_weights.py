@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from polymp import layers
 from polymp.arrays import is_floating, nbytes, numel
-from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Shape, Tensor
+from polymp.parallel.summation import Summation
 from polymp.parallel.zero.store import Piece, Store
-from polymp.precision.policy import Policy, watching_casts
+from polymp.precision.policy import watching_casts
 from polymp.registry import backend
 
 # A weight and a bias, each as gathered and as rounded.
@@ -37,8 +37,9 @@ class ShardedWeights(Store):
     again. Every data rank must therefore read the same weights in the same order.
     """
 
-    def __init__(self, slots: Sequence[layers.Slot], group: Collectives) -> None:
-        self._group = group
+    def __init__(self, slots: Sequence[layers.Slot], summation: Summation) -> None:
+        self._summation, self._group = summation, summation.group
+        group = summation.group
         slots = [slot for slot in slots if slot.is_parameter and is_floating(slot.tensor)]
         self._owners = list({id(slot.owner): slot.owner for slot in slots}.values())
         self._parameters = [slot.tensor for slot in layers.distinct(slots)]
@@ -114,7 +115,7 @@ class ShardedWeights(Store):
         flat = self._padded(gradient)
         if not self._counts:
             backend().tensors.zero_(flat)
-        self._group.start_sum_(flat)()
+        self._summation.start_(flat, flat.shape)()
         rows = backend().kernels.reshape(flat, [self._group.size, -1])
         return backend().tensors.clone(rows[self._group.rank])
 
@@ -125,11 +126,11 @@ class ShardedWeights(Store):
         tensors.copy_(tensors.view(flat, 0, whole.shape), whole)
         return flat
 
-    def _on_cast(self, policy: Policy, source: Tensor, result: Tensor) -> None:
+    def _on_cast(self, source: Tensor, result: Tensor, cast: Callable[[Tensor], Tensor]) -> None:
         known = next((each for each in self._recent if each.tensor is source), None)
         if known is not None and result is not source:
             remake = known.remake  # not `known` itself, which would keep its tensor alive
-            self._recent.append(_Whole(result, None, lambda: policy.lower(remake())))
+            self._recent.append(_Whole(result, None, lambda: cast(remake())))
 
     def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
         tensors = backend().tensors

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from polymp.arrays import nbytes
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
-from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
 from polymp.parallel.reducer import GradientReducer
+from polymp.parallel.summation import Summation
 from polymp.parallel.zero.store import Piece, Shard, Store, step_buckets
 
 
@@ -19,10 +19,10 @@ class WholeGradients(Store):
         self,
         parameters: Sequence[Tensor],
         tied: Collection[int],
-        group: Collectives,
+        summation: Summation,
         shards_updates: bool,
     ) -> None:
-        self.shards_updates, self._group = shards_updates, group
+        self.shards_updates, self._summation, group = shards_updates, summation, summation.group
         self._buckets = step_buckets(parameters, tied, DEFAULT_BUCKET_BYTES)
         place = (group.rank, group.size) if shards_updates else (0, 1)
         self._shards = [Shard(bucket, *place) for bucket in self._buckets]
@@ -31,7 +31,7 @@ class WholeGradients(Store):
     def begin(self, passes: int) -> None:
         if self._reducer is None:  # only now, since a trainer that just evaluates needs none
             # Each loss carries its share of the whole batch, so gradients are not averaged.
-            self._reducer = GradientReducer(self._buckets, self._group, divisor=1)
+            self._reducer = GradientReducer(self._buckets, self._summation, divisor=1)
             self.gradient_bytes = sum(map(nbytes, self._reducer.flats))
         self._reducer.zero()
         self._reducer.begin(passes)
@@ -45,7 +45,7 @@ class WholeGradients(Store):
 
     def publish(self) -> None:
         for shard in self._shards if self.shards_updates else ():
-            shard.publish(self._group)
+            shard.publish(self._summation.group)
 
     def end(self) -> None:
         if self._reducer is not None:

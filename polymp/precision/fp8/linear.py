@@ -1,0 +1,121 @@
+"""The FP8 product, and running a model's linears through it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from polymp import layers, ops
+from polymp.interfaces.fp8 import Format, Fp8Kernels
+from polymp.interfaces.types import Module, Tensor
+from polymp.ops.products import check_linear
+from polymp.precision.fp8.choice import is_native_linear, records_of
+from polymp.precision.fp8.records import Scaling
+from polymp.precision.policy import Policy, report_cast, widen
+from polymp.registry import backend
+
+
+class Fp8Linears:
+    """A model's FP8 linears by name, and the scaling of each one's tensors."""
+
+    def __init__(self, chosen: Mapping[str, Module], policy: Policy) -> None:
+        assert policy.fp8 is not None
+        self.layers, self._policy, self._kernels = dict(chosen), policy, policy.fp8
+        self._scalings: dict[int, Mapping[str, Scaling]] = {
+            id(layer): records_of(layer) for layer in chosen.values()
+        }
+
+    def __contains__(self, layer: Module) -> bool:
+        return id(layer) in self._scalings
+
+    def installed(self, layer: Module) -> contextlib.AbstractContextManager[None]:
+        if is_native_linear(layer):
+            return layers.intercepted(layer, functools.partial(self._run_native, layer))
+        return layers.intercepted(layer, functools.partial(self._run, layer), method="_linear")
+
+    @contextlib.contextmanager
+    def scaled_by(self, scalings: Mapping[str, Mapping[str, Scaling]]) -> Iterator[None]:
+        """Use these in place of the records, which a compiled graph cannot read or write."""
+        records = self._scalings
+        self._scalings = {id(layer): scalings[name] for name, layer in self.layers.items()}
+        try:
+            yield
+        finally:
+            self._scalings = records
+
+    def _run_native(
+        self, layer: Any, _: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        (x,), weight = (*args, *kwargs.values()), layer.weight
+        if backend().modules.linear_is_transposed:
+            weight = backend().kernels.permute(weight, [1, 0])
+        return self._run(layer, ops.linear, x, weight, layer.bias)
+
+    def _run(
+        self, layer: Module, plain: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Any
+    ) -> Tensor:
+        check_linear(x, weight)
+        if 0 in x.shape:
+            return plain(x, weight, bias)
+        if x.ndim == 1:
+            return ops.flatten(self._run(layer, plain, _rows(x), weight, bias))
+        policy, trains = self._policy, layer.training and backend().autograd.is_recording()
+        dtype = "float32" if policy.emulated or bias is not None else policy.dtype
+        y = _Product(self._kernels, self._scalings[id(layer)], trains)(x, weight, dtype)
+        result: Tensor = policy.lower(y if bias is None else y + widen(policy.lower(bias)))
+        return result
+
+
+class _Product:
+    """`x @ weight.T`, in which both operands, the result's gradient and the weight's are FP8."""
+
+    def __init__(self, kernels: Fp8Kernels, scalings: Mapping[str, Scaling], trains: bool) -> None:
+        self._kernels, self._scalings, self._trains = kernels, scalings, trains
+
+    def __call__(self, x: Tensor, weight: Tensor, dtype: str) -> Tensor:
+        tensors, autograd, fp8 = backend().tensors, backend().autograd, self._kernels
+        transposed = functools.partial(backend().kernels.permute, dims=[1, 0])
+        x_dtype, weight_dtype = tensors.dtype(x), tensors.dtype(weight)
+        placed = backend().tensor_parallel.placing_like(weight)
+        needs_x, needs_weight = autograd.requires_grad(x), autograd.requires_grad(weight)
+
+        def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, list[Tensor]]:
+            (x8, x_factor), (w8, w_factor) = self._cast("input", x), self._cast("weight", weight)
+            y = fp8.matmul(x8, transposed(w8), x_factor * w_factor, dtype)
+            return y, [x8, x_factor, w8, w_factor]
+
+        def backward(gradient: Tensor, *kept: Tensor) -> list[Tensor | None]:
+            x8, x_factor, w8, w_factor = kept
+            g8, g_factor = self._cast("output_grad", gradient)
+            x_grad = fp8.matmul(g8, w8, g_factor * w_factor, x_dtype) if needs_x else None
+            if not needs_weight:
+                return [x_grad, None]
+            wide = placed(
+                fp8.matmul(transposed(_rows(g8)), _rows(x8), g_factor * x_factor, "float32")
+            )
+            scale, factor, format = self._scale("weight_grad", wide)
+            return [x_grad, tensors.cast(fp8.rounded(wide, scale, factor, format), weight_dtype)]
+
+        return autograd.custom_function(forward, backward, x, weight)
+
+    def _cast(self, role: str, x: Tensor) -> tuple[Tensor, Tensor]:
+        scale, factor, format = self._scale(role, x)
+        encode = functools.partial(self._kernels.encode, scale=scale, format=format)
+        encoded = encode(x)
+        report_cast(x, encoded, encode)
+        return encoded, factor
+
+    def _scale(self, role: str, x: Tensor) -> tuple[Tensor, Tensor, Format]:
+        """The factor that undoes the scale is NaN if `x` is not finite, which a cast may hide."""
+        scaling, amax = self._scalings[role], self._kernels.amax(x)
+        scale, inverse = scaling.scales(amax)
+        if self._trains:
+            scaling.observe(amax)
+        return scale, inverse + amax * 0.0, scaling.format
+
+
+def _rows(x: Tensor) -> Tensor:
+    return backend().kernels.reshape(x, [math.prod(x.shape[:-1]), x.shape[-1]])
