@@ -4,16 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from polymp import nn, ops
 from polymp.arrays import tensor, to_numpy
-from polymp.errors import CollectiveError, NonFiniteError, PolympError, SetupError
+from polymp.errors import CheckpointError, CollectiveError, NonFiniteError, PolympError, SetupError
 from polymp.interfaces.types import Tensor
 from polymp.parallel.gradient_norm import clip_grad_norm
 from polymp.parallel.mesh import Mesh, current_mesh, init
 from polymp.parallel.plan import parallelize
+from polymp.porting.load import load_weights
+from polymp.porting.report import WeightReport
+from polymp.porting.rules import register_rule
+from polymp.porting.save import save_weights
 from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
 from polymp.registry import backend, set_backend
 from polymp.training.auto_parallel import AutoParallel
 from polymp.training.optimizers import SGD, AdamW
+from polymp.training.resuming import Checkpoint
 from polymp.training.schedules import Schedule
 from polymp.training.trainer import EvalResult, StepResult, Trainer
 
@@ -24,6 +29,8 @@ __all__ = [
     "SGD",
     "AdamW",
     "AutoParallel",
+    "Checkpoint",
+    "CheckpointError",
     "CollectiveError",
     "EvalResult",
     "FusedAllReduceBuffer",
@@ -38,13 +45,17 @@ __all__ = [
     "StepResult",
     "Tensor",
     "Trainer",
+    "WeightReport",
     "backend",
     "clip_grad_norm",
     "current_mesh",
     "init",
+    "load_weights",
     "nn",
     "ops",
     "parallelize",
+    "register_rule",
+    "save_weights",
     "set_backend",
     "tensor",
     "to_numpy",

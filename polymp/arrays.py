@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from polymp.errors import SetupError, check_choice
@@ -54,6 +55,24 @@ def to_numpy(value: Any) -> Array:
     return tensors.to_numpy(value)
 
 
+def exact_array(value: Tensor) -> Array:
+    """A NumPy copy in the tensor's own dtype, also if that is bfloat16."""
+    return to_numpy(value).astype(numpy_dtype(backend().tensors.dtype(value)), copy=False)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def contiguous(array: Array) -> Array:
+    """Writers store an array's memory, which is not the values of a transposed view."""
+    return np.asarray(array, order="C")
+
+
+def is_float_dtype(name: str) -> bool:
+    return name in FLOAT_DTYPES
+
+
 def is_floating(value: object) -> bool:
     tensors = backend().tensors
     return tensors.is_tensor(value) and tensors.dtype(value) in FLOAT_DTYPES  # type: ignore[arg-type]
@@ -64,7 +83,7 @@ def numel(value: Tensor) -> int:
 
 
 def itemsize(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    return numpy_dtype(dtype).itemsize
 
 
 def nbytes(value: Tensor) -> int:

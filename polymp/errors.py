@@ -20,6 +20,10 @@ class CollectiveError(PolympError, RuntimeError):
     """The ranks did not meet: one has ended, is too late, or is doing something else."""
 
 
+class CheckpointError(PolympError, OSError):
+    """A save failed, as on a full disk. Earlier checkpoints are whole, and training can go on."""
+
+
 class NonFiniteError(PolympError, FloatingPointError):
     """The loss or its gradients stay infinite or NaN, and skipping steps does not help."""
 

@@ -27,9 +27,10 @@ _PR_SET_PDEATHSIG = 1
 def launch(command: Sequence[str], nproc: int) -> int:
     """Run a command as `nproc` ranks, and return the run's exit code.
 
-    The first rank to fail is named on standard error, and ends the others.
+    The first rank to fail is named on standard error, and ends the others. Ctrl-C and SIGTERM are
+    passed on, so that the ranks can save; a second one ends them.
     """
-    with _terminated_as_interrupted(), started_ranks([command] * nproc) as ranks:
+    with started_ranks([command] * nproc) as ranks, _passing_signals_to(ranks) as passed:
         while True:
             codes = [rank.poll() for rank in ranks]
             failed = [(code, rank) for rank, code in enumerate(codes) if code]
@@ -41,6 +42,8 @@ def launch(command: Sequence[str], nproc: int) -> int:
         # A kill is likelier the cause than an error, and an abort is often just the effect.
         code, rank = min(failed, key=lambda each: (each[0] == -signal.SIGABRT, each))
         _wait_for(ranks, 1.0)  # ranks that fail together should each get to say why
+    if passed and code in (-passed[0], 128 + passed[0]):
+        return 128 + passed[0]
     how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
     print(f"polymp: rank {rank} {how}, so the run has ended.", file=sys.stderr)
     return 2 if code == 2 else 1
@@ -136,14 +139,20 @@ def _signal_name(number: int) -> str:
 
 
 @contextlib.contextmanager
-def _terminated_as_interrupted() -> Iterator[None]:
-    """Let SIGTERM unwind the stack, as Ctrl-C does, so that the ranks are ended in order."""
+def _passing_signals_to(ranks: Sequence[subprocess.Popen[bytes]]) -> Iterator[list[int]]:
+    passed: list[int] = []
 
-    def unwind(number: int, frame: Any) -> None:
-        raise SystemExit(128 + number)
+    def receive(number: int, frame: Any) -> None:
+        if passed:
+            raise SystemExit(128 + number)
+        passed.append(number)
+        _signal_groups(ranks, number)
 
-    previous = signal.signal(signal.SIGTERM, unwind)
+    previous = {
+        number: signal.signal(number, receive) for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
-        yield
+        yield passed
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -16,6 +16,8 @@ from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Module, Tensor
 from polymp.registry import backend
 
+_SHARDED = "is_sharded_by_trainer"
+
 
 @dataclass(frozen=True, eq=False)
 class Slot:
@@ -49,6 +51,15 @@ def check_module(model: object) -> None:
             f"The model is a {kind.__module__}.{kind.__qualname__}, not a module of the "
             f"{backend().name} backend. Set POLYMP_BACKEND to the model's framework."
         )
+
+
+def mark_sharded(layer: Module) -> None:
+    vars(layer)[_SHARDED] = True
+
+
+def check_whole(model: Module, advice: str) -> None:
+    if any(_SHARDED in vars(layer) for layer in distinct_layers(model)):
+        raise SetupError(f"A Trainer has sharded this model's weights over the ranks. {advice}")
 
 
 def walk(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
@@ -124,8 +135,8 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
 
 
-def abridged(names: list[str]) -> str:
-    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+def abridged(names: list[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def listed_problems(problems: Mapping[str, list[str]]) -> str:

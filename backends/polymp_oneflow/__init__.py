@@ -20,6 +20,7 @@ SPEC = BackendSpec(
         'run: pip install ".[oneflow]"'
     ),
     priority=3,
+    weight_format="polymp_oneflow.files:OneFlowFormat",
     rank_environment=_rank_environment,
     rank_zero_first=True,  # a rank that finds no server sleeps for 10 s
 )

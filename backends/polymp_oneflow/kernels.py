@@ -12,6 +12,7 @@ from oneflow.nn import functional
 from polymp.base.torch_like import TorchLikeKernels
 from polymp.parallel.mesh import current_mesh
 from polymp_oneflow import private
+from polymp_oneflow.graph.noise import traced_noise
 from polymp_oneflow.randomness import Randomness
 from polymp_oneflow.tensors import destination
 
@@ -43,6 +44,11 @@ class OneFlowKernels(TorchLikeKernels):
         return centred * flow.rsqrt(centred.square().mean(last, keepdim=True) + eps)
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
+        traced = traced_noise.get()
+        noise = traced.like(x) if traced and x.is_lazy else self._noise(x)
+        return x * ((noise >= p).to(x.dtype) / (1 - p))
+
+    def _noise(self, x: Tensor) -> Tensor:
         # OneFlow's own dropout gives every site in a graph the same mask, whatever the seed.
         # On a global tensor the ranks need one seed, from which OneFlow derives each shard's.
         shared = x.is_lazy or x.is_global
@@ -51,7 +57,5 @@ class OneFlowKernels(TorchLikeKernels):
         generator.manual_seed(seed)
         if x.is_global:
             whole = [flow.sbp.broadcast if s == flow.sbp.partial_sum else s for s in x.sbp]
-            noise = flow.rand(*x.shape, generator=generator, placement=x.placement, sbp=whole)
-        else:
-            noise = flow.rand(tuple(x.shape), generator=generator, device=x.device)
-        return x * ((noise >= p).to(x.dtype) / (1 - p))
+            return flow.rand(*x.shape, generator=generator, placement=x.placement, sbp=whole)
+        return flow.rand(tuple(x.shape), generator=generator, device=x.device)

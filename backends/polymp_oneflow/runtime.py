@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from types import TracebackType
 from typing import Literal, NoReturn
 
@@ -140,6 +141,12 @@ class OneFlowRuntime(Runtime):
 
     def set_random_state(self, state: State) -> None:
         self._randomness.restore(state)
+
+    def encode_random_state(self, state: State) -> tuple[int, ...]:
+        return astuple(state)
+
+    def decode_random_state(self, encoded: list[int]) -> State:
+        return State(*encoded)
 
     def is_tracing(self) -> bool:
         return private.is_tracing()

@@ -3,6 +3,7 @@
 import os
 
 from polymp.interfaces.backend import BackendSpec
+from polymp.interfaces.weights import LayerLayout
 from polymp_paddle.capabilities import capabilities
 
 
@@ -25,5 +26,15 @@ SPEC = BackendSpec(
     capabilities=capabilities,
     install_hint='In polymp\'s folder, run: pip install ".[paddle]", or install a GPU build.',
     priority=2,
+    weight_format="polymp_paddle.files:PaddleFormat",
+    layer_layouts={
+        "linear": LayerLayout(transposed=["weight"]),
+        "batch_norm": LayerLayout(
+            {"running_mean": "_mean", "running_var": "_variance"}, absent=["num_batches_tracked"]
+        ),
+        "instance_norm": LayerLayout({"weight": "scale"}),
+        "layer_norm": LayerLayout(flattened=dict.fromkeys(["weight", "bias"], "_normalized_shape")),
+        "prelu": LayerLayout({"weight": "_weight"}),
+    },
     rank_environment=_rank_environment,
 )

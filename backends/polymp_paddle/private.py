@@ -66,4 +66,11 @@ def gloo_group(store: Any, rank: int, size: int, number: int) -> Any:
     return core.ProcessGroupGloo.create(store, rank, size, number)
 
 
+def generator_state(fields: tuple[Any, ...]) -> Any:
+    """The class has no constructor, and is meant to be unpickled."""
+    state = core.GeneratorState.__new__(core.GeneratorState)
+    state.__setstate__(fields)
+    return state
+
+
 REDUCE_OPS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX}

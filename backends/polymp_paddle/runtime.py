@@ -149,6 +149,12 @@ class PaddleRuntime(Runtime):
     def set_random_state(self, state: Any) -> None:
         paddle.set_rng_state(state)
 
+    def encode_random_state(self, state: Any) -> list[Any]:
+        return [generator.__getstate__() for generator in state]
+
+    def decode_random_state(self, encoded: list[Any]) -> list[Any]:
+        return [private.generator_state(tuple(fields)) for fields in encoded]
+
     def _connect_gloo(self, partition: Sequence[Sequence[int]]) -> Transport:
         """Rank 0 serves one store for each group."""
         rank, host = dist.get_rank(), environment.required("PADDLE_MASTER").rpartition(":")[0]

@@ -11,4 +11,5 @@ SPEC = BackendSpec(
     capabilities=capabilities,
     install_hint='In polymp\'s folder, run: pip install ".[torch]"',
     priority=1,
+    weight_format="polymp_torch.files:TorchFormat",
 )

@@ -109,6 +109,12 @@ class TorchRuntime(Runtime):
     def set_random_state(self, state: torch.Tensor) -> None:
         self._random.set_rng_state(state)
 
+    def encode_random_state(self, state: torch.Tensor) -> str:
+        return bytes(state.tolist()).hex()
+
+    def decode_random_state(self, encoded: str) -> torch.Tensor:
+        return torch.tensor(list(bytes.fromhex(encoded)), dtype=torch.uint8, device="cpu")
+
 
 def _any_card_is_shared(device: str) -> bool:
     cards = [""] * dist.get_world_size()

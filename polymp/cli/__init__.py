@@ -8,7 +8,7 @@ import sys
 import typer
 
 from polymp.base import environment
-from polymp.cli import doctor, evaluate, launch, train
+from polymp.cli import convert, doctor, evaluate, launch, train
 from polymp.errors import PolympError, SetupError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command("train")(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command("launch", context_settings={"allow_interspersed_args": False})(launch.launch)
+app.command("convert")(convert.convert)
 app.command("doctor")(doctor.doctor)
 
 

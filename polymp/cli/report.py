@@ -28,14 +28,22 @@ def check_writable(log: Path | None, data: Path | None) -> None:
         raise SetupError(f"--log is {log}, the file that --data names. Choose another.")
 
 
+def _open_log(log: Path, first: int) -> IO[str]:
+    """A resumed run adds to the log. A kill may have cut the last line short."""
+    is_cut = first > 1 and log.is_file() and log.read_bytes()[-1:] not in (b"", b"\n")
+    file = log.open("a" if first > 1 else "w", buffering=1)
+    file.write("\n" * is_cut)
+    return file
+
+
 class Report(contextlib.ExitStack):
-    def __init__(self, steps: int, log: Path | None, silent: bool) -> None:
+    def __init__(self, first: int, steps: int, log: Path | None, silent: bool) -> None:
         super().__init__()
-        self._steps, self._silent = steps, silent
+        self._first, self._steps, self._silent = first, steps, silent
         self._console = Console(stderr=True, quiet=silent, soft_wrap=True, highlight=False)
         self._log: IO[str] | None = None
         if log and not silent:
-            self._log = self.enter_context(log.open("w", buffering=1))
+            self._log = self.enter_context(_open_log(log, first))
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -43,7 +51,7 @@ class Report(contextlib.ExitStack):
             console=self._console,
             disable=silent or not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("first step", total=steps)
+        self._task = self._bar.add_task("first step", total=steps, completed=first - 1)
         if not self._bar.disable:
             self.enter_context(self._bar)
             self._console.show_cursor()  # a rank that is killed could not bring it back
@@ -77,10 +85,10 @@ class Report(contextlib.ExitStack):
         # JSON has no infinity or NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._write({"step": step, **finite, "seconds": seconds})
-        if step == 1:
+        if step == self._first:
             self._first_loss = result.loss
         # The first step may include compiling, so it does not enter the average.
-        self._seconds = seconds if step <= 2 else 0.9 * self._seconds + 0.1 * seconds
+        self._seconds = seconds if step <= self._first + 1 else 0.9 * self._seconds + 0.1 * seconds
         left = timedelta(seconds=round(self._seconds * (self._steps - step)))
         status = (
             f"loss {result.loss:.4f}  {result.count / self._seconds:,.0f} tokens/s  {left} left"
@@ -89,8 +97,10 @@ class Report(contextlib.ExitStack):
         if self._bar.disable and step % math.ceil(self._steps / _LINES_WITHOUT_A_TERMINAL) == 0:
             self.notice(f"{step}/{self._steps}  {status}")
         if step == self._steps and not self._silent:
-            self.close()
-            print(f"loss {self._first_loss:.4f} at step 1, {result.loss:.4f} at step {step}")
+            if not self._bar.disable:
+                self._bar.stop()
+            start = f"{self._first_loss:.4f} at step {self._first}"
+            print(f"loss {start}, {result.loss:.4f} at step {step}")
 
     def _write(self, record: dict[str, Any]) -> None:
         if self._log:

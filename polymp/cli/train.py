@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import time
@@ -12,7 +13,9 @@ import typer
 
 import polymp
 from polymp import models, registry
+from polymp.checkpoint.manifest import Manifest
 from polymp.cli import options
+from polymp.cli.checkpoints import REMEMBERED, Saver, check_saving, recall_flags
 from polymp.cli.launch import become_ranks, count_ranks
 from polymp.cli.report import Report, check_writable
 from polymp.errors import SetupError, check_choice, check_integer, check_number
@@ -23,6 +26,7 @@ from polymp.training.text import TrainingWindows, read_text
 
 
 def train(
+    context: typer.Context,
     data: Annotated[
         Path | None, typer.Option(help="A text file.", show_default="Python's help topics")
     ] = None,
@@ -62,6 +66,19 @@ def train(
     engine: Annotated[str | None, typer.Option(help="graph or eager.")] = None,
     device: options.Device = None,
     log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Save checkpoints in this folder.")] = None,
+    save_every: Annotated[
+        int | None, typer.Option(help="Steps between checkpoints.", show_default="only the last")
+    ] = None,
+    keep: Annotated[int, typer.Option(help="How many checkpoints stay; 0 for all.")] = 3,
+    resume: Annotated[
+        Path | None,
+        typer.Option(
+            help="A run's folder or one checkpoint. Its flags are the defaults, layout aside.",
+            is_eager=True,
+            callback=recall_flags,
+        ),
+    ] = None,
 ) -> None:
     """Train or fine-tune a Llama-family model on a text."""
     ranks = count_ranks(nproc, default=tp * pp)
@@ -82,12 +99,19 @@ def train(
             registry.require(feature, device or "cpu")
     if sp and seq_len % tp:
         raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
+    if precision != "fp8" and fp8_scaling == (context.default_map or {}).get("fp8_scaling"):
+        fp8_scaling = None
     if fp8_scaling and precision != "fp8":
         raise SetupError(f"--fp8-scaling needs --precision fp8, but that is {precision}.")
     recipe = polymp.FP8(fp8_scaling) if fp8_scaling else None  # type: ignore[arg-type]
     rate_schedule = _schedule(schedule, warmup, steps)
     check_writable(log, data)
-    files = ModelFiles.find(model)
+    resumed_step = Manifest.read(resume).step if resume else 0
+    if steps < resumed_step:
+        raise SetupError(f"--steps is {steps}, but {resume} is at step {resumed_step} already.")
+    check_saving(out, save_every, keep, resume)
+    files = ModelFiles.find(model, with_weights=resume is None)
+    lr = (2e-5 if files.weights else 1e-3) if lr is None else lr
     files.config.check_tensor_parallel(tp)
     files.config.check_pipeline(pp)
     text, source = read_text(data), str(data or "Python's help topics")
@@ -96,10 +120,12 @@ def train(
     become_ranks(ranks)
 
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
+    with mesh.random.undrawn() if resume else contextlib.nullcontext():
+        llama = models.load_llama(files)
     trainer = polymp.Trainer(
-        models.load_llama(files),
+        llama,
         models.next_token_loss,
-        optimizer=polymp.AdamW((2e-5 if files.weights else 1e-3) if lr is None else lr),
+        optimizer=polymp.AdamW(lr),
         schedule=rate_schedule,
         precision=precision,
         fp8=recipe,
@@ -112,15 +138,35 @@ def train(
         auto_parallel=auto_parallel,
         engine=engine,  # type: ignore[arg-type]
     )
-    with Report(steps, log, silent=mesh.rank > 0) as report:
-        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    resolved = {"data": data and str(data.resolve()), "model": files.source or model, "lr": lr}
+    flags = {name: context.params[name] for name in REMEMBERED} | resolved
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    before = trainer.load(resume).extra if resume else {}
+    seen, first = before.get("sequences", trainer.steps * batch), trainer.steps + 1
+    saver = Saver(out, save_every, keep, steps) if out else None
+    with Report(first, steps, log, silent=mesh.rank > 0) as report:
         report.notice(f"Text: {source}, {len(tokens):,} tokens, sha256 {digest}")
-        for step in range(1, steps + 1):
+        if resume:
+            report.notice(f"Resumed from step {trainer.steps}: {resume}")
+        if before.get("text", digest) != digest:
+            report.notice(f"The run so far had another text, with sha256 {before['text']}.")
+        if first > steps:
+            report.notice("That is the last step. Raise --steps to train on.")
+        for step in range(first, steps + 1):
             started = time.perf_counter()
-            result = trainer.step(windows.batch(step, batch, mesh.dp_rank, mesh.dp_size))
+            result = trainer.step(windows.batch(seen, batch, mesh.dp_rank, mesh.dp_size))
+            seen += batch
             report.step(step, result, time.perf_counter() - started)
-            if step == 1:
+            if step == first:
                 report.plan(trainer.plan())
+            extra = {"flags": flags, "text": digest, "sequences": seen}
+            if saver and (path := saver.after_step(trainer, extra)):
+                report.notice(f"Saved step {step}: {path}")
+                if saver.stopped_by:
+                    break
+    if saver and trainer.steps < steps:
+        mesh.world_group.barrier()  # so that rank 0 has had its say
+        raise typer.Exit(128 + saver.stopped_by)
 
 
 def _schedule(kind: str, warmup: int, steps: int) -> polymp.Schedule:

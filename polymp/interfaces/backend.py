@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from polymp.interfaces.all_reduce import FusedAllReduceBuffer
@@ -18,6 +18,7 @@ from polymp.interfaces.precision import PrecisionWrapper
 from polymp.interfaces.runtime import Runtime
 from polymp.interfaces.tensor_parallel import TensorParallel
 from polymp.interfaces.tensors import Tensors
+from polymp.interfaces.weights import LayerLayout
 
 if TYPE_CHECKING:
     from polymp.training.job import Job
@@ -42,6 +43,10 @@ class BackendSpec:
     """Further variables for a rank, given the rank, the world size, and rank 0's host and port."""
     rank_zero_first: bool = False
     """Whether a launcher should let rank 0 open its port before it starts the others."""
+    layer_layouts: Mapping[str, LayerLayout] = field(default_factory=dict)
+    """The kinds of stock layer whose tensors differ from PyTorch's."""
+    weight_format: str | None = None
+    """The `WeightFormat` of the framework's own files, as "module:Class"."""
 
 
 class Backend(ABC):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from polymp.interfaces.types import Tensor
+from polymp.interfaces.types import Array, Tensor
 
 if TYPE_CHECKING:
     from polymp.training.batches import SharedBatch
@@ -36,8 +37,34 @@ class BytesHeld:
     optimizer: int
 
 
+@dataclass(frozen=True)
+class Run:
+    """Consecutive elements of this tensor rank's flattened part of a weight, or of a moment."""
+
+    tensor: Tensor
+    """The model's parameter or buffer."""
+    role: str
+    """Either "weight" or one of the optimizer's moments."""
+    start: int
+    values: Array
+    """It may end in padding."""
+
+
+class Saved(Protocol):
+    """A checkpoint, by the model's tensors and in their layout."""
+
+    updates: int
+
+    def has(self, tensor: Tensor, role: str = "weight") -> bool: ...
+
+    def updates_of(self, tensor: Tensor) -> int: ...
+
+    def read(self, tensor: Tensor, role: str, start: int, length: int) -> Array:
+        """The values of a `Run`."""
+
+
 class Engine(Protocol):
-    """Every method but `bytes_held` is collective."""
+    """Every method but `bytes_held`, `update_counts` and `prepare_load` is collective."""
 
     name: str
 
@@ -49,5 +76,14 @@ class Engine(Protocol):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's weights and persistent buffers."""
+
+    def runs(self) -> Iterator[Run]:
+        """The data ranks' runs together hold each element of their stage's state once."""
+
+    def update_counts(self) -> dict[str, int]:
+        """By the weight's name, for at least those of which this rank has moments."""
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        """Read what this rank needs. Only the function that it returns changes anything."""
 
     def bytes_held(self) -> BytesHeld: ...

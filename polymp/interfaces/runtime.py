@@ -64,6 +64,13 @@ class Runtime(ABC):
     @abstractmethod
     def set_random_state(self, state: Any) -> None: ...
 
+    @abstractmethod
+    def encode_random_state(self, state: Any) -> Any:
+        """As something that JSON can hold."""
+
+    @abstractmethod
+    def decode_random_state(self, encoded: Any) -> Any: ...
+
     def is_tracing(self) -> bool:
         """Whether operators are being recorded into a graph, rather than run."""
         return False

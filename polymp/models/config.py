@@ -96,6 +96,12 @@ class LlamaConfig:
             raise SetupError(f"The config lacks {', '.join(missing)}.")
         return LlamaConfig(**{f.name: merged[f.name] for f in fields if f.name in merged})
 
+    def to_dict(self, original: Mapping[str, Any]) -> dict[str, Any]:
+        """A `config.json`. The one that it was read from is complete already."""
+        kind = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+        own = {name: value for name, value in vars(self).items() if value is not None}
+        return {**kind, **(original or own)}
+
     @property
     def key_value_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads

@@ -6,7 +6,7 @@ import importlib
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,16 @@ import numpy as np
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.models.config import LlamaConfig
+from polymp.porting.files import weight_files
+from polymp.storage import read_json
 
-_INDEX = "model.safetensors.index.json"
-_DOWNLOADED = ["config.json", "tokenizer.json", "model*.safetensors", _INDEX]
-_PICKLES = ("pytorch_model*.bin", "*.pth", "*.pt", "*.pdparams", "*.gguf")
+COMPANIONS = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+    "generation_config.json",
+)  # fmt: skip
+_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+_UNREAD = ("*.gguf", "*.h5", "*.msgpack", "*.onnx")
+_CONFIG_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -28,26 +34,35 @@ class ModelFiles:
     """No files means fresh weights."""
     tokenizer: Path | None = None
     """Without one, tokens are UTF-8 bytes."""
+    source: str | None = None
+    """An absolute path or a hub id."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """All of `config.json`."""
 
     @staticmethod
-    def find(source: str | os.PathLike[str]) -> ModelFiles:
+    def find(source: str | os.PathLike[str], with_weights: bool = True) -> ModelFiles:
         """`source` is "tiny", a folder or a hub id."""
         if source == "tiny":
             return ModelFiles(LlamaConfig.tiny())
-        folder = Path(source).expanduser()
-        is_local = folder.is_dir()
-        if not is_local:
-            folder = _download(str(source))
-        config = LlamaConfig.from_dict(_read_json(folder / "config.json"))
-        weights = _weight_files(folder)
-        if not weights and (not is_local or any(any(folder.glob(each)) for each in _PICKLES)):
-            raise SetupError(f"{source} has no safetensors weights, which are all polymp reads.")
+        folder, is_local = model_folder(source, with_weights), Path(source).expanduser().is_dir()
+        settings = read_json(folder / "config.json", _CONFIG_BYTES)
+        config = LlamaConfig.from_dict(settings)
+        weights = tuple(weight_files(folder)) if with_weights else ()
+        if (
+            with_weights
+            and not weights
+            and (not is_local or any(any(folder.glob(each)) for each in _UNREAD))
+        ):
+            raise SetupError(f"{source} has no safetensors weights.")
         tokenizer = folder / "tokenizer.json"
         if not tokenizer.exists() and any(folder.glob("tokenizer*")):
             raise SetupError(
                 f"{source} has a tokenizer, but not as the tokenizer.json polymp reads."
             )
-        return ModelFiles(config, weights, tokenizer if tokenizer.exists() else None)
+        where = str(folder.resolve() if is_local else source)
+        return ModelFiles(
+            config, weights, tokenizer if tokenizer.exists() else None, where, settings
+        )
 
     def encode(self, text: str) -> Array:
         """Token ids, with no special tokens added."""
@@ -66,7 +81,7 @@ class ModelFiles:
 def _tokenize(path: Path, text: str) -> list[int]:
     reader = _import_extra("tokenizers").Tokenizer
     # The file may ask for padding or truncation, which would silently cut a long text.
-    settings = {**_read_json(path), "padding": None, "truncation": None}
+    settings = {**read_json(path), "padding": None, "truncation": None}
     try:
         tokenizer = reader.from_str(json.dumps(settings))
         if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
@@ -76,41 +91,22 @@ def _tokenize(path: Path, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
-def _download(name: str) -> Path:
+def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
+    """The folder itself, or the hub's copy."""
+    name = str(source)
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.is_dir():
         raise SetupError(
             f'The model {name!r} is not "tiny", a folder, or a hub id like owner/name.'
         )
     hub = _import_extra("huggingface_hub")
+    wanted = ["config.json", *COMPANIONS, *(_WEIGHTS if with_weights else ())]
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=_DOWNLOADED))
+        return Path(hub.snapshot_download(name, allow_patterns=wanted))
     except Exception as error:  # of the hub's client, or of its HTTP library
         reason = (str(error).splitlines() or [type(error).__name__])[0]
         raise SetupError(f"{name} is no folder, and the hub did not give it: {reason}") from error
-
-
-def _weight_files(folder: Path) -> tuple[Path, ...]:
-    if not (folder / _INDEX).exists():
-        single = folder / "model.safetensors"
-        return (single,) if single.exists() else tuple(sorted(folder.glob("*.safetensors")))
-    listed = _read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(listed, dict) or not listed:
-        raise SetupError(f"{folder / _INDEX} has no weight_map.")
-    names = sorted({str(name) for name in listed.values()})
-    for name in names:
-        if Path(name).name != name or not (folder / name).is_file():
-            raise SetupError(f"{folder / _INDEX} lists {name}, which is no file in that folder.")
-    return tuple(folder / name for name in names)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise SetupError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} must hold a JSON object.")
-    return content
 
 
 def _import_extra(name: str) -> Any:

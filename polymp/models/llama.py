@@ -108,12 +108,18 @@ class Llama(nn.Module):
         super().__init__()
         config.check_tensor_parallel(polymp.current_mesh().tp_size)
         self.config = config
+        self.origin: tuple[str | None, Mapping[str, Any]] = None, {}
+        """The folder or hub id that it came from, and all of the config there."""
         self.model = Decoder(config)
         tied_to = self.model.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = nn.VocabParallelHead(config.hidden_size, config.vocab_size, tied_to=tied_to)
 
     def forward(self, ids: Tensor) -> Any:
         return self.lm_head(self.model(ids))
+
+    def checkpoint_info(self) -> dict[str, Any]:
+        source, settings = self.origin
+        return {"source": source, "config": self.config.to_dict(settings)}
 
     def recompute_layers(self) -> list[nn.Module]:
         return list(self.model.layers)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from polymp import errors
 from polymp.arrays import tensor, to_numpy
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Array
@@ -24,6 +27,20 @@ def exchange(value: Any, group: Collectives) -> list[Any]:
     if longest > _USUAL_BYTES:
         rows = _gather(text, longest, group)
     return [json.loads(received[:length]) for length, received in rows]
+
+
+@contextlib.contextmanager
+def together(group: Collectives) -> Iterator[None]:
+    """If the block raises on one rank, it raises on all. It must not communicate itself."""
+    try:
+        yield
+    except Exception as error:
+        exchange([type(error).__name__, str(error)], group)
+        raise
+    for rank, failure in enumerate(exchange(None, group)):
+        if failure:
+            kind = getattr(errors, failure[0], errors.CollectiveError)
+            raise kind(f"On rank {rank}: {failure[1]}")
 
 
 def send(value: Any, target: int, group: Collectives) -> None:

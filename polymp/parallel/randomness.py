@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
 
+from polymp.interfaces.types import Array
 from polymp.registry import backend
 
-_WEIGHTS, _DATA_RANK, _SHARD, _SITE, _STAGE = range(5)
+_WEIGHTS, _DATA_RANK, _SHARD, _SITE, _STAGE, _PASS, _RESUMED = range(7)
 
 Snapshot: TypeAlias = tuple[bool, object, object]
 
@@ -24,9 +26,9 @@ class RandomStreams:
     """
 
     def __init__(self, seed: int, dp_rank: int, rank: int) -> None:
-        self.seed = seed
+        self.seed = int(seed)
         self._dp_rank, self._rank = dp_rank, rank
-        self._weights_drawn = self._sites = 0
+        self._weights_drawn = self._sites = self._steps_keyed = self._fresh_start = 0
         self._drawing = True
         self._is_split = False
         self._other_state: object = None
@@ -52,6 +54,12 @@ class RandomStreams:
         self._sites += 1
         return self._derive(_SITE, self._sites)
 
+    def next_keys(self, passes: int) -> Array:
+        """A number in [0, 1) for each pass of a compiled step, the same on every rank."""
+        self._steps_keyed += 1
+        key = [self.seed, _PASS, self._fresh_start, self._steps_keyed]
+        return np.random.default_rng(key).random(passes)
+
     def seed_framework(self) -> None:
         """Data rank 0 gets the seed itself, so it builds the native model of a plain script."""
         rank = self._dp_rank
@@ -64,7 +72,7 @@ class RandomStreams:
             return
         leaving = runtime.random_state()
         if self._other_state is None:
-            runtime.seed(self._derive(_SHARD, self._rank))
+            runtime.seed(self._derive(_SHARD, self._rank, self._fresh_start))
         else:
             runtime.set_random_state(self._other_state)
         self._is_split, self._other_state = split, leaving
@@ -73,6 +81,24 @@ class RandomStreams:
         """Keep pipeline stages from drawing the same masks."""
         if stage:
             backend().runtime.seed(self._derive(_STAGE, stage, self._dp_rank))
+
+    def seed_afresh(self, step: int, stage: int) -> None:
+        """For a run that goes on under another layout, and must not draw its first masks again."""
+        self._is_split, self._other_state = False, None
+        self._fresh_start, self._steps_keyed = step, 0
+        backend().runtime.seed(self._derive(_RESUMED, step, stage, self._dp_rank))
+
+    def dumps(self) -> bytes:
+        is_split, *states = self.snapshot()
+        encoded = [None if s is None else backend().runtime.encode_random_state(s) for s in states]
+        counters = self.seed, self._sites, self._steps_keyed, self._fresh_start
+        return json.dumps([*counters, is_split, *encoded]).encode()
+
+    def loads(self, text: bytes) -> None:
+        *counters, is_split, other, own = json.loads(text)
+        self.seed, self._sites, self._steps_keyed, self._fresh_start = counters
+        decode = backend().runtime.decode_random_state
+        self._restore((is_split, None if other is None else decode(other), decode(own)))
 
     def snapshot(self) -> Snapshot:
         return self._is_split, self._other_state, backend().runtime.random_state()

@@ -36,15 +36,19 @@ class Stages:
                 self._holders.setdefault(id(slot.tensor), []).append(stage)
         if left := [slot.name for slot in self.slots if id(slot.tensor) not in self._holders]:
             raise SetupError(f"pipeline_stages() puts {layers.abridged(left)} on no stage.")
-        self._shapes = {
-            slot.name: whole_shape(slot.tensor.shape, slot.split) for slot in self.slots
-        }
+        self._holders_by_name = {slot.name: self.holders(slot.tensor) for slot in self.slots}
+        self.shapes = {slot.name: tuple(slot.tensor.shape) for slot in self.slots}
+        """Those of this tensor rank's parts, before anything is sharded or released."""
         names = {id(layer): name for name, layer in layers.walk(model)}
         self.own_layers = [names.get(id(layer), "") for layer in self.chains[mesh.pp_rank]]
 
     def holders(self, tensor: Tensor) -> list[int]:
         """The stages that use a tensor: several for a weight that is tied across them."""
         return self._holders[id(tensor)]
+
+    def holders_of(self, slot: layers.Slot) -> list[int]:
+        """Also for a buffer that its layer has since replaced with another tensor."""
+        return self._holders_by_name[slot.name]
 
     def is_own(self, tensor: Tensor) -> bool:
         return self._mesh.pp_rank in self.holders(tensor)
@@ -59,7 +63,7 @@ class Stages:
     def release_foreign_weights(self) -> None:
         for slot in layers.distinct(self.slots):
             if slot.is_parameter and not self.is_own(slot.tensor):
-                release(slot.tensor)
+                release(slot)
 
     def state_dict(self, local: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """The whole model, given each tensor's value on the first stage that holds it."""
@@ -67,21 +71,23 @@ class Stages:
         for slot in self.slots:
             if not slot.persistent:
                 continue
-            source, value = self.holders(slot.tensor)[0], local(slot.tensor)
+            source, value = self.holders_of(slot)[0], local(slot.tensor)
             if source == self._mesh.pp_rank:
                 value = gathered(value, slot.split)
             else:
                 dtype = tensors.dtype(slot.tensor)
-                value = tensors.full(self._shapes[slot.name], 0, dtype, self._mesh.device)
+                shape = whole_shape(self.shapes[slot.name], slot.split)
+                value = tensors.full(shape, 0, dtype, self._mesh.device)
             state[slot.name] = (
                 self._mesh.pp_group.broadcast(value, source) if self.count > 1 else value
             )
         return state
 
 
-def release(parameter: Tensor) -> None:
+def release(slot: layers.Slot) -> None:
     """Free a parameter's memory. Using it afterwards fails, where a stale copy would mislead."""
-    tensors = backend().tensors
+    tensors, parameter = backend().tensors, slot.tensor
+    layers.mark_sharded(slot.owner)
     backend().autograd.set_grad(parameter, None)
     nothing = tensors.full([0], 0, tensors.dtype(parameter), tensors.device(parameter))
     tensors.set_storage_(parameter, nothing)

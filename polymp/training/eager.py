@@ -6,13 +6,13 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from polymp import layers
 from polymp.arrays import nbytes, to_numpy
 from polymp.errors import SetupError
-from polymp.interfaces.engine import BytesHeld, Outcome
+from polymp.interfaces.engine import BytesHeld, Outcome, Run, Saved
 from polymp.interfaces.types import Tensor
 from polymp.ops._indices import DeferredIndexChecks
 from polymp.parallel.gradient_norm import clipping_factor, squared_norm
@@ -25,6 +25,7 @@ from polymp.parallel.zero.store import Piece, Store
 from polymp.parallel.zero.whole_gradients import WholeGradients
 from polymp.precision.policy import using
 from polymp.registry import backend
+from polymp.training import eager_state
 from polymp.training.batches import Batch, SharedBatch
 from polymp.training.job import Job, check_differentiable
 from polymp.training.recompute import Recomputation
@@ -74,6 +75,15 @@ class EagerEngine:
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._store.whole)
+
+    def runs(self) -> Iterator[Run]:
+        return eager_state.runs(self._job, self._store, self._updater)
+
+    def update_counts(self) -> dict[str, int]:
+        return {name: state.updates for name, state in self._updater.states.items()}
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        return eager_state.prepare_load(self._job, self._store, self._updater, saved)
 
     def bytes_held(self) -> BytesHeld:
         weights = sum(nbytes(slot.tensor) for slot in layers.parameter_slots(self._job.model))

@@ -90,10 +90,9 @@ def master_weights(model: Module, optimizer: Optimizer) -> list[Weight]:
     trainable = [slot for slot in layers.distinct(parameters) if requires_grad(slot.tensor)]
     if not trainable:
         raise SetupError("The model has no trainable parameters.")
-    if emptied := [slot.name for slot in trainable if not numel(slot.tensor)]:
-        raise SetupError(
-            f"{layers.abridged(emptied)}: no elements. Has another Trainer sharded it?"
-        )
+    layers.check_whole(model, "Build the model again.")
+    if empty := [slot.name for slot in trainable if not numel(slot.tensor)]:
+        raise SetupError(f"{layers.abridged(empty)}: a trainable parameter needs an element.")
     for slot in trainable:
         if (dtype := tensors.dtype(slot.tensor)) not in (*HALF_DTYPES, "float32"):
             raise SetupError(f"{slot.name} is {dtype}, but master weights are float32. Cast it.")

@@ -55,9 +55,9 @@ class TrainingWindows:
             )
         self._order = functools.lru_cache(maxsize=2)(self._shuffled)
 
-    def batch(self, step: int, size: int, rank: int = 0, ranks: int = 1) -> dict[str, Array]:
-        """One rank's share of the batch of a step, counted from 1."""
-        visits = np.array_split(np.arange((step - 1) * size, step * size), ranks)[rank]
+    def batch(self, seen: int, size: int, rank: int = 0, ranks: int = 1) -> dict[str, Array]:
+        """One rank's share of the batch that follows `seen` sequences."""
+        visits = np.array_split(np.arange(seen, seen + size), ranks)[rank]
         windows = [self._order(visit // self._count)[visit % self._count] for visit in visits]
         positions = np.array(windows)[:, None] * self._length + np.arange(self._length + 1)
         rows = self._tokens[positions].astype(np.int64)

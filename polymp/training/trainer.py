@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 from polymp import layers, registry
 from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer, check_number
@@ -20,17 +22,21 @@ from polymp.precision.casting import Casting
 from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
 from polymp.precision.policy import Policy
+from polymp.training import saving
 from polymp.training.auto_parallel import AutoParallel
 from polymp.training.batches import CountFunction, SharedBatch
 from polymp.training.eager import EagerEngine
 from polymp.training.job import Job, LossFunction, master_weights
 from polymp.training.optimizers import SGD, AdamW, Optimizer
 from polymp.training.recompute import choose_layers
+from polymp.training.resuming import Checkpoint, Resumption
 from polymp.training.roll_call import roll_call, share_batch
 from polymp.training.schedules import Schedule
 
 # As many skips in a row as the default loss scale needs to fall to 1.
 _SKIPS_ALLOWED = 16
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -159,10 +165,10 @@ class Trainer:
             micro_batch_size=micro_batch_size,
         )
         self.model = model
-        self.steps = 0
-        """The steps taken, skipped ones included."""
         self._precision, self._count_fn = precision, count_fn
-        self._updates = self._skips_in_a_row = 0
+        self._progress = saving.Progress()
+        self._loaded: Resumption | None = None
+        """Kept until the first update, in case another engine has to take over."""
         self._buffers_may_differ = True
         self.scaling_state: ScalingState = registry.backend().scaling_state()
         """The FP8 records, if there are any. The trainer updates it."""
@@ -178,16 +184,20 @@ class Trainer:
             else EagerEngine(self._job)
         )
 
+    @property
+    def steps(self) -> int:
+        """The steps taken, skipped ones included."""
+        return self._progress.step
+
     def step(self, batch: Any) -> StepResult:
         """Train on this rank's share of a batch: NumPy arrays or native tensors, in containers."""
         job = self._job
         shared = self._share(f"step {self.steps + 1}", batch)
         self._sync_buffers()
         self._buffers_may_differ = True
-        lr = job.optimizer.lr * job.schedule.factor(self._updates)
+        lr = job.optimizer.lr * job.schedule.factor(self._progress.updates)
         scale = job.scaler.value if job.scaler else 1.0
         outcome = self._on_engine(lambda engine: engine.step(shared, lr, scale))
-        self.steps += 1
         self._record(outcome.updated)
         return StepResult(
             *_means(outcome, shared),
@@ -210,6 +220,43 @@ class Trainer:
         roll_call(self._job.mesh, f"state_dict() after step {self.steps}")
         self._sync_buffers()
         return self._engine.state_dict()
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        keep: int | None = 3,
+        overwrite: bool = False,
+        extra: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Write a checkpoint that any backend and layout can resume, and return its path.
+
+        Args:
+            folder: The run's folder, which every rank must see. It gets one for this step.
+            keep: How many of the latest checkpoints stay; None for all.
+            overwrite: Replace a checkpoint of this very step. A later one is always an error.
+            extra: Anything that JSON can hold, such as the position of a data loader.
+        """
+        run = Path(folder).expanduser()
+        if keep is not None:
+            check_integer("keep", keep)
+        roll_call(self._job.mesh, f"save({run}) after step {self.steps}")
+        self._sync_buffers()
+        state = self._job, self._engine, self.scaling_state, self._progress
+        return saving.save(*state, run, keep, overwrite, extra or {})
+
+    def load(self, folder: str | os.PathLike[str]) -> Checkpoint:
+        """Go on from a checkpoint, or a run's latest. After an error nothing has changed.
+
+        The settings, such as the rate and the schedule, remain this trainer's own.
+        """
+        path = Path(folder).expanduser()
+        roll_call(self._job.mesh, f"load({path})")
+        resumption = Resumption(self._job, self.scaling_state, path)
+        self._on_engine(resumption.apply)
+        self._loaded = resumption if self._engine.name == "graph" else None
+        self._progress, self._buffers_may_differ = resumption.progress, False
+        return resumption.checkpoint
 
     def plan(self) -> dict[str, Any]:
         """What the trainer is really doing. Sizes are this rank's, and complete after a step."""
@@ -261,16 +308,18 @@ class Trainer:
             average_buffers(floating_buffers(self.model), self._job.mesh.dp_group)
         self._buffers_may_differ = False
 
-    def _on_engine(self, run: Callable[[Engine], Outcome]) -> Outcome:
+    def _on_engine(self, run: Callable[[Engine], _Result]) -> _Result:
         try:
             return run(self._engine)
         except NotCompilable as refusal:
-            if self._updates or not self._may_turn_eager:
+            if not self._may_turn_eager:
                 message = f'{refusal} Trainer(engine="eager") runs the model without a graph.'
                 raise SetupError(message) from refusal.__cause__
             reason = str(refusal)
         graph, self._engine = self._engine, EagerEngine(self._job)
         try:
+            if self._loaded:
+                self._loaded.apply(self._engine)
             outcome = run(self._engine)
         except Exception:
             # Then the fault was not the graph's. It stays, unless weights were sharded meanwhile.
@@ -281,14 +330,18 @@ class Trainer:
         return outcome
 
     def _record(self, updated: bool) -> None:
-        self._updates += updated
+        progress = self._progress
+        progress.step += 1
+        progress.updates += updated
+        progress.skips_in_a_row = 0 if updated else progress.skips_in_a_row + 1
+        if updated:
+            self._may_turn_eager, self._loaded = False, None
         self.scaling_state.update(skipped=not updated)
-        self._skips_in_a_row = 0 if updated else self._skips_in_a_row + 1
         if self._job.scaler:
             self._job.scaler.update(updated)
-        elif self._skips_in_a_row > _SKIPS_ALLOWED:
+        elif progress.skips_in_a_row > _SKIPS_ALLOWED:
             raise NonFiniteError(
-                f"The last {self._skips_in_a_row} steps were skipped: the loss itself is not "
+                f"The last {progress.skips_in_a_row} steps were skipped: the loss itself is not "
                 "finite, or its gradient is not. Check the data and the learning rate."
             )
 

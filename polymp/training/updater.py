@@ -20,7 +20,7 @@ from polymp.training.optimizers import Optimizer
 
 
 @dataclass
-class _State:
+class State:
     moments: list[Tensor]
     updates: int = 0
 
@@ -30,17 +30,17 @@ class Updater:
 
     def __init__(self, optimizer: Optimizer, weights: Mapping[int, Weight]) -> None:
         self._optimizer, self._weights = optimizer, weights
-        self._states: dict[str, _State] = {}
+        self.states: dict[str, State] = {}
 
     def apply(self, pieces: Iterable[Piece], lr: float, gradient_factor: float) -> None:
         tensors = backend().tensors
         for piece in pieces:
             weight = self._weights[id(piece.parameter)]
-            if weight.name not in self._states:
+            if weight.name not in self.states:
                 like = piece.values.shape, 0, "float32", tensors.device(piece.values)
                 moments = [tensors.full(*like) for _ in self._optimizer.moments]
-                self._states[weight.name] = _State(moments)
-            state = self._states[weight.name]
+                self.states[weight.name] = State(moments)
+            state = self.states[weight.name]
             state.updates += 1
             if gradient_factor != 1:
                 tensors.scale_(piece.gradient, gradient_factor)
@@ -49,7 +49,7 @@ class Updater:
             )
 
     def bytes_held(self) -> int:
-        return sum(nbytes(moment) for state in self._states.values() for moment in state.moments)
+        return sum(nbytes(moment) for state in self.states.values() for moment in state.moments)
 
 
 def check_peers_agree(pieces: Iterable[Piece], weights: Mapping[int, Weight], mesh: Mesh) -> None:

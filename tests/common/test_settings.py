@@ -62,7 +62,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(setting):
     ("name", "content", "message"),
     [
         ("config.json", "{", "Cannot read"),
-        ("pytorch_model.bin", "", "no safetensors weights"),
+        ("model.gguf", "", "no safetensors weights"),
         ("tokenizer.model", "", "tokenizer.json"),
         ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "no file in that folder"),
     ],
@@ -88,10 +88,10 @@ def test_data_order_depends_on_the_seed_and_the_step_alone():
     def windows(seed):
         return TrainingWindows(np.arange(41), 4, seed, "text")
 
-    whole = windows(0).batch(3, 5)
-    shares = [windows(0).batch(3, 5, rank, 3)["tokens"] for rank in range(3)]
+    whole = windows(0).batch(10, 5)
+    shares = [windows(0).batch(10, 5, rank, 3)["tokens"] for rank in range(3)]
     assert np.array_equal(np.vstack(shares), whole["tokens"])
     assert np.array_equal(whole["targets"], whole["tokens"] + 1)
-    assert not np.array_equal(windows(1).batch(3, 5)["tokens"], whole["tokens"])
-    epoch = np.vstack([windows(0).batch(step, 5)["tokens"] for step in (3, 4)])
+    assert not np.array_equal(windows(1).batch(10, 5)["tokens"], whole["tokens"])
+    epoch = np.vstack([windows(0).batch(seen, 5)["tokens"] for seen in (10, 15)])
     assert sorted(epoch.flat) == list(range(40))

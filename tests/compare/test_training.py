@@ -12,7 +12,7 @@ from polymp.training.text import TrainingWindows
 from polymp.models.hub import ModelFiles
 tokens = ModelFiles.find("tiny").encode(pathlib.Path(sys.argv[1]).read_text("utf-8"))
 windows = TrainingWindows(tokens, 32, 0, "")
-batches = [[*map(torch.tensor, windows.batch(step, 12).values())] for step in range(1, 21)]
+batches = [[*map(torch.tensor, windows.batch(seen, 12).values())] for seen in range(0, 240, 12)]
 torch.save((polymp.models.load_llama("tiny").state_dict(), batches), sys.argv[2] + "/start.pt")
 """
 TENSOR_PARALLEL = ["--tp 2", "--tp 2 --sp", "--tp 2 --nproc 4"]

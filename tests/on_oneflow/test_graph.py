@@ -74,7 +74,9 @@ def test_graphs_for_two_shapes_share_one_loss_scale():
     trainer = polymp.Trainer(model, lambda m, x: m(x), precision="fp16")
     for rows in (1, 2, 1, 2):
         result = trainer.step(np.full(rows, np.nan))
-    (scale,) = (v for name, v in trainer._engine.state.items() if name.endswith("-LossScale"))
+    (scale,) = (
+        v for name, v in trainer._engine.state.tensors.items() if name.endswith("-LossScale")
+    )
     assert scale.item() == result.loss_scale == 4096
     assert len(graphs(trainer)) == 2
 

@@ -101,3 +101,17 @@ def test_a_stock_model_runs_in_bf16(tmp_path, emulate):
     assert type(output) is type(model(ids))
     assert output.logits.equal(output.logits.bfloat16().float())
     assert output.loss.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=0.05)
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_an_exported_checkpoint_loads_in_transformers(run, tmp_path, pretrained):
+    saved_model(tmp_path / "start", tie_word_embeddings=True)
+    (tmp_path / "start" / "generation_config.json").write_text('{"top_k": 7, "do_sample": true}')
+    model = models.load_llama(tmp_path / "start" if pretrained else "tiny")
+    trainer, ids = polymp.Trainer(model, models.next_token_loss), torch.arange(36).reshape(2, 18)
+    trainer.step({"tokens": ids, "targets": ids})
+    trainer.save(tmp_path / "run")
+    run("-m", "polymp", "convert", tmp_path / "run", tmp_path / "out", "--to", "hf")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(theirs(ids).logits, model(ids), atol=1e-4, rtol=1e-4)
+    assert (theirs.generation_config.top_k == 7) == pretrained

@@ -6,14 +6,13 @@ import contextlib
 import os
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import oneflow as flow
 
 from polymp import layers, tensor
-from polymp.arrays import nbytes
-from polymp.interfaces.engine import BytesHeld, Outcome
+from polymp.interfaces.engine import BytesHeld, Outcome, Run, Saved
 from polymp.interfaces.types import Tensor
 from polymp.parallel.messages import exchange
 from polymp.training.batches import SharedBatch
@@ -23,11 +22,11 @@ from polymp_oneflow.graph.feed import Feed, make_feed
 from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.gradient_norm import GRADIENT_NORM, UPDATE_COUNT, edit_job
 from polymp_oneflow.graph.layout import Layout, local_part
+from polymp_oneflow.graph.state import TrainingState
 from polymp_oneflow.graph.step import DanglingCast, StepGraph
 from polymp_oneflow.graph.variables import Variables
 
 _GRAPHS_KEPT = 8
-_ANY_GRAPH = "<graph>"
 
 
 class GraphEngine:
@@ -41,21 +40,19 @@ class GraphEngine:
         self._variables = Variables(job, self._layout)
         self._scaling = GraphScaling(job, self._layout)
         self.graphs: dict[Hashable, StepGraph] = {}
-        self.state: dict[str, flow.Tensor] = {}
-        """Moments, counters and the loss scale, under OneFlow's names."""
-        self._updates = 0.0
+        self.state = TrainingState(job, self._layout, self._variables)
 
     def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         outputs, amax = self._run(feed, trains=True)
-        counters = {name: self.state[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
+        counters = {name: self.state.tensors[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
         by_pass, read, amax_by_pass = self._read(outputs, counters, amax)
         self._scaling.observe(amax_by_pass)
         self._variables.count_batches(len(feed.shares))
         self._variables.update_model()
-        before, (self._updates,) = self._updates, read[UPDATE_COUNT]
+        before, self.state.updates = self.state.updates, int(read[UPDATE_COUNT][0])
         (norm,) = read[GRADIENT_NORM]
-        return Outcome(_weighted(by_pass, feed.shares), norm, self._updates > before)
+        return Outcome(_weighted(by_pass, feed.shares), norm, self.state.updates > before)
 
     def evaluate(self, batch: SharedBatch) -> Outcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
@@ -68,10 +65,17 @@ class GraphEngine:
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._variables.current)
 
+    def runs(self) -> Iterator[Run]:
+        return self.state.runs()
+
+    def update_counts(self) -> dict[str, int]:
+        return self.state.update_counts()
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        return self.state.prepare_load(saved)
+
     def bytes_held(self) -> BytesHeld:
-        moments = [v for name, v in self.state.items() if name.endswith(("-m", "-v", "-momentum"))]
-        optimizer = sum(nbytes(local_part(moment)) for moment in moments)
-        return BytesHeld(self._variables.weight_bytes(), None, optimizer)
+        return BytesHeld(self._variables.weight_bytes(), None, self.state.optimizer_bytes())
 
     def _run(self, feed: Feed, trains: bool) -> tuple[dict[str, flow.Tensor], ...]:
         layout = self._layout
@@ -79,7 +83,9 @@ class GraphEngine:
         sbp = layout.by_rows if feed.is_split else layout.whole
         scales = self._scaling.inputs(passes=len(feed.shares))
         arrays = (layout.spread(x, sbp) for x in feed.arrays)
-        inputs = layout.spread(weights, layout.whole), scales, *arrays
+        keys = self._job.mesh.random.next_keys(len(feed.shares)) if trains else [0.5]
+        weights, key = (layout.spread(x, layout.whole) for x in (weights, tensor(keys, "float64")))
+        inputs = weights, key, scales, *arrays
         graph = self.graphs.pop(self._signature(feed, trains), None)
         if graph is None:
             with _patient_threads():
@@ -128,7 +134,7 @@ class GraphEngine:
             graph = StepGraph(*arguments)
             private.compile_graph(graph, *inputs)
             return graph
-        if not self.state:  # the first one may shard the variables, which others would not notice
+        if not self.state.is_compiled:  # it may shard the variables, unnoticed by other graphs
             self.graphs.clear()
         try:
             return self._with_state(StepGraph(*arguments), inputs)
@@ -137,11 +143,9 @@ class GraphEngine:
         return self._with_state(StepGraph(*arguments, fuse_cast_scale=False), inputs)
 
     def _with_state(self, graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> StepGraph:
-        """Compile onto the shared state. The loss scale's name contains the graph's own."""
-        graph.load_state_dict({k.replace(_ANY_GRAPH, graph.name): v for k, v in self.state.items()})
+        self.state.give_to(graph)
         private.compile_edited(graph, edit_job, *inputs)
-        for name, variable in private.generated_state(graph).items():
-            self.state[name.replace(graph.name, _ANY_GRAPH)] = variable
+        self.state.take_from(graph)
         return graph
 
 

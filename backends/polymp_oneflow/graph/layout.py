@@ -10,6 +10,7 @@ import numpy as np
 import oneflow as flow
 
 from polymp.parallel.mesh import Mesh
+from polymp_oneflow import private
 
 
 class Layout:
@@ -45,6 +46,11 @@ class Layout:
             return local
         return local.to_global(self.placements[stage], sbp, check_meta=False)
 
+    def everywhere(self, local: flow.Tensor) -> flow.Tensor:
+        """A global tensor that every rank holds whole."""
+        ranks = flow.placement(self.placements[0].type, list(range(self.mesh.world_size)))
+        return local.to_global(ranks, flow.sbp.broadcast, check_meta=False)
+
     def moved(self, value: Any, stage: int) -> Any:
         """A tensor on another stage; anything else as it is."""
         if isinstance(value, flow.Tensor) and value.is_global:
@@ -64,3 +70,12 @@ def local_part(tensor: flow.Tensor, sbp: Sequence[flow.sbp.sbp] | None = None) -
     if not tensor.is_global:
         return tensor
     return (tensor if sbp is None else tensor.to_global(sbp=sbp)).to_local()
+
+
+def assign_(target: flow.Tensor, source: flow.Tensor) -> None:
+    """Write a global tensor into the memory that a compiled graph uses. It is collective."""
+    with flow.no_grad():
+        if target.is_global:
+            source = source.to_global(target.placement, target.sbp)
+        if (own := local_part(target)).numel():
+            private.assign(own, local_part(source).contiguous())

@@ -19,7 +19,7 @@ _NEVER = 2**40
 def native_optimizer(job: Job, variables: Variables) -> flow.optim.Optimizer:
     settings = job.optimizer
     group = {
-        "params": [variables.of(weight.tensor) for weight in job.weights],
+        "params": [variables.behind(weight.tensor).value for weight in job.weights],
         "clip_grad_max_norm": job.max_grad_norm or _NO_CLIPPING,
         "clip_grad_norm_type": 2.0,
     }
@@ -36,7 +36,9 @@ def native_optimizer(job: Job, variables: Variables) -> flow.optim.Optimizer:
             nesterov=settings.nesterov,
             weight_decay=settings.weight_decay,
         )
-    optimizer.exempt = [variables.of(weight.tensor) for weight in job.weights if not weight.decays]
+    optimizer.exempt = [
+        variables.behind(weight.tensor).value for weight in job.weights if not weight.decays
+    ]
     return optimizer
 
 

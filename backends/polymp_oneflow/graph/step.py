@@ -16,6 +16,7 @@ from polymp_oneflow import private
 from polymp_oneflow.graph import optimizers
 from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.layout import Layout
+from polymp_oneflow.graph.noise import keyed_by
 from polymp_oneflow.graph.trace import STAGE_USES, Region, Trace
 from polymp_oneflow.graph.variables import Variables
 
@@ -25,7 +26,7 @@ class DanglingCast(Exception):
 
 
 class StepGraph(flow.nn.Graph):
-    """Takes each pass's share, any FP8 scales and the batch's arrays.
+    """Takes each pass's share and dropout key, any FP8 scales and the batch's arrays.
 
     It returns each pass's loss and metrics, and its FP8 amax values.
     """
@@ -61,11 +62,11 @@ class StepGraph(flow.nn.Graph):
             self._configure_training(passes)
 
     def build(
-        self, share: flow.Tensor, scales: list[flow.Tensor], *arrays: flow.Tensor
+        self, share: flow.Tensor, key: flow.Tensor, scales: list[flow.Tensor], *arrays: flow.Tensor
     ) -> tuple[dict[str, flow.Tensor], dict[str, flow.Tensor]]:
         trace = Trace(self, self._job, self._layout, self._variables)
         try:
-            with flow.set_grad_enabled(self._trains), self._scaling.tracing(scales):
+            with flow.set_grad_enabled(self._trains), self._scaling.tracing(scales), keyed_by(key):
                 outputs, weighted = trace.on_stage("loss", -1, self._losses, trace, share, arrays)
         except (PolympError, NotCompilable):
             raise

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +18,12 @@ from polymp import layers
 from polymp.arrays import nbytes, numel
 from polymp.interfaces.types import Tensor
 from polymp.parallel.stages import release
+from polymp.porting.entries import COUNTER
 from polymp.registry import backend
 from polymp.training.job import Job
-from polymp_oneflow.graph.layout import Layout, local_part
+from polymp_oneflow.graph.layout import Layout, assign_, local_part
 from polymp_oneflow.tensors import detached
 
-_BATCH_COUNTER = "num_batches_tracked"
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -43,9 +44,9 @@ class Variable:
         """Whether it no longer shares its memory with the model's tensor."""
         return bool(self.flattened or (self.value.is_global and list(self.value.sbp) != self.sbp))
 
-    def local(self) -> flow.Tensor:
-        """This rank's part as the model expects it. Every rank calls this, or none."""
-        part = local_part(detached(self.value), self.sbp)
+    def local(self, value: flow.Tensor) -> flow.Tensor:
+        """This rank's part of it, or of a moment, as the model expects it. It is collective."""
+        part = local_part(detached(value), self.sbp)
         if self.flattened and numel(part):
             return part.narrow(0, 0, math.prod(self.flattened)).reshape(self.flattened)
         return part
@@ -71,16 +72,32 @@ class Variables:
         self._job, self._layout = job, layout
         self.holder = flow.nn.Module()
         self._by_id: dict[int, Variable] = {}
-        self._slots = layers.distinct(job.stages.slots)
+        slots = layers.distinct(job.stages.slots)
+        self.counters = [slot for slot in slots if slot.key == COUNTER]
         trainable = {id(weight.tensor) for weight in job.weights}
-        for slot in self._slots:
-            if slot.key != _BATCH_COUNTER:
+        for slot in slots:
+            if slot.key != COUNTER:
                 self._adopt(slot, id(slot.tensor) in trainable)
         self._places = [(slot, self._by_id.get(id(slot.tensor))) for slot in job.stages.slots]
 
-    def of(self, tensor: Tensor) -> flow.Tensor:
+    def __iter__(self) -> Iterator[Variable]:
+        return iter(self._by_id.values())
+
+    def behind(self, tensor: Tensor) -> Variable:
         """The variable behind one of the model's tensors."""
-        return self._by_id[id(tensor)].value
+        return self._by_id[id(tensor)]
+
+    def spread_like(self, variable: Variable, local: flow.Tensor) -> flow.Tensor:
+        """The inverse of `Variable.local`. It is global even in a single process."""
+        stored = self._padded(local) if variable.flattened else local
+        placement = self._layout.placements[variable.stages[0]]
+        return stored.to_global(placement, variable.sbp, check_meta=False)
+
+    def assign_(self, variable: Variable, local: flow.Tensor) -> None:
+        assign_(variable.value, self.spread_like(variable, local))
+        own = variable.slot.tensor
+        if variable.is_resharded and numel(own):
+            backend().tensors.copy_(own, local)
 
     def smallest_shard(self) -> int:
         """The size below which ZeRO must leave variables whole: it aborts on norm statistics."""
@@ -104,8 +121,8 @@ class Variables:
         return [(slot, sent[variable]) for slot, variable in self._places if variable in sent]
 
     def count_batches(self, passes: int) -> None:
-        for slot in self._slots:
-            if slot.key == _BATCH_COUNTER and slot.owner.training:
+        for slot in self.counters:
+            if slot.owner.training:
                 counter: flow.Tensor = slot.tensor
                 counter.add_(passes)
 
@@ -119,16 +136,16 @@ class Variables:
             # Every rank takes part in a change of layout, or in none.
             if each.is_resharded and self._job.zero < 3:
                 parameter: flow.Tensor = each.slot.tensor
-                parameter.data = each.local()
+                parameter.data = each.local(each.value)
             elif not keeps and numel(each.slot.tensor):
-                release(each.slot.tensor)
+                release(each.slot)
 
     def current(self, tensor: Tensor) -> Tensor:
         """This rank's up-to-date value for one of the model's tensors."""
         variable = self._by_id.get(id(tensor))
         if variable is None or not variable.is_resharded:
             return tensor
-        return variable.local()
+        return variable.local(variable.value)
 
     def weight_bytes(self) -> int:
         parameters = [each for each in self._by_id.values() if each.slot.is_parameter]
@@ -148,6 +165,10 @@ class Variables:
         # fp16 overflow sooner than on other backends.
         return backend().autograd.custom_gradient(traced, lambda x: x * 1, lambda g: g * passes)
 
+    def _padded(self, local: flow.Tensor) -> flow.Tensor:
+        ranks = self._layout.mesh.dp_size * self._layout.mesh.tp_size
+        return flow.cat([local.flatten(), local.new_zeros(ranks - numel(local) % ranks)])
+
     def _adopt(self, slot: layers.Slot, trainable: bool) -> None:
         own: flow.Tensor = slot.tensor
         key = f"{len(self._by_id)}_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII)
@@ -159,7 +180,7 @@ class Variables:
         if shards_twice and any(size % ranks for size in local.shape):
             # On two axes, a transfer may split any dimension over all ranks, and must do it evenly.
             tp_dim, flattened = 0 if slot.split else None, tuple(local.shape)
-            local = flow.cat([local.flatten(), local.new_zeros(ranks - numel(local) % ranks)])
+            local = self._padded(local)
         sbp = self._layout.sbp(tp_dim=tp_dim)
         value = self._layout.spread(local, sbp, stages[0])
         if stages[0] == mesh.pp_rank and not flattened:

@@ -62,6 +62,9 @@ class ShardedGradients(Store):
         for shard in self._shards:
             shard.publish(self._group)
 
+    def spans(self) -> dict[int, range]:
+        return {key: span for shard in self._shards for key, span in shard.spans().items()}
+
     def end(self) -> None:
         self._land()
         self._free_spent()

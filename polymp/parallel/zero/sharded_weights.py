@@ -48,6 +48,8 @@ class ShardedWeights(Store):
         self._recent: deque[_Whole] = deque(maxlen=_WEIGHTS_TRACKED)
         self._counts = True
         tensors = backend().tensors
+        for owner in self._owners:
+            layers.mark_sharded(owner)
         for parameter in self._parameters:
             rows = backend().kernels.reshape(self._padded(parameter), [group.size, -1])
             backend().autograd.set_grad(parameter, None)
@@ -92,6 +94,13 @@ class ShardedWeights(Store):
     def whole(self, tensor: Tensor) -> Tensor:
         shape = self._shapes.get(id(tensor))
         return tensor if shape is None else self._gather(shape, tensor)
+
+    def held_from(self, tensor: Tensor) -> int | None:
+        return self._group.rank * numel(tensor) if id(tensor) in self._shapes else None
+
+    def spans(self) -> dict[int, range]:
+        rank = self._group.rank
+        return {id(p): range(rank * numel(p), (rank + 1) * numel(p)) for p in self._parameters}
 
     def _read(self, key: str, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._shapes:

@@ -63,6 +63,14 @@ class Store(ABC):
         """A tensor of the model as it would be without ZeRO."""
         return tensor
 
+    def held_from(self, tensor: Tensor) -> int | None:
+        """Where a sharded tensor of the model starts in its flattened whole."""
+        return None
+
+    @abstractmethod
+    def spans(self) -> dict[int, range]:
+        """The elements of each parameter that this rank's pieces cover, by its `id`."""
+
 
 def step_buckets(parameters: Sequence[Tensor], tied: Collection[int], limit: int) -> list[Bucket]:
     """In the order of the backward pass.
@@ -106,6 +114,13 @@ class Shard:
         for _, values, at in self._runs():
             tensors.copy_(tensors.view(own, at, values.shape), values)
         self.bucket.unpack_(group.all_gather(own))
+
+    def spans(self) -> dict[int, range]:
+        spans = {}
+        for index, values, at in self._runs():
+            start = self.rank * self.length + at - self.bucket.offsets[index]
+            spans[id(self.bucket.members[index])] = range(start, start + numel(values))
+        return spans
 
     def _runs(self) -> Iterator[tuple[int, Tensor, int]]:
         """Each member that it overlaps: its index, the overlap's view, and where that lies here."""

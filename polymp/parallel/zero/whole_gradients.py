@@ -47,6 +47,9 @@ class WholeGradients(Store):
         for shard in self._shards if self.shards_updates else ():
             shard.publish(self._summation.group)
 
+    def spans(self) -> dict[int, range]:
+        return {key: span for shard in self._shards for key, span in shard.spans().items()}
+
     def end(self) -> None:
         if self._reducer is not None:
             self._reducer.stop()

@@ -1,0 +1,146 @@
+"""The variables that OneFlow adds to a training graph: moments, counters and the loss scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import oneflow as flow
+
+from polymp import layers, tensor
+from polymp.arrays import exact_array, nbytes
+from polymp.interfaces.engine import NotCompilable, Run, Saved
+from polymp.interfaces.types import Array, Tensor
+from polymp.registry import backend
+from polymp.training.job import Job
+from polymp.training.optimizers import AdamW
+from polymp_oneflow import private
+from polymp_oneflow.graph.gradient_norm import UPDATE_COUNT
+from polymp_oneflow.graph.layout import Layout, assign_, local_part
+from polymp_oneflow.graph.variables import Variable, Variables
+
+_ANY_GRAPH = "<graph>"
+_SCALER = f"System-Train-DynamicLossScale-{_ANY_GRAPH}"
+_SUFFIXES = {"exp_avg": "m", "exp_avg_sq": "v", "momentum_buffer": "momentum"}
+
+
+class TrainingState:
+    """All graphs of an engine share it."""
+
+    def __init__(self, job: Job, layout: Layout, variables: Variables) -> None:
+        self._job, self._layout, self._variables = job, layout, variables
+        self.tensors: dict[str, flow.Tensor] = {}
+        """Under OneFlow's names."""
+        self.updates = 0
+        self.is_compiled = False
+
+    def give_to(self, graph: flow.nn.Graph) -> None:
+        """The loss scale's name contains the graph's own."""
+        graph.load_state_dict(
+            {k.replace(_ANY_GRAPH, graph.name): v for k, v in self.tensors.items()}
+        )
+
+    def take_from(self, graph: flow.nn.Graph) -> None:
+        for name, variable in private.generated_state(graph).items():
+            self.tensors[name.replace(graph.name, _ANY_GRAPH)] = variable
+        self.is_compiled = True
+
+    def optimizer_bytes(self) -> int:
+        moments = (moment for each in self._variables for moment in self._moments(each).values())
+        return sum(nbytes(local_part(moment)) for moment in moments)
+
+    def update_counts(self) -> dict[str, int]:
+        """A graph keeps one count, and no moments for a weight that it does not use."""
+        has_moments = self._job.optimizer.moments
+        return {
+            weight.name: self.updates
+            for weight in self._job.weights
+            if not has_moments or self._moments(self._variables.behind(weight.tensor))
+        }
+
+    def runs(self) -> Iterator[Run]:
+        """One tensor at a time is gathered over the data ranks, which then write equal runs."""
+        mesh = self._job.mesh
+        for each in self._variables:
+            if not each.slot.persistent:
+                continue
+            moments = self._moments(each) if self.updates else {}
+            for role, value in {"weight": each.value, **moments}.items():
+                flat = exact_array(each.local(value)).reshape(-1)
+                start, stop = (
+                    len(flat) * n // mesh.dp_size for n in (mesh.dp_rank, mesh.dp_rank + 1)
+                )
+                yield Run(each.slot.tensor, role, start, flat[start:stop])
+        for slot in self._variables.counters if mesh.dp_rank == 0 else ():
+            yield Run(slot.tensor, "weight", 0, exact_array(slot.tensor).reshape(-1))
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        self._check_counts(saved)
+        trainable = {id(weight.tensor) for weight in self._job.weights}
+        loaded = [
+            (each, role, self._read(saved, each.slot, role, each.stages[0]))
+            for each in self._variables
+            for role in (
+                "weight",
+                *(self._job.optimizer.moments if id(each.slot.tensor) in trainable else ()),
+            )
+            if saved.has(each.slot.tensor, role) or _name(each, role) in self.tensors
+        ]
+        counters = [
+            (slot.tensor, saved.read(slot.tensor, "weight", 0, 1))
+            for slot in self._variables.counters
+            if saved.has(slot.tensor)
+        ]
+
+        def commit() -> None:
+            for each, role, values in loaded:
+                local = tensor(values, backend().tensors.dtype(each.value))
+                if role == "weight":
+                    self._variables.assign_(each, local)
+                else:
+                    self._set(_name(each, role), self._variables.spread_like(each, local))
+            for counter, values in counters:
+                backend().tensors.copy_(counter, tensor(values.reshape(counter.shape)))
+            self._set_counters(saved.updates)
+
+        return commit
+
+    def _read(self, saved: Saved, slot: layers.Slot, role: str, stage: int) -> Array:
+        """Zeros on another stage, and for moments that the checkpoint has not begun."""
+        shape = self._job.stages.shapes[slot.name]
+        if stage == self._job.mesh.pp_rank and saved.has(slot.tensor, role):
+            return saved.read(slot.tensor, role, 0, math.prod(shape)).reshape(shape)
+        return np.broadcast_to(np.float32(0), shape)
+
+    def _check_counts(self, saved: Saved) -> None:
+        weights = self._job.weights if isinstance(self._job.optimizer, AdamW) else ()
+        behind = [w.name for w in weights if saved.updates_of(w.tensor) not in (0, saved.updates)]
+        if behind:
+            raise NotCompilable(
+                f"A graph keeps one step count for Adam, but {layers.abridged(behind)} had fewer "
+                "updates than the rest."
+            )
+
+    def _set_counters(self, updates: int) -> None:
+        self.updates, scaler = updates, self._job.scaler
+        counters: dict[str, Tensor] = {UPDATE_COUNT: tensor([updates])}
+        if scaler:
+            counters[f"{_SCALER}-LossScale"] = tensor([scaler.value])
+            counters[f"{_SCALER}-GoodStepCounter"] = tensor([scaler.good_steps])
+        for name, value in counters.items():
+            self._set(name, self._layout.everywhere(value))
+
+    def _set(self, name: str, value: flow.Tensor) -> None:
+        if self.is_compiled and name in self.tensors:
+            assign_(self.tensors[name], value)
+        else:
+            self.tensors[name] = value
+
+    def _moments(self, variable: Variable) -> dict[str, flow.Tensor]:
+        names = {role: _name(variable, role) for role in self._job.optimizer.moments}
+        return {role: self.tensors[name] for role, name in names.items() if name in self.tensors}
+
+
+def _name(variable: Variable, role: str) -> str:
+    return f"variables.{variable.key}-{_SUFFIXES.get(role)}"

@@ -1,0 +1,52 @@
+"""The files of `paddle.save`, read and written without Paddle."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polymp.arrays import numpy_dtype
+from polymp.interfaces.types import Array
+from polymp.interfaces.weights import WeightFormat
+from polymp.porting import pickles
+
+_INTERNAL_NAMES = "StructuredToParameterName@@"
+_CUT_TENSORS = "UnpackBigParamInfor@@"
+
+
+class PaddleFormat(WeightFormat):
+    """A pickle of NumPy arrays, in which uint16 means bfloat16."""
+
+    suffixes = (".pdparams",)
+
+    def read(self, path: Path) -> object:
+        with path.open("rb") as file:
+            content = pickles.load(file, {"builtins.tuple": tuple, "__builtin__.tuple": tuple})
+        return _cleaned(pickles.resolved(content))
+
+    def write(self, path: Path, arrays: Mapping[str, Array]) -> None:
+        stored = {
+            name: array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+            for name, array in arrays.items()
+        }
+        with path.open("wb") as file:
+            pickle.dump(stored | {_INTERNAL_NAMES: {name: name for name in arrays}}, file, 4)
+
+
+def _cleaned(content: Any) -> Any:
+    match content:
+        case (str(), np.ndarray() as array):  # a nested tensor comes with its internal name
+            return _cleaned(array)
+        case np.ndarray() if content.dtype == np.uint16:
+            return content.view(numpy_dtype("bfloat16"))
+        case dict():
+            content.pop(_INTERNAL_NAMES, None)
+            for name, cut in content.pop(_CUT_TENSORS, {}).items():
+                pieces = [content.pop(piece) for piece in cut["slices"]]
+                content[name] = np.concatenate(pieces).reshape(cut["OriginShape"])
+            return {key: _cleaned(value) for key, value in content.items()}
+    return content

@@ -1,0 +1,1 @@
+"""The neutral checkpoint, whose format docs/checkpoints.md describes."""

@@ -1,0 +1,76 @@
+"""Writing one rank's files of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors.numpy import save
+
+from polymp import storage
+from polymp.arrays import contiguous
+from polymp.checkpoint.manifest import Part, StoredTensor
+from polymp.checkpoint.reader import checksum
+from polymp.interfaces.types import Array, Shape
+
+# A file's tensors wait on the host until it is written.
+_FILE_BYTES = 256 * 2**20
+
+
+class RankWriter:
+    """A failure is held until `close`, because the tensors may come out of collectives."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self._waiting: dict[str, Array] = {}
+        self._waiting_bytes = 0
+        self._failure: OSError | None = None
+        self._tensors: dict[str, StoredTensor] = {}
+        self._files: dict[str, int] = {}
+
+    def add(
+        self, name: str, shape: Shape, dtype: str, boxes: Iterable[tuple[Shape, Array]]
+    ) -> None:
+        """Each box comes with its offset in the tensor."""
+        stored = self._tensors.setdefault(name, StoredTensor(dtype, list(shape), []))
+        for offset, values in boxes:
+            key = f"{name}@{','.join(map(str, offset))}"
+            self._waiting[key] = values = contiguous(values)
+            self._waiting_bytes += values.nbytes
+            part = Part(self._file_name(), key, list(offset), list(values.shape), checksum(values))
+            stored.parts.append(part)
+        if self._waiting_bytes >= _FILE_BYTES:
+            self._write()
+
+    def add_whole(self, name: str, values: Array) -> None:
+        self.add(name, values.shape, values.dtype.name, [([0] * values.ndim, values)])
+
+    def close(self) -> dict[str, Any]:
+        """What was written, for `merged`."""
+        self._write()
+        if self._failure:
+            raise self._failure
+        return {"tensors": {k: asdict(v) for k, v in self._tensors.items()}, "files": self._files}
+
+    def _file_name(self) -> str:
+        return f"rank-{self._rank:05d}-{len(self._files):03d}.safetensors"
+
+    def _write(self) -> None:
+        arrays, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        if arrays and not self._failure:
+            name, data = self._file_name(), save(arrays)
+            self._files[name] = len(data)
+            try:
+                storage.write_durably(self._folder / name, data)
+            except OSError as error:
+                self._failure = error
+
+
+def merged(written: Sequence[dict[str, Any]]) -> tuple[dict[str, StoredTensor], dict[str, int]]:
+    tensors: dict[str, StoredTensor] = {}
+    for name, each in (item for rank in written for item in rank["tensors"].items()):
+        stored = tensors.setdefault(name, StoredTensor(each["dtype"], each["shape"], []))
+        stored.parts.extend(Part(**part) for part in each["parts"])
+    return tensors, {name: size for rank in written for name, size in rank["files"].items()}

@@ -1,0 +1,114 @@
+"""`polymp convert`."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import polymp
+from polymp import registry, storage
+from polymp.errors import SetupError
+from polymp.models import export, hub
+from polymp.porting import files
+from polymp.porting.convert import entries_of
+from polymp.porting.load import load_file
+from polymp.porting.report import WeightReport
+from polymp.porting.rules import NEUTRAL
+from polymp.porting.save import converted
+
+_HUGGING_FACE = ("hf", "huggingface")
+Patterns = list[str] | None
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(help="Weights, a checkpoint or a run's folder.")],
+    destination: Annotated[Path, typer.Argument(help="The file or folder to write.")],
+    to: Annotated[
+        str | None,
+        typer.Option(help="torch, paddle, oneflow or hf.", show_default="by the ending"),
+    ] = None,
+    from_: Annotated[
+        str | None,
+        typer.Option("--from", help="Whose layout the source has.", show_default="by its format"),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="FILE.py:FUNCTION, which builds the model, for its layer types."),
+    ] = None,
+    linear: Annotated[Patterns, typer.Option(help="Without --model: linear layers.")] = None,
+    keep: Annotated[Patterns, typer.Option(help="Without --model: other matrices.")] = None,
+    rename: Annotated[Patterns, typer.Option(help="REGEX=NEW, for the names written.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the destination.")
+    ] = False,
+) -> None:
+    """Turn weights or a checkpoint into another framework's files, or a Hugging Face folder."""
+    for rule in rename or ():
+        if "=" not in rule:
+            raise SetupError(f"--rename is {rule!r}; it must be REGEX=NEW.")
+    renames = {old: new for old, _, new in (rule.rpartition("=") for rule in rename or ())}
+    exports = str(to).lower() in _HUGGING_FACE
+    target = NEUTRAL if exports else files.framework_for(destination, to)
+    if model and (exports or linear or keep):
+        raise SetupError("--model goes with none of --linear, --keep and --to hf.")
+    if destination.resolve() in source.resolve().parents:
+        raise SetupError(f"{destination} holds the source. Choose another name.")
+    file = files.open_weights(source)
+    file.framework = registry.find(from_, "--from").name if from_ else file.framework
+    if model:
+        built = _build(model)
+        print(f"Read: {load_file(built, file)}", file=sys.stderr)
+        options: dict[str, Any] = {"dtype": dtype, "rename": renames, "overwrite": overwrite}
+        report = polymp.save_weights(built, destination, target, **options)
+    else:
+        config, report = _llama_config(file, source), WeightReport()
+        if exports and config is None:
+            raise SetupError(f"--to hf needs a Llama, but {source} does not describe one.")
+        kinds = dict.fromkeys(linear or (), "linear") | dict.fromkeys(keep or (), "plain")
+        if config and not file.kinds:
+            has_head = any(name.endswith("lm_head.weight") for name in file.tensors)
+            kinds |= export.LAYER_KINDS | ({"lm_head": "linear"} if has_head else {})
+        tensors = entries_of(file, target, kinds)
+        arrays, layer_kinds = converted(tensors, target, report, dtype, renames)
+        if exports and config:
+            export.export_llama(destination, arrays, config, _original(file, source), overwrite)
+        else:
+            files.write_weights(destination, arrays, target, layer_kinds, overwrite)
+    print(f"{file.origin} to {destination}: {report}")
+
+
+def _build(factory: str) -> Any:
+    path, _, name = factory.rpartition(":")
+    if not Path(path).is_file():
+        raise SetupError(f"--model is {factory!r}; it must be FILE.py:FUNCTION.")
+    sys.path.insert(0, str(Path(path).resolve().parent))
+    defined = runpy.run_path(path)
+    if not callable(defined.get(name)):
+        raise SetupError(f"{path} defines no function {name!r}.")
+    model = defined[name]()
+    polymp.layers.check_module(model)
+    return model
+
+
+def _llama_config(file: files.WeightFile, source: Path) -> dict[str, Any] | None:
+    config = file.model.get("config")
+    if config is None and (source / "config.json").is_file():
+        config = storage.read_json(source / "config.json")
+    is_llama = isinstance(config, dict) and config.get("model_type") in ("llama", "mistral")
+    return config if is_llama else None
+
+
+def _original(file: files.WeightFile, source: Path) -> Path | None:
+    """The folder that has the model's tokenizer."""
+    if not (origin := file.model.get("source")):
+        return None if file.model else source
+    try:
+        return hub.model_folder(origin, with_weights=False)
+    except SetupError as error:
+        print(f"polymp: The folder gets no tokenizer. {error}", file=sys.stderr)
+        return None

@@ -1,0 +1,42 @@
+"""Writing a Llama's weights as a Hugging Face folder."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from polymp import storage
+from polymp.arrays import contiguous
+from polymp.errors import SetupError
+from polymp.interfaces.types import Array
+from polymp.models.hub import COMPANIONS
+from polymp.porting.files import write_safetensors
+
+LAYER_KINDS = {"*_proj": "linear", "embed_tokens": "embedding"}
+
+
+def export_llama(
+    folder: Path,
+    arrays: Mapping[str, Array],
+    config: Mapping[str, Any],
+    original: Path | None,
+    overwrite: bool,
+) -> None:
+    """The tokenizer's files are copied from the `original` model's folder."""
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
+        raise SetupError(f"{folder} is a folder with other things in it. Choose another name.")
+    left_out = "lm_head.weight" if config.get("tie_word_embeddings") else None
+    weights = {name: contiguous(array) for name, array in arrays.items() if name != left_out}
+    dtype = next(iter(weights.values())).dtype.name
+    is_empty = folder.is_dir() and not any(folder.iterdir())
+    with storage.drafted(folder, overwrite or is_empty) as draft:
+        draft.mkdir()
+        write_safetensors(draft / "model.safetensors", weights, {})
+        settings = {**config, "dtype": dtype, "torch_dtype": dtype}
+        (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        for name in COMPANIONS:
+            if original and (original / name).is_file():
+                shutil.copyfile(original / name, draft / name)

@@ -1,0 +1,225 @@
+"""Opening and writing weight files of every supported format."""
+
+from __future__ import annotations
+
+import json
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from polymp import registry, storage
+from polymp.arrays import contiguous, numpy_dtype
+from polymp.checkpoint import folders
+from polymp.checkpoint.reader import CheckpointReader
+from polymp.errors import SetupError
+from polymp.interfaces.types import Array, Shape
+from polymp.interfaces.weights import WeightFormat
+from polymp.porting.rules import NEUTRAL
+
+SAFETENSORS = ".safetensors"
+_LAYOUT, _KINDS = "polymp.layout", "polymp.layers"
+_NESTED_UNDER = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
+_SAFETENSORS_DTYPES = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint"}
+
+
+class Stored(Protocol):
+    """An array, or something that reads from disk when it is sliced."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, index: Any, /) -> Array: ...
+
+
+@dataclass
+class WeightFile:
+    origin: str
+    tensors: dict[str, Stored]
+    framework: str = NEUTRAL
+    """The one whose layout it has, unless the caller knows better."""
+    kinds: dict[str, str | None] = field(default_factory=dict)
+    """Each tensor's kind of layer, if polymp wrote the file."""
+    model: dict[str, Any] = field(default_factory=dict)
+    """What a checkpoint says of its model."""
+    is_checked_late: bool = False
+    """Whether damage may show only as a tensor is read."""
+
+
+def formats() -> dict[str, WeightFormat]:
+    found = {name: spec.weight_format for name, spec in registry.specs().items()}
+    return {name: pkgutil.resolve_name(where)() for name, where in found.items() if where}
+
+
+def open_weights(path: Path) -> WeightFile:
+    """A file, an index of several, or a folder: a model's, OneFlow's, a checkpoint or a run."""
+    if not path.exists():
+        raise SetupError(f"{path} does not exist.")
+    if path.name.endswith(".index.json"):
+        return joined(str(path), list(listed_in(path)))
+    if path.suffix.lower() == SAFETENSORS and path.is_file():
+        return _open_safetensors(path)
+    for framework, format in formats().items():
+        if format.recognises(path):
+            return WeightFile(str(path), _read(format, path), framework)
+    if path.is_dir() and folders.holds_checkpoint(path):
+        return _open_checkpoint(CheckpointReader(folders.find(path)))
+    if path.is_dir() and (files := weight_files(path)):
+        return joined(str(path), files)
+    raise SetupError(f"{path} holds no weights that polymp reads: {_readable()}.")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those of a model's folder. safetensors win over other formats."""
+    for suffix in _suffixes():
+        found = sorted(
+            each for each in folder.glob(f"*{suffix}") if "training_args" not in each.name
+        )
+        if indexes := sorted(folder.glob(f"*{suffix}.index.json")):
+            return listed_in(indexes[0])
+        main = [each for each in found if each.stem in ("model", "pytorch_model", "model_state")]
+        if found:
+            return main[:1] or found
+    return []
+
+
+def listed_in(index: Path) -> list[Path]:
+    listed = storage.read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise SetupError(f"{index} has no weight_map.")
+    names = sorted({str(name) for name in listed.values()})
+    for name in names:
+        is_plain = Path(name).name == name and not name.endswith(".json")
+        if not is_plain or not (index.parent / name).is_file():
+            raise SetupError(f"{index} lists {name}, which is no weight file in that folder.")
+    return [index.parent / name for name in names]
+
+
+def joined(origin: str, paths: list[Path]) -> WeightFile:
+    first, *rest = map(open_weights, paths)
+    for other in rest:
+        if twice := sorted(first.tensors.keys() & other.tensors.keys()):
+            raise SetupError(
+                f"{other.origin} and another file both hold {twice[0]}. Name one file."
+            )
+        first.tensors |= other.tensors
+        first.kinds |= other.kinds
+    first.origin = origin
+    return first
+
+
+def framework_for(path: Path, target: str | None) -> str:
+    """The framework whose layout a new file gets."""
+    suffix = path.suffix.lower()
+    implied = next((name for name, each in formats().items() if suffix in each.suffixes), None)
+    if target is None:
+        if implied is None and suffix != SAFETENSORS:
+            raise SetupError(f"Name the framework for {path}, or end it in one of {_readable()}.")
+        return implied or NEUTRAL
+    name = registry.find(target, "target").name
+    own = formats()[name].suffixes if name in formats() else None
+    if suffix != SAFETENSORS and (own is None or implied != (name if own else None)):
+        endings = " or ".join([*(own or ()), SAFETENSORS]) + (
+            ", or be a folder" if own == () else ""
+        )
+        raise SetupError(f"{path} is no name for {name}'s weights; it must end in {endings}.")
+    return name
+
+
+def write_weights(
+    path: Path,
+    arrays: Mapping[str, Array],
+    framework: str,
+    kinds: Mapping[str, str | None],
+    overwrite: bool,
+) -> None:
+    arrays = {name: contiguous(array) for name, array in arrays.items()}
+    format = None if path.suffix.lower() == SAFETENSORS else formats()[framework]
+    if path.is_dir() and any(path.iterdir()) and not (format and format.recognises(path)):
+        raise SetupError(f"{path} is a folder with other things in it. Choose another name.")
+    with storage.drafted(path, overwrite) as draft:
+        if format:
+            format.write(draft, arrays)
+        else:
+            write_safetensors(draft, arrays, {_LAYOUT: framework, _KINDS: json.dumps(kinds)})
+
+
+def write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # the library may replace the file with a private one
+    try:
+        save_file(arrays, path, {"format": "pt", **metadata})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)
+
+
+class _Slice:
+    def __init__(self, file: Any, name: str) -> None:
+        self._file, self._name, self._slice = file, name, file.get_slice(name)
+        self.shape, code = tuple(self._slice.get_shape()), self._slice.get_dtype()
+        letters = code.rstrip("0123456789")
+        if code != "BOOL" and letters not in _SAFETENSORS_DTYPES:
+            raise ValueError(f"{name} is {code}, which polymp does not read")
+        bits = code.removeprefix(letters)
+        self.dtype = numpy_dtype(_SAFETENSORS_DTYPES.get(letters, "bool") + bits)
+
+    def __getitem__(self, index: Any) -> Array:
+        return np.asarray(self._file.get_tensor(self._name) if index is ... else self._slice[index])
+
+
+def _open_safetensors(path: Path) -> WeightFile:
+    try:
+        file: Any = safe_open(path, "numpy")
+        tensors: dict[str, Stored] = {name: _Slice(file, name) for name in file.keys()}  # noqa: SIM118
+        metadata = file.metadata() or {}
+        kinds = dict(json.loads(metadata.get(_KINDS, "{}")))
+    except (OSError, SafetensorError, ValueError, TypeError) as error:
+        raise SetupError(f"Cannot read {path}: {error}") from error
+    framework = registry.find(metadata.get(_LAYOUT, NEUTRAL), f"The layout of {path}").name
+    return WeightFile(str(path), tensors, framework, kinds)
+
+
+def _open_checkpoint(reader: CheckpointReader) -> WeightFile:
+    file = WeightFile(str(reader.folder), {}, model=reader.manifest.model, is_checked_late=True)
+    for first, about in reader.manifest.weights.items():
+        for name in (first, *about.aliases):
+            file.tensors[name], file.kinds[name] = reader.tensor(f"weight/{first}"), about.layer
+    return file
+
+
+def _read(format: WeightFormat, path: Path) -> dict[str, Stored]:
+    try:
+        content = format.read(path)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise SetupError(f"Cannot read {path}: {storage.reason_of(error)}.") from error
+    return dict(weights_in(content, str(path)))
+
+
+def weights_in(content: Any, origin: str) -> dict[str, Array]:
+    """The tensors of a state dict, which may lie under a usual key of a training script's dict."""
+    while isinstance(content, Mapping):
+        inner = [key for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)]
+        if not inner:
+            break
+        content = content[inner[0]]
+    items = content.items() if isinstance(content, Mapping) else ()
+    found = {str(k): v for k, v in items if isinstance(v, np.ndarray) and v.dtype != object}
+    if not found:
+        keys = f" Its keys: {list(content)[:12]}." if isinstance(content, Mapping) else ""
+        raise SetupError(f"{origin} holds no state dict. Save model.state_dict().{keys}")
+    return found
+
+
+def _suffixes() -> list[str]:
+    return [SAFETENSORS, *(suffix for each in formats().values() for suffix in each.suffixes)]
+
+
+def _readable() -> str:
+    return ", ".join(_suffixes())

@@ -1,0 +1,162 @@
+"""Reading and writing the frameworks' pickles without importing or running what they name."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from polymp.interfaces.types import Array
+
+
+class Inert:
+    """Stands in for whatever a pickle asks for that is not a tensor or a plain container."""
+
+    def __init__(self, *_: object, **__: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+    def __setitem__(self, key: object, value: object) -> None: ...
+
+    def __call__(self, *_: object) -> Inert:
+        return self
+
+    def extend(self, items: object) -> None: ...
+
+
+class Deferred:
+    """A tensor whose state arrives after it is made."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def array(self) -> Array:
+        raise NotImplementedError
+
+
+class _Dictionary(dict[Any, Any]):
+    """An OrderedDict, without the attributes that a state dict has."""
+
+    def __setstate__(self, state: object) -> None: ...
+
+
+class _Dtype(Deferred):
+    def __init__(self, code: str, *_: object) -> None:
+        self._code = code
+
+    def resolved(self) -> np.dtype[Any]:
+        return np.dtype(self._code).newbyteorder(self.state[1])
+
+
+class _NumpyArray(Deferred):
+    """NumPy's own class would also build arrays of objects, from addresses in the file."""
+
+    def array(self) -> Array:
+        *_, shape, dtype, is_fortran, data = self.state
+        if dtype.resolved().kind not in "biuf":
+            return np.empty(0, object)
+        return _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
+
+
+def _from_buffer(data: bytes, dtype: _Dtype, shape: Any, order: Any, *_: object) -> Array:
+    array = np.frombuffer(data, dtype.resolved()).reshape(shape, order=order)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+_PLAIN: dict[str, Any] = {
+    "collections.OrderedDict": _Dictionary,
+    "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
+    "numpy.dtype": _Dtype,
+    "numpy.ndarray": Inert,
+    **{f"numpy.{core}.multiarray._reconstruct": _NumpyArray for core in ("core", "_core")},
+    **{f"numpy.{core}.multiarray.scalar": Inert for core in ("core", "_core")},
+    **{f"numpy.{core}.numeric._frombuffer": _from_buffer for core in ("core", "_core")},
+}
+
+
+def load(
+    file: IO[bytes],
+    known: Mapping[str, Any] | None = None,
+    persistent: Callable[[Any], Any] | None = None,
+) -> Any:
+    """`known` maps further dotted names to their stand-ins."""
+    stand_ins, ignored = {**_PLAIN, **(known or {})}, set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if f"{module}.{name}" not in stand_ins:
+                ignored.add(f"{module}.{name}")
+            return stand_ins.get(f"{module}.{name}", Inert)
+
+        def persistent_load(self, key: Any) -> Any:
+            return persistent(key) if persistent else Inert()
+
+    content = Unpickler(file).load()
+    if ignored:
+        names = ", ".join(sorted(ignored)[:5])
+        warnings.warn(f"The file names code ({names}), which was not run.", stacklevel=1)
+    return content
+
+
+def resolved(content: Any) -> Any:
+    """With arrays in place of the deferred tensors in nested dicts and tuples."""
+    if isinstance(content, Deferred) and not isinstance(content, _Dtype):
+        return content.array()
+    if isinstance(content, dict):
+        return {key: resolved(value) for key, value in content.items()}
+    return tuple(map(resolved, content)) if isinstance(content, tuple) else content
+
+
+@dataclass(frozen=True)
+class Named:
+    """A class or a function, by its dotted name."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Named
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Instance:
+    kind: Named
+    state: Any
+
+
+@dataclass(frozen=True)
+class Persistent:
+    key: Any
+
+
+def dumps(value: Any) -> bytes:
+    """`pickle.dumps` would insist on importing each name."""
+    return pickle.PROTO + b"\x02" + _opcodes(value) + pickle.STOP
+
+
+def _opcodes(value: Any) -> bytes:
+    match value:
+        case Named(name):
+            module, _, attribute = name.rpartition(".")
+            return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
+        case Call(function, arguments):
+            return _opcodes(function) + _opcodes(arguments) + pickle.REDUCE
+        case Instance(kind, state):
+            made = _opcodes(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+            return made + _opcodes(state) + pickle.BUILD
+        case Persistent(key):
+            return _opcodes(key) + pickle.BINPERSID
+        case tuple():
+            return pickle.MARK + b"".join(map(_opcodes, value)) + pickle.TUPLE
+        case dict():
+            items = b"".join(_opcodes(key) + _opcodes(each) for key, each in value.items())
+            return pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
+    return pickle.dumps(value, 2)[2:-1]

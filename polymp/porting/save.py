@@ -1,0 +1,95 @@
+"""Saving a model's weights as any framework would have."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from polymp import layers
+from polymp.arrays import dtype_name, exact_array, is_float_dtype, numpy_dtype
+from polymp.errors import check_choice
+from polymp.interfaces.types import FLOAT_DTYPES, Array, Module
+from polymp.parallel.mesh import current_mesh
+from polymp.parallel.messages import together
+from polymp.parallel.splits import gathered
+from polymp.porting import entries, files, names
+from polymp.porting.entries import Entry, Form
+from polymp.porting.names import Renames
+from polymp.porting.report import WeightReport
+from polymp.registry import backend
+
+
+def save_weights(
+    model: Module,
+    path: str | os.PathLike[str],
+    target: str | None = None,
+    *,
+    dtype: str | None = None,
+    rename: Renames | None = None,
+    strict: bool = True,
+    overwrite: bool = False,
+) -> WeightReport:
+    """The inverse of `load_weights`. Every rank calls it, and the first one writes.
+
+        polymp.save_weights(torch_model, "model.pdparams")
+
+    Args:
+        path: Its ending picks the format: .safetensors, .pt, .bin or .pdparams. For OneFlow's
+            own format, name a folder and the target.
+        target: The framework whose own layers will load it. By default the one that the ending
+            implies; for safetensors, "torch".
+        dtype: For the floating tensors; by default their own.
+        rename: As for `load_weights`, from the target's names to those in the file.
+        strict: Refuse matrices of unknown layer types.
+    """
+    layers.check_module(model)
+    layers.check_whole(model, "Use trainer.save, and then `polymp convert`.")
+    while isinstance(model, backend().precision_wrapper):
+        model = model.module
+    path = Path(path).expanduser()
+    framework, held = files.framework_for(path, target), entries.describe(model)
+    report = WeightReport(without_rule=entries.unknown_layers(held, framework, strict))
+    tensors: list[tuple[Entry, Form | None, Array]] = [
+        (each, each.own, exact_array(gathered(each.slot.tensor, each.slot.split))) for each in held
+    ]
+    for name, layer in entries.carried_counters(held).items():
+        tensors.append((Entry(name, (), "batch_norm"), None, entries.carried(layer)))
+    arrays, kinds = converted(tensors, framework, report, dtype, rename)
+    mesh = current_mesh()
+    with together(mesh.world_group):
+        if mesh.rank == 0:
+            files.write_weights(path, arrays, framework, kinds, overwrite)
+    return report
+
+
+def converted(
+    tensors: Iterable[tuple[Entry, Form | None, Array]],
+    framework: str,
+    report: WeightReport,
+    dtype: str | None = None,
+    rename: Renames | None = None,
+) -> tuple[dict[str, Array], dict[str, str | None]]:
+    """A framework's arrays and their kinds. A tensor without a form is one that was made up."""
+    if dtype is not None:
+        check_choice("dtype", dtype := dtype_name(dtype), FLOAT_DTYPES)
+    wanted = {}
+    for entry, given, array in tensors:
+        form = entry.form_in(framework)
+        if (form is None) != (given is None):
+            report.counters.append(entry.name)
+        if form is not None:
+            wanted[form.name] = entry, given or form, form, array
+    arrays, kinds = {}, {}
+    for name, old in names.renamed(wanted, rename).items():
+        entry, given, form, array = wanted[old]
+        values = form.from_neutral(given.to_neutral(array, entry.shape))
+        if dtype and is_float_dtype(values.dtype.name):
+            with np.errstate(over="ignore"):
+                values = values.astype(numpy_dtype(dtype))
+        arrays[name], kinds[name] = values, entry.kind
+        dtypes = array.dtype.name, values.dtype.name
+        report.note(given.name, name, given.transposed != form.transposed, dtypes)
+    return arrays, kinds
