@@ -16,6 +16,7 @@ from polymp.porting.save import save_weights
 from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
 from polymp.registry import backend, set_backend
+from polymp.tracing.loops import record
 from polymp.training.auto_parallel import AutoParallel
 from polymp.training.optimizers import SGD, AdamW
 from polymp.training.resuming import Checkpoint
@@ -54,6 +55,7 @@ __all__ = [
     "nn",
     "ops",
     "parallelize",
+    "record",
     "register_rule",
     "save_weights",
     "set_backend",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import Any
 
 
 class PolympError(Exception):
@@ -14,6 +16,10 @@ class PolympError(Exception):
 
 class SetupError(PolympError, ValueError):
     """Wrong input, or a setting that cannot take effect."""
+
+
+class UnsupportedError(SetupError):
+    """The backend's capability table declares that it cannot do this."""
 
 
 class CollectiveError(PolympError, RuntimeError):
@@ -55,3 +61,11 @@ def check_number(
             return
     interval = f"{bounds[0]}{low:g}, {high:g}{bounds[1]}"
     raise SetupError(f"{setting} is {value!r}; it must be a number in {interval}.")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        hint = f'In polymp\'s folder, run: pip install ".[{extra}]"'
+        raise SetupError(f"This needs {module}. {hint}") from error

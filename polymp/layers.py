@@ -83,8 +83,7 @@ def first_names(model: Module) -> dict[str, Module]:
 
 
 def owns_parameters(layer: Module) -> bool:
-    table = backend().modules.parameters(layer)
-    return any(each is not None for each in getattr(table, "original", table).values())
+    return any(each is not None for each in _own_table(layer).values())
 
 
 def is_callable(layer: Module) -> bool:
@@ -97,7 +96,7 @@ def slots(model: Module) -> list[Slot]:
     modules = backend().modules
     found = []
     for prefix, layer in walk(model):
-        parameters = modules.parameters(layer)
+        parameters = _own_table(layer)
         for table in (parameters, modules.buffers(layer)):
             for key, value in table.items():
                 if value is not None:
@@ -255,6 +254,12 @@ class _ConvertingTable(MutableMapping[str, "Tensor | None"]):
 
     def items(self) -> Any:
         return super().items() if self._also_listed else self._table.items()
+
+
+def _own_table(layer: Module) -> Table:
+    """Past any `read_through`."""
+    table = backend().modules.parameters(layer)
+    return table.original if isinstance(table, _ConvertingTable) else table
 
 
 def _is_chosen(name: str, layer: Module, choice: LayerChoice) -> bool:

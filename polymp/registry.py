@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 
-from polymp.errors import SetupError, check_choice
+from polymp.errors import SetupError, UnsupportedError, check_choice
 from polymp.interfaces.backend import Backend, BackendSpec
 from polymp.interfaces.capabilities import FEATURES, Capability
 
@@ -94,7 +94,7 @@ def require(feature: str, device: str) -> Capability:
     """The feature's capability, or an error with the backend's reason for not having it."""
     found = capability(feature, device)
     if found.support == "unsupported":
-        raise SetupError(
+        raise UnsupportedError(
             f"The {selected().name} backend does not support {feature} ({FEATURES[feature]}) "
             f"on {device}: {found.reason}"
         )

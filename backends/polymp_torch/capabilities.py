@@ -23,7 +23,7 @@ def capabilities(device: str) -> Capabilities:
         table["fp8"] = Capability("emulated", "The CPU's scaled matmul is slower than fp32's.")
         if not _cpu_has_bf16():
             table["bf16"] = Capability(
-                "emulated", "This CPU has no bf16 instructions, so fp32 matmul is faster."
+                "emulated", "Native only on a CPU with bf16 instructions; otherwise fp32 is faster."
             )
     return table
 

@@ -140,6 +140,9 @@ class TorchLikeAutograd(Autograd):
     def set_grad(self, parameter: Any, gradient: Any) -> None:
         parameter.grad = gradient
 
+    def observe(self, tensor: Any, callback: Callable[[Any], None]) -> None:
+        tensor.register_hook(callback)
+
     def backward(self, outputs: Sequence[Any], gradients: Sequence[Any]) -> None:
         self.framework.autograd.backward(list(outputs), list(gradients))
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import platform
-import subprocess
-import sys
 
 import typer
 from rich.console import Console
@@ -13,17 +10,10 @@ from rich.table import Table
 
 import polymp
 from polymp import registry
+from polymp.cli import interpreters
 from polymp.errors import SetupError
 from polymp.interfaces.backend import BackendSpec
 from polymp.interfaces.capabilities import FEATURES
-
-_PROBE_SECONDS = 120
-# Each in a process of its own: one binds only one backend, and a broken one may crash it.
-_PROBE = """
-import polymp
-polymp.to_numpy(polymp.tensor([1.0]) * 2)
-print(polymp.backend().version, polymp.current_mesh().device)
-"""
 
 
 def doctor() -> None:
@@ -39,7 +29,7 @@ def doctor() -> None:
 
 def _examine(spec: BackendSpec, console: Console) -> bool:
     try:
-        version, device = _probe(spec)
+        version, device = interpreters.probe(spec)
     except SetupError as error:
         console.print(f"\n{spec.name}: {error}", soft_wrap=True)
         return False
@@ -50,24 +40,3 @@ def _examine(spec: BackendSpec, console: Console) -> bool:
         table.add_row(feature, capabilities[feature].support, capabilities[feature].reason)
     console.print(table)
     return True
-
-
-def _probe(spec: BackendSpec) -> list[str]:
-    python = os.environ.get(f"POLYMP_PYTHON_{spec.name.upper()}")
-    if not python and not registry.is_installed(spec):
-        raise SetupError(f"not installed. {spec.install_hint}")
-    try:
-        probe = subprocess.run(
-            [python or sys.executable, "-c", _PROBE],
-            env={**os.environ, "POLYMP_BACKEND": spec.name},
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SetupError(f"broken. {error}") from error
-    if probe.returncode:
-        cause = (probe.stderr.strip().splitlines() or [f"exit code {probe.returncode}"])[-1]
-        hint = "" if spec.install_hint in cause else f" {spec.install_hint}"
-        raise SetupError(f"broken. {cause}{hint}")
-    return probe.stdout.split()[-2:]

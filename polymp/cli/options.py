@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from polymp.errors import SetupError
 
 Model = Annotated[str, typer.Option(help='"tiny", a Hugging Face folder, or a hub id.')]
 Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp8.")]
@@ -13,3 +18,18 @@ Nproc = Annotated[
 ]
 Tp = Annotated[int, typer.Option(help="Tensor-parallel ranks.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda.", show_default="cuda, if present")]
+DetailedSteps = Annotated[
+    int, typer.Option(help="Steps recorded in full; later ones keep the loss and the data's hash.")
+]
+Junit = Annotated[Path | None, typer.Option(help="Write JUnit XML.")]
+
+
+def check_output(flag: str, path: Path | None, inputs: Iterable[Path | None] = ()) -> None:
+    if path is None:
+        return
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SetupError(f"{flag} is {path}, which cannot be written. Does its folder exist?")
+    if path.exists() and any(
+        each and os.path.exists(each) and path.samefile(each) for each in inputs
+    ):
+        raise SetupError(f"{flag} is {path}, which is also an input. Choose another.")

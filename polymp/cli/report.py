@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
@@ -13,19 +12,9 @@ from typing import IO, Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from polymp.errors import SetupError
 from polymp.training.trainer import StepResult
 
 _LINES_WITHOUT_A_TERMINAL = 10
-
-
-def check_writable(log: Path | None, data: Path | None) -> None:
-    if log is None:
-        return
-    if log.is_dir() or not os.access(log if log.exists() else log.parent, os.W_OK):
-        raise SetupError(f"--log is {log}, which cannot be written. Does its folder exist?")
-    if data is not None and data.exists() and log.exists() and log.samefile(data):
-        raise SetupError(f"--log is {log}, the file that --data names. Choose another.")
 
 
 def _open_log(log: Path, first: int) -> IO[str]:

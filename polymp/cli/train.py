@@ -17,7 +17,7 @@ from polymp.checkpoint.manifest import Manifest
 from polymp.cli import options
 from polymp.cli.checkpoints import REMEMBERED, Saver, check_saving, recall_flags
 from polymp.cli.launch import become_ranks, count_ranks
-from polymp.cli.report import Report, check_writable
+from polymp.cli.report import Report
 from polymp.errors import SetupError, check_choice, check_integer, check_number
 from polymp.models.hub import ModelFiles
 from polymp.parallel.mesh import check_device, check_layout
@@ -105,7 +105,7 @@ def train(
         raise SetupError(f"--fp8-scaling needs --precision fp8, but that is {precision}.")
     recipe = polymp.FP8(fp8_scaling) if fp8_scaling else None  # type: ignore[arg-type]
     rate_schedule = _schedule(schedule, warmup, steps)
-    check_writable(log, data)
+    options.check_output("--log", log, [data])
     resumed_step = Manifest.read(resume).step if resume else 0
     if steps < resumed_step:
         raise SetupError(f"--steps is {steps}, but {resume} is at step {resumed_step} already.")

@@ -4,6 +4,8 @@ import inspect
 
 import pytest
 
+from polymp import registry
+from polymp.conformance import summary
 from polymp.conformance.pool import Pool, RankFailure
 
 _POOL = pytest.StashKey[Pool]()
@@ -43,13 +45,31 @@ def pytest_pyfunc_call(pyfuncitem):
     names = inspect.signature(pyfuncitem.function).parameters
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
     try:
-        config.stash[_POOL].run(pyfuncitem.module.__name__, pyfuncitem.originalname, arguments)
+        gap = config.stash[_POOL].run(
+            pyfuncitem.module.__name__, pyfuncitem.originalname, arguments
+        )
     except RankFailure as failure:
         _close_pool(config)
         report = str(failure)
     else:
-        return True
+        return pytest.skip(gap) if gap else True
     pytest.fail(report, pytrace=False)
+
+
+def pytest_terminal_summary(terminalreporter):
+    outcomes = (terminalreporter.stats.get(each, []) for each in ("passed", "failed", "skipped"))
+    own = [report for reports in outcomes for report in reports if hasattr(report, "interface")]
+    if own:
+        terminalreporter.write_sep("=", f"conformance of {registry.selected().name}")
+        for line in summary.table(own):
+            terminalreporter.write_line(line)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    report.interface = summary.interface_of(item.name)
+    return report
 
 
 def _close_pool(config):

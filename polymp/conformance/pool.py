@@ -17,6 +17,7 @@ from typing import Any
 import pytest
 
 import polymp
+from polymp.errors import UnsupportedError
 from polymp.launch import started_ranks
 
 TEST_SECONDS = 240
@@ -38,12 +39,13 @@ class Pool(contextlib.ExitStack):
         for connection in theirs:
             connection.close()
 
-    def run(self, module: str, function: str, arguments: dict[str, Any]) -> None:
-        """Call a function on every rank."""
+    def run(self, module: str, function: str, arguments: dict[str, Any]) -> str | None:
+        """Call a function on every rank. Returns the reason, if it met a declared gap."""
         self._output.truncate(0)
         for connection in self._connections:
             connection.send((module, function, arguments))
         pending, deadline = list(self._connections), time.monotonic() + TEST_SECONDS
+        gap = None
         while pending:
             ready = wait(pending, deadline - time.monotonic())
             if not ready:
@@ -51,12 +53,13 @@ class Pool(contextlib.ExitStack):
             for connection in ready:
                 assert isinstance(connection, Connection)
                 try:
-                    report = connection.recv()
+                    report, gap = connection.recv()
                 except (EOFError, ConnectionError):
                     report = "Its process died."
                 if report:
                     raise self._failure(connection, report)
                 pending.remove(connection)
+        return gap
 
     def _failure(self, connection: Connection, report: str) -> RankFailure:
         self._output.seek(0)
@@ -74,15 +77,17 @@ def _serve(connection: Connection, device: str) -> None:
     polymp.init(device=device)  # at once, since the launcher may be waiting for rank 0 to listen
     while True:
         module, function, arguments = connection.recv()
-        report = None
+        report = gap = None
         try:
             polymp.init(seed=0)
             getattr(importlib.import_module(module), function)(**arguments)
+        except (UnsupportedError, pytest.skip.Exception) as refusal:
+            gap = str(refusal)
         except (Exception, pytest.fail.Exception):
             report = str(pytest.ExceptionInfo.from_current().getrepr(True, style="short"))
         if report is None:
             gc.collect()  # every rank drops the last test's graphs at the same point
-        connection.send(report)
+        connection.send((report, gap))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from polymp.conformance import reference as ref
 from polymp.conformance.samples import arrays, assert_close, assert_equal, grad, mlp, normal
 
 
-def test_layers_are_native_modules_with_pytorchs_names_and_layout():
+def test_layer_are_native_modules_with_pytorchs_names_and_layout():
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
     assert isinstance(model, polymp.backend().modules.base)
     assert {name: value.shape for name, value in arrays(model.state_dict()).items()} == {
@@ -26,14 +26,14 @@ def test_layers_are_native_modules_with_pytorchs_names_and_layout():
 
 
 @pytest.mark.ranks(1, 2)
-def test_layers_initial_weights_depend_on_the_seed_alone():
+def test_layer_initial_weights_depend_on_the_seed_alone():
     polymp.init(seed=7)
     nn.Linear(4, 4)
     uniform = np.random.default_rng([7, 0, 3]).random((3, 16), np.float32)
     assert_equal(nn.Linear(16, 3).weight, (uniform - 0.5) * 0.5)
 
 
-def test_layers_batch_norm_keeps_pytorchs_statistics():
+def test_layer_batch_norm_keeps_pytorchs_statistics():
     layer, x = nn.BatchNorm2d(3), normal(4, 3, 2, 2) * 3 + 1
     layer(tensor(x))
     assert_close(layer.running_mean, 0.1 * x.mean((0, 2, 3)))
@@ -42,7 +42,7 @@ def test_layers_batch_norm_keeps_pytorchs_statistics():
     assert_equal(layer.num_batches_tracked, 1)
 
 
-def test_layers_make_a_convolutional_network():
+def test_layer_make_a_convolutional_network():
     model = nn.Sequential(
         nn.Conv2d(2, 3, 3, padding=1, bias=False),
         nn.ReLU(),
@@ -57,7 +57,7 @@ def test_layers_make_a_convolutional_network():
     assert_close(model(tensor(x)), ref.windows(features, 2, 2, 0).max((4, 5)).mean((2, 3)))
 
 
-def test_layers_attention():
+def test_layer_attention():
     layer, x = nn.Attention(6, 3, causal=True, bias=False), normal(2, 4, 6)
     weights = arrays(layer.state_dict())
     heads = [(x @ weights[f"{n}_proj.weight"].T).reshape(2, 4, 3, 2).swapaxes(1, 2) for n in "qkv"]
@@ -65,7 +65,7 @@ def test_layers_attention():
     assert_close(layer(tensor(x)), mixed @ weights["o_proj.weight"].T)
 
 
-def test_layers_containers():
+def test_layer_containers():
     model = mlp()
     assert len(model) == 3
     assert [type(layer) for layer in model[1:]] == [nn.Tanh, nn.Linear]
@@ -77,7 +77,7 @@ def test_layers_containers():
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_layers_llama_matches_numpy(tied):
+def test_layer_llama_matches_numpy(tied):
     config = models.LlamaConfig(11, 16, 24, 2, 4, 2, tie_word_embeddings=tied, mlp_bias=tied)
     model, rows = models.Llama(config), np.random.default_rng(0).integers(0, 11, (2, 6))
     tokens, targets = rows[:, :-1], rows[:, 1:]

@@ -184,10 +184,6 @@ def test_all_reduce_in_fp8_under_zero(setting):
 
 
 @pytest.mark.ranks(2)
-def test_trainer_auto_parallel_works_or_is_refused_by_name():
+def test_trainer_auto_parallel_matches_one_process():
     settings = polymp.AutoParallel(ignore_user_sbp=True, sbp_collector=True)
-    if polymp.registry.capability("auto_parallel", "cpu").support == "unsupported":
-        with pytest.raises(polymp.SetupError, match="does not support auto_parallel"):
-            check(Setting(), engine=None, auto_parallel=settings)
-    else:
-        assert "auto_parallel" in check(Setting(), None, auto_parallel=settings).plan()["support"]
+    assert "auto_parallel" in check(Setting(), None, auto_parallel=settings).plan()["support"]

@@ -108,6 +108,8 @@ def test_porting_reads_the_frameworks_own_save(dtype, nesting, tmp_path):
 
 
 def own_format():
+    if not polymp.backend().spec.weight_format:
+        pytest.skip("The backend declares no file format of its own.")
     return polymp.porting.files.formats()[polymp.backend().name]
 
 

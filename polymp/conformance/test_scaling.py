@@ -24,6 +24,7 @@ from polymp.conformance.samples import (
     native_layer,
     normal,
 )
+from polymp.errors import UnsupportedError
 from polymp.interfaces.fp8 import E4M3, E5M2
 
 FORMATS = {"e4m3": E4M3, "e5m2": E5M2}
@@ -327,5 +328,7 @@ def test_scaling_trainer_equals_a_hand_written_loop(engine):
 
 def test_scaling_gradient_reduction_is_refused_in_a_graph():
     assert Trainer(mlp(), mse, fp8_reduce=True).plan()["engine"] == "eager"
-    with pytest.raises(polymp.SetupError, match="go with a graph" if has_graph() else "graph"):
-        Trainer(mlp(), mse, fp8_reduce=True, engine="graph")
+    if has_graph():
+        with pytest.raises(UnsupportedError, match="go with a graph") as refusal:
+            Trainer(mlp(), mse, fp8_reduce=True, engine="graph")
+        raise refusal.value

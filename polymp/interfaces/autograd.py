@@ -39,6 +39,10 @@ class Autograd(ABC):
         """Call back once per backward pass, after the parameter's gradient has accumulated."""
 
     @abstractmethod
+    def observe(self, tensor: Tensor, callback: Callable[[Tensor], None]) -> None:
+        """Call back with the gradient of a computed tensor, and leave it as it is."""
+
+    @abstractmethod
     def custom_gradient(
         self,
         tensor: Tensor,

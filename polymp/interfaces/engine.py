@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -44,7 +45,7 @@ class Run:
     tensor: Tensor
     """The model's parameter or buffer."""
     role: str
-    """Either "weight" or one of the optimizer's moments."""
+    """One of "weight", "gradient" and those of the optimizer's moments."""
     start: int
     values: Array
     """It may end in padding."""
@@ -63,13 +64,23 @@ class Saved(Protocol):
         """The values of a `Run`."""
 
 
+class Observer(Protocol):
+    def forward(self) -> AbstractContextManager[None]:
+        """Around each forward pass that counts."""
+
+    def gradients(self, runs: Iterable[Run]) -> None:
+        """The summed gradients, still under the loss scale."""
+
+
 class Engine(Protocol):
     """Every method but `bytes_held`, `update_counts` and `prepare_load` is collective."""
 
     name: str
 
-    def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
-        """One update. An engine that compiled the schedule and the scale has the same values."""
+    def step(
+        self, batch: SharedBatch, lr: float, loss_scale: float, observer: Observer | None
+    ) -> Outcome:
+        """One update. A graph has compiled the same rate and scale, and gets no observer."""
 
     def evaluate(self, batch: SharedBatch) -> Outcome:
         """The model is already in evaluation mode."""
@@ -77,7 +88,7 @@ class Engine(Protocol):
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's weights and persistent buffers."""
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self, moments: bool) -> Iterator[Run]:
         """The data ranks' runs together hold each element of their stage's state once."""
 
     def update_counts(self) -> dict[str, int]:

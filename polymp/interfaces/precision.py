@@ -19,6 +19,7 @@ class PrecisionWrapper(Protocol):
     """A native module that runs another in half precision and keeps its weights in fp32."""
 
     module: Module
+    precision: str
     sync_buffers: bool
 
     def __init__(

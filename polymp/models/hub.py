@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from polymp.errors import SetupError
+from polymp.errors import SetupError, import_extra
 from polymp.interfaces.types import Array
 from polymp.models.config import LlamaConfig
 from polymp.porting.files import weight_files
@@ -79,7 +78,7 @@ class ModelFiles:
 
 
 def _tokenize(path: Path, text: str) -> list[int]:
-    reader = _import_extra("tokenizers").Tokenizer
+    reader = import_extra("tokenizers", "hub").Tokenizer
     # The file may ask for padding or truncation, which would silently cut a long text.
     settings = {**read_json(path), "padding": None, "truncation": None}
     try:
@@ -100,19 +99,10 @@ def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
         raise SetupError(
             f'The model {name!r} is not "tiny", a folder, or a hub id like owner/name.'
         )
-    hub = _import_extra("huggingface_hub")
+    hub = import_extra("huggingface_hub", "hub")
     wanted = ["config.json", *COMPANIONS, *(_WEIGHTS if with_weights else ())]
     try:
         return Path(hub.snapshot_download(name, allow_patterns=wanted))
     except Exception as error:  # of the hub's client, or of its HTTP library
         reason = (str(error).splitlines() or [type(error).__name__])[0]
         raise SetupError(f"{name} is no folder, and the hub did not give it: {reason}") from error
-
-
-def _import_extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise SetupError(
-            f'This needs {name}. In polymp\'s folder, run: pip install ".[hub]"'
-        ) from error

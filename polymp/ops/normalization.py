@@ -9,6 +9,7 @@ from polymp.errors import SetupError, check_number
 from polymp.interfaces.types import Tensor
 from polymp.ops import arithmetic
 from polymp.ops._checks import shape_of
+from polymp.parallel.mesh import current_mesh
 from polymp.precision.policy import widen
 from polymp.registry import backend
 
@@ -60,7 +61,7 @@ def batch_norm(
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     check_number("p", p, 0, 1, bounds="[]")
-    if not training or p == 0:
+    if not training or p == 0 or not current_mesh().random.drops:
         return x
     return x * 0 if p == 1 else backend().kernels.dropout(x, p)
 

@@ -14,7 +14,7 @@ from polymp.parallel.mesh import current_mesh
 from polymp.parallel.reducer import GradientReducer
 from polymp.parallel.replicas import copy_from_first_rank
 from polymp.parallel.summation import summation
-from polymp.registry import backend
+from polymp.registry import backend, require
 
 
 class FusedAllReduceBuffer:
@@ -50,6 +50,9 @@ class FusedAllReduceBuffer:
         check_integer("accumulation_steps", accumulation_steps)
         check_integer("bucket_bytes", bucket_bytes)
         group = group or current_mesh().dp_group
+        for feature, is_needed in ("all_reduce", group.size > 1), ("fp8_reduce", fp8_reduce):
+            if is_needed:
+                require(feature, current_mesh().device)
         everything = distinct_parameters(parameters)
         copy_from_first_rank(everything, group)
         trainable = filter(backend().autograd.requires_grad, reversed(everything))

@@ -13,7 +13,7 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Array
 from polymp.parallel.group import Group
 from polymp.parallel.randomness import RandomStreams
-from polymp.registry import backend
+from polymp.registry import backend, require
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -143,6 +143,9 @@ def check_layout(world_size: int, tp: int, pp: int, sequence_parallel: bool) -> 
 def _build(process: _Process, seed: int, tp: int, pp: int, sequence_parallel: bool) -> Mesh:
     global _mesh
     check_layout(process.world_size, tp, pp, sequence_parallel)
+    for feature, size in ("tensor_parallel", tp), ("pipeline", pp):
+        if size > 1:
+            require(feature, process.device)
     grid = np.arange(process.world_size).reshape(pp, -1, tp)
     world = process.group(grid.reshape(1, -1))
     stages, data, tensor = (

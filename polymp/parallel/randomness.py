@@ -29,6 +29,8 @@ class RandomStreams:
         self.seed = int(seed)
         self._dp_rank, self._rank = dp_rank, rank
         self._weights_drawn = self._sites = self._steps_keyed = self._fresh_start = 0
+        self.drops = True
+        """False while a recording has turned dropout off."""
         self._drawing = True
         self._is_split = False
         self._other_state: object = None

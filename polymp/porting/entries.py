@@ -91,6 +91,14 @@ def describe(model: Module, shapes: Mapping[str, Shape] | None = None) -> list[H
     return found
 
 
+def by_tensor(held: Iterable[Held]) -> dict[int, list[Held]]:
+    """Each tensor, by its `id`, under all its names."""
+    found: dict[int, list[Held]] = {}
+    for each in held:
+        found.setdefault(id(each.slot.tensor), []).append(each)
+    return found
+
+
 def carried_counters(held: Iterable[Held]) -> dict[str, Module]:
     """The layers that lack PyTorch's batch counter, by the name that it would have."""
     return {

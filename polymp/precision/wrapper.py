@@ -54,7 +54,7 @@ class PrecisionWrapper(Module):
         layers.check_module(module)
         mesh = current_mesh()
         policy = Policy.resolve(precision, emulate, layers.device_of(module) or mesh.device)
-        self.module = module
+        self.module, self.precision = module, precision
         self.training = module.training
         self.sync_buffers = sync_buffers
         self._casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8)

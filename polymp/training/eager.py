@@ -12,7 +12,7 @@ from typing import Any
 from polymp import layers
 from polymp.arrays import nbytes, to_numpy
 from polymp.errors import SetupError
-from polymp.interfaces.engine import BytesHeld, Outcome, Run, Saved
+from polymp.interfaces.engine import BytesHeld, Observer, Outcome, Run, Saved
 from polymp.interfaces.types import Tensor
 from polymp.ops._indices import DeferredIndexChecks
 from polymp.parallel.gradient_norm import clipping_factor, squared_norm
@@ -48,15 +48,19 @@ class EagerEngine:
         self._peers_checked = False
         self._index_checks = DeferredIndexChecks()
 
-    def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
+    def step(
+        self, batch: SharedBatch, lr: float, loss_scale: float, observer: Observer | None
+    ) -> Outcome:
         sums: dict[str, Tensor] = {}
-        passes = self._passes(batch, sums, loss_scale)
+        passes = self._passes(batch, sums, loss_scale, observer)
         self._store.begin(len(passes))
         try:
             with self._installed(), self._recomputation.installed():
                 self._pipeline.train(passes)
             pieces = self._store.finish()
             self._sum_tied_gradients(pieces)
+            if observer:
+                observer.gradients(eager_state.gradients(self._job, self._store, pieces))
             values, squares = self._combine(sums, pieces)
             norm = math.sqrt(squares) / loss_scale
             if math.isfinite(norm):
@@ -70,14 +74,14 @@ class EagerEngine:
     def evaluate(self, batch: SharedBatch) -> Outcome:
         sums: dict[str, Tensor] = {}
         with self._installed(), backend().autograd.no_grad():
-            self._pipeline.evaluate(self._passes(batch, sums, loss_scale=None))
+            self._pipeline.evaluate(self._passes(batch, sums, loss_scale=None, observer=None))
         return Outcome(self._combine(sums, [])[0])
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._store.whole)
 
-    def runs(self) -> Iterator[Run]:
-        return eager_state.runs(self._job, self._store, self._updater)
+    def runs(self, moments: bool) -> Iterator[Run]:
+        return eager_state.runs(self._job, self._store, self._updater.states if moments else {})
 
     def update_counts(self) -> dict[str, int]:
         return {name: state.updates for name, state in self._updater.states.items()}
@@ -101,7 +105,11 @@ class EagerEngine:
             yield
 
     def _passes(
-        self, batch: SharedBatch, sums: dict[str, Tensor], loss_scale: float | None
+        self,
+        batch: SharedBatch,
+        sums: dict[str, Tensor],
+        loss_scale: float | None,
+        observer: Observer | None,
     ) -> list[Pass]:
         """A micro-batch without weight has the loss 0 / 0, so it runs only as filling."""
         weighted = zip(batch.micro_batches, batch.counts, strict=True)
@@ -111,18 +119,24 @@ class EagerEngine:
             shares += [(batch.micro_batches[0], 0.0)] * (most - len(shares))
         return [
             Pass(
-                functools.partial(self._forward, each, share, sums, loss_scale),
+                functools.partial(self._forward, each, share, sums, loss_scale, observer),
                 functools.partial(self._store.backward, counts=share > 0),
             )
             for each, share in shares
         ]
 
     def _forward(
-        self, batch: Batch, share: float, sums: dict[str, Tensor], loss_scale: float | None
+        self,
+        batch: Batch,
+        share: float,
+        sums: dict[str, Tensor],
+        loss_scale: float | None,
+        observer: Observer | None,
     ) -> Tensor:
         """Adds this pass's part of each mean to `sums`, and returns the loss to differentiate."""
+        watching = observer.forward() if observer and share else contextlib.nullcontext()
         try:
-            with using(self._job.casting.policy), self._store.forward():
+            with using(self._job.casting.policy), self._store.forward(), watching:
                 values = self._job.compute(batch.with_arrays(batch.tensors()))
         finally:
             self._job.mesh.random.select(split=False)

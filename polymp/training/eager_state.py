@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from polymp import layers
 from polymp.arrays import exact_array, numel, tensor
 from polymp.interfaces.engine import Run, Saved
 from polymp.interfaces.types import Tensor
-from polymp.parallel.zero.store import Store
+from polymp.parallel.zero.store import Piece, Store
 from polymp.registry import backend
 from polymp.training.job import Job
 from polymp.training.updater import State, Updater
 
 
-def runs(job: Job, store: Store, updater: Updater) -> Iterator[Run]:
+def runs(job: Job, store: Store, states: Mapping[str, State]) -> Iterator[Run]:
     spans, is_first = store.spans(), job.mesh.dp_rank == 0
     trainable = {id(weight.tensor) for weight in job.weights}
     for slot in _own_slots(job):
@@ -27,9 +27,16 @@ def runs(job: Job, store: Store, updater: Updater) -> Iterator[Run]:
             yield Run(own, "weight", span.start, exact_array(values))
         elif is_first and not is_cut:
             yield Run(own, "weight", 0, exact_array(own).reshape(-1))
-        if span and slot.name in updater.states and (is_cut or is_first):
-            moments = zip(job.optimizer.moments, updater.states[slot.name].moments, strict=True)
+        if span and slot.name in states and (is_cut or is_first):
+            moments = zip(job.optimizer.moments, states[slot.name].moments, strict=True)
             yield from (Run(own, role, span.start, exact_array(each)) for role, each in moments)
+
+
+def gradients(job: Job, store: Store, pieces: Iterable[Piece]) -> Iterator[Run]:
+    spans = store.spans()
+    for each in pieces if store.shards_updates or job.mesh.dp_rank == 0 else ():
+        start = spans[id(each.parameter)].start
+        yield Run(each.parameter, "gradient", start, exact_array(each.gradient))
 
 
 def prepare_load(job: Job, store: Store, updater: Updater, saved: Saved) -> Callable[[], None]:

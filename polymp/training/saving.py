@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,8 +16,9 @@ from polymp import storage
 from polymp.checkpoint import folders, placement, writer
 from polymp.checkpoint.manifest import Manifest, WeightInfo
 from polymp.errors import CheckpointError, SetupError
-from polymp.interfaces.engine import Engine
+from polymp.interfaces.engine import Engine, Run
 from polymp.interfaces.fp8 import ScalingState
+from polymp.interfaces.types import Array, Shape
 from polymp.parallel.messages import exchange, together
 from polymp.porting import entries
 from polymp.porting.entries import Held
@@ -33,11 +34,20 @@ class Progress:
 
 
 def names_by_tensor(job: Job) -> dict[int, list[Held]]:
-    """Each persistent tensor of the model, by its `id`, under all its neutral names."""
-    found: dict[int, list[Held]] = {}
-    for each in entries.describe(job.model, job.stages.shapes):
-        found.setdefault(id(each.slot.tensor), []).append(each)
-    return found
+    return entries.by_tensor(entries.describe(job.model, job.stages.shapes))
+
+
+def neutral_boxes(
+    job: Job, runs: Iterable[Run]
+) -> Iterator[tuple[Held, Run, Iterator[tuple[Shape, Array]]]]:
+    """The runs for which this rank answers, so that the ranks together have each element once."""
+    mesh, names = job.mesh, names_by_tensor(job)
+    for run in runs:
+        held = names[id(run.tensor)][0]
+        is_first_holder = job.stages.holders_of(held.slot)[0] == mesh.pp_rank
+        if is_first_holder and (held.slot.split or mesh.tp_rank == 0):
+            shape = job.stages.shapes[held.slot.name]
+            yield held, run, placement.to_boxes(held, shape, run.start, run.values)
 
 
 def random_layout(job: Job) -> dict[str, Any]:
@@ -89,15 +99,8 @@ def _add_tensors(
     names: Mapping[int, list[Held]],
 ) -> None:
     mesh = job.mesh
-    for run in engine.runs():
-        if id(run.tensor) not in names:
-            continue
-        held = names[id(run.tensor)][0]
-        is_first_holder = job.stages.holders_of(held.slot)[0] == mesh.pp_rank
-        if is_first_holder and (held.slot.split or mesh.tp_rank == 0):
-            shape = job.stages.shapes[held.slot.name]
-            boxes = placement.to_boxes(held, shape, run.start, run.values)
-            files.add(f"{run.role}/{held.name}", held.shape, run.values.dtype.name, boxes)
+    for held, run, boxes in neutral_boxes(job, engine.runs(moments=True)):
+        files.add(f"{run.role}/{held.name}", held.shape, run.values.dtype.name, boxes)
     files.add_whole(f"random/{mesh.rank}", np.frombuffer(mesh.random.dumps(), np.uint8))
     if mesh.rank == 0:
         for name, layer in entries.carried_counters(each[0] for each in names.values()).items():

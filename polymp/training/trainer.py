@@ -10,8 +10,15 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from polymp import layers, registry
-from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer, check_number
-from polymp.interfaces.engine import Engine, NotCompilable, Outcome
+from polymp.errors import (
+    NonFiniteError,
+    SetupError,
+    UnsupportedError,
+    check_choice,
+    check_integer,
+    check_number,
+)
+from polymp.interfaces.engine import Engine, NotCompilable, Observer, Outcome
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
@@ -22,6 +29,8 @@ from polymp.precision.casting import Casting
 from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
 from polymp.precision.policy import Policy
+from polymp.tracing.recorder import requested
+from polymp.tracing.steps import StepRecorder
 from polymp.training import saving
 from polymp.training.auto_parallel import AutoParallel
 from polymp.training.batches import CountFunction, SharedBatch
@@ -130,6 +139,13 @@ class Trainer:
         if max_grad_norm is not None:
             check_number("max_grad_norm", max_grad_norm, bounds="()")
         mesh = current_mesh()
+        for feature, is_needed in (
+            ("zero", zero),
+            ("recompute", recompute),
+            ("all_reduce", mesh.dp_size > 1),
+        ):
+            if is_needed:
+                registry.require(feature, mesh.device)
         if auto_parallel:
             registry.require("auto_parallel", mesh.device)
             check_choice("With auto_parallel, engine", engine or "graph", ["graph"])
@@ -137,7 +153,7 @@ class Trainer:
         if fp8_reduce:
             reason = registry.require("fp8_reduce", mesh.device).reason
             if engine == "graph":
-                raise SetupError(f"fp8_reduce does not go with a graph. {reason}")
+                raise UnsupportedError(f"fp8_reduce does not go with a graph. {reason}")
             engine = "eager"
         if engine == "graph":
             registry.require("graph", mesh.device)
@@ -174,6 +190,8 @@ class Trainer:
         """The FP8 records, if there are any. The trainer updates it."""
         if policy.fp8:
             self.scaling_state.register(model)
+        trace = requested()
+        self._recorder = trace and StepRecorder(self._job, self.scaling_state, precision, trace)
         align_replicas(model, mesh)
         mesh.random.seed_stage(mesh.pp_rank)
         has_graph = registry.capability("graph", mesh.device).support != "unsupported"
@@ -197,7 +215,14 @@ class Trainer:
         self._buffers_may_differ = True
         lr = job.optimizer.lr * job.schedule.factor(self._progress.updates)
         scale = job.scaler.value if job.scaler else 1.0
-        outcome = self._on_engine(lambda engine: engine.step(shared, lr, scale))
+
+        def run(observer: Observer | None = None) -> Outcome:
+            return self._on_engine(lambda engine: engine.step(shared, lr, scale, observer))
+
+        if self._recorder:
+            outcome = self._recorder.record(self.steps + 1, shared, lambda: self._engine, run)
+        else:
+            outcome = run()
         self._record(outcome.updated)
         return StepResult(
             *_means(outcome, shared),

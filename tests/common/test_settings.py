@@ -64,7 +64,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(setting):
         ("config.json", "{", "Cannot read"),
         ("model.gguf", "", "no safetensors weights"),
         ("tokenizer.model", "", "tokenizer.json"),
-        ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "no file in that folder"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "no weight file in"),
     ],
 )
 def test_a_model_folder_is_never_half_read(tmp_path, name, content, message):

@@ -12,7 +12,7 @@ from typing import Any
 import oneflow as flow
 
 from polymp import layers, tensor
-from polymp.interfaces.engine import BytesHeld, Outcome, Run, Saved
+from polymp.interfaces.engine import BytesHeld, Observer, Outcome, Run, Saved
 from polymp.interfaces.types import Tensor
 from polymp.parallel.messages import exchange
 from polymp.training.batches import SharedBatch
@@ -42,7 +42,9 @@ class GraphEngine:
         self.graphs: dict[Hashable, StepGraph] = {}
         self.state = TrainingState(job, self._layout, self._variables)
 
-    def step(self, batch: SharedBatch, lr: float, loss_scale: float) -> Outcome:
+    def step(
+        self, batch: SharedBatch, lr: float, loss_scale: float, observer: Observer | None
+    ) -> Outcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         outputs, amax = self._run(feed, trains=True)
         counters = {name: self.state.tensors[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
@@ -65,8 +67,8 @@ class GraphEngine:
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._variables.current)
 
-    def runs(self) -> Iterator[Run]:
-        return self.state.runs()
+    def runs(self, moments: bool) -> Iterator[Run]:
+        return self.state.runs(moments)
 
     def update_counts(self) -> dict[str, int]:
         return self.state.update_counts()

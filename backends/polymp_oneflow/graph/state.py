@@ -59,13 +59,13 @@ class TrainingState:
             if not has_moments or self._moments(self._variables.behind(weight.tensor))
         }
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self, with_moments: bool) -> Iterator[Run]:
         """One tensor at a time is gathered over the data ranks, which then write equal runs."""
         mesh = self._job.mesh
         for each in self._variables:
             if not each.slot.persistent:
                 continue
-            moments = self._moments(each) if self.updates else {}
+            moments = self._moments(each) if with_moments and self.updates else {}
             for role, value in {"weight": each.value, **moments}.items():
                 flat = exact_array(each.local(value)).reshape(-1)
                 start, stop = (

@@ -1,0 +1,43 @@
+"""How far two runs may differ through rounding alone.
+
+Rounding errors start small and grow as they pass through layers and steps, while a fault is a jump.
+So a tensor may be several times as far off as anything it was computed from, between two bounds.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+JUMP = 10
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    forward: float
+    backward: float
+    update: float
+    """Relative to the update. Adam turns the rounding of a gradient near zero into a full step."""
+    weight_norm: float
+    """Errors of rounding cancel in a weight's norm, and a wrong decay does not."""
+    ceiling: float
+
+    def after(self, floor: float, upstream: float) -> float:
+        return min(max(floor, JUMP * upstream), self.ceiling)
+
+
+EXACT = 1e-6
+"""For data and initial weights."""
+
+# From the finest to the coarsest.
+BY_PRECISION = {
+    "fp32": Tolerances(3e-6, 1e-4, 0.05, 2e-6, 1e-2),
+    "fp16": Tolerances(3e-3, 2e-2, 0.5, 1e-4, 0.2),
+    "bf16": Tolerances(2e-2, 1e-1, 1.0, 3e-4, 0.5),
+    "fp8": Tolerances(0.15, 0.5, 1.5, 1e-3, 1.0),
+}
+
+
+def for_precisions(*precisions: object) -> Tolerances:
+    """Those of the coarsest."""
+    used = [each for name, each in BY_PRECISION.items() if name in precisions]
+    return used[-1] if used else BY_PRECISION["fp32"]

@@ -1,0 +1,106 @@
+import torch
+
+import polymp
+from polymp.parallel import all_reduce
+from polymp.parallel.tensor_parallel import ShardedTensorParallel, redistribute
+from polymp.precision.fp8 import state
+from polymp_broken import FAULT, SPEC
+from polymp_torch.backend import TorchBackend
+from polymp_torch.fp8 import TorchEmulatedFp8
+from polymp_torch.kernels import TorchKernels
+from polymp_torch.runtime import TorchRuntime
+from polymp_torch.tensors import TorchAutograd, TorchTensors
+
+
+class Kernels(TorchKernels):
+    def round_to(self, x, dtype):
+        if FAULT == "a cast that does nothing":
+            return x
+        if FAULT == "a truncating cast":
+            truncated = (x.detach().float().view(torch.int32) & -(2**16)).view(torch.float32)
+            return super().round_to(x + (truncated - x.detach()), dtype)
+        if FAULT == "a cast that spares the gradient":
+            return x + (super().round_to(x, dtype) - x).detach()
+        return super().round_to(x, dtype)
+
+    def gelu(self, x):
+        return self.functional.gelu(x, approximate="tanh" if FAULT == "the tanh GELU" else "none")
+
+    def fused_adamw_(self, weight, gradient, moments, step, *settings):
+        step = 10**6 if FAULT == "Adam without bias correction" else step
+        return super().fused_adamw_(weight, gradient, moments, step, *settings)
+
+
+class Tensors(TorchTensors):
+    def scale_(self, target, factor):
+        super().scale_(target, factor)
+        if FAULT == "a scaler that never skips":
+            target.data.nan_to_num_(0, 0, 0)
+
+
+class Autograd(TorchAutograd):
+    def recompute(self, function):
+        return function() if FAULT == "recompute that does nothing" else super().recompute(function)
+
+
+class Runtime(TorchRuntime):
+    def decode_random_state(self, encoded):
+        lost = FAULT == "a random state that is not restored"
+        return self.random_state() if lost else super().decode_random_state(encoded)
+
+    def connect(self, partition):
+        transport = super().connect(partition)
+        if FAULT == "a broadcast from the wrong rank":
+            broadcast = transport.broadcast_
+            transport.broadcast_ = lambda tensor, source: broadcast(tensor, 0)
+        return transport
+
+
+class TensorParallel(ShardedTensorParallel):
+    def redistribute(self, x, group, source, target, gradient):
+        if FAULT == "an input gradient that is not summed" and gradient == "partial":
+            gradient = "whole"
+        return super().redistribute(x, group, source, target, gradient)
+
+
+class Fp8(TorchEmulatedFp8):
+    def amax(self, x):
+        return super().amax(x.nan_to_num(0, 0, 0) if FAULT == "an amax that hides inf" else x)
+
+
+class Buffer(all_reduce.FusedAllReduceBuffer):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        if FAULT == "a sum for a mean":
+            self._reducer._divisor = 1
+
+
+class State(state.ScalingState):
+    def register(self, model):
+        super().register(model)
+        for flat in self.roles.values() if FAULT == "a record that is a copy" else ():
+            for record in flat.records.values():
+                vars(record)["scale"] = record.scale.clone()
+
+
+def add_the_bias_on_every_rank(layer, x):
+    if layer.split_input:
+        x = redistribute(x, layer.group, "whole", -1)
+    return layer._reduced(layer._product(x, layer.weight, layer.bias))
+
+
+class BrokenBackend(TorchBackend):
+    spec = SPEC
+    kernels, tensors, runtime = Kernels(torch), Tensors(torch), Runtime()
+    autograd = Autograd(torch, torch.autograd.Function)
+    all_reduce_buffer, scaling_state = Buffer, State
+    _tensor_parallel = TensorParallel()
+
+    @property
+    def tensor_parallel(self):
+        if FAULT == "a row bias added once per rank":
+            polymp.nn.RowParallelLinear.forward = add_the_bias_on_every_rank
+        return self._tensor_parallel
+
+    def fp8_kernels(self, device, emulated):
+        return Fp8() if emulated else super().fp8_kernels(device, emulated)
