@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -16,8 +17,15 @@ from polymp.interfaces.backend import BackendSpec
 from polymp.interfaces.capabilities import FEATURES
 
 
-def doctor() -> None:
+def doctor(
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Only the capability tables.")
+    ] = False,
+) -> None:
     """Show the backends, what each can do here, and how to mend a broken install."""
+    if markdown:
+        print(capability_page())
+        return
     console = Console(highlight=False, markup=False)
     console.print(f"polymp {polymp.__version__}, Python {platform.python_version()}")
     working = {spec.name for spec in registry.specs().values() if _examine(spec, console)}
@@ -40,3 +48,21 @@ def _examine(spec: BackendSpec, console: Console) -> bool:
         table.add_row(feature, capabilities[feature].support, capabilities[feature].reason)
     console.print(table)
     return True
+
+
+def capability_page() -> str:
+    """Every registered backend's declarations, as the manual shows them."""
+    lines, specs = [], registry.specs().values()
+    for device in ("cpu", "cuda"):
+        lines += [
+            f"## On {device.upper()}",
+            "",
+            "| Feature | " + " | ".join(s.name for s in specs) + " |",
+        ]
+        lines.append("|---" * (len(specs) + 1) + "|")
+        for feature, meaning in FEATURES.items():
+            declared = (spec.capabilities(device)[feature] for spec in specs)
+            cells = " | ".join(f"**{each.support}**. {each.reason}" for each in declared)
+            lines.append(f"| `{feature}`: {meaning} | {cells} |")
+        lines.append("")
+    return "\n".join(lines).rstrip()

@@ -14,7 +14,7 @@ _OUTCOMES = ("passed", "failed", "skipped")
 
 
 def interface_of(test: str) -> str:
-    return next(name for name in INTERFACES if test.startswith(f"test_{name}_"))
+    return next(name for name in INTERFACES if test.startswith(f"test_{name}"))
 
 
 def table(reports: Iterable[Any]) -> list[str]:

@@ -109,6 +109,7 @@ class _Model:
         self._worst = {"forward": 0.0, "backward": 0.0, "optimizer": 0.0}
         self._weights: dict[tuple[str, str, str], tuple[Sketch, Sketch]] = {}
         self._noisy: set[tuple[str, str]] = set()
+        self._gradient_errors: dict[tuple[str, str], float] = {}
         self.layouts_differ = False
         self.unmatched: set[str] = set()
 
@@ -179,7 +180,12 @@ class _Model:
             what = f"gradient of output{item.name}"
         by_size = self.layouts_differ and item.kind != "weight_grad"
         error = _error(item.sketch, other, floor, by_size)
-        return self._check("backward", module, what, error, self._replayed)
+        if item.kind != "weight_grad":
+            return self._check("backward", module, what, error, self._replayed)
+        self._gradient_errors[item.module, item.name] = error
+        limits, upstream = self._limits, max(self._worst.values())
+        tolerance = self._fixed or limits.after(limits.backward, upstream, tolerances.SUMMED_JUMP)
+        return Check(self._step, "backward", module, what, error, tolerance, self._replayed)
 
     def _weight(self, item: Item, other: Sketch | None) -> Iterator[Check]:
         ours, before = item.sketch, self._weights.get(item.key)
@@ -202,7 +208,7 @@ class _Model:
         size = max(now[0].norm, now[1].norm) or 1.0
         changes = [new + old.scaled(-1) for new, old in zip(now, before, strict=True)]
         error = changes[0].distance(changes[1]) / size
-        share = min(max(self._limits.update, tolerances.JUMP * self._worst["backward"]), 2.0)
+        share = self._limits.of_update(self._gradient_errors.get(place, 0.0), now[0].count)
         tolerance = share * now[0].distance(before[0]) / size + EXACT
         yield Check(self._step, "optimizer", *place, error, self._fixed or tolerance)
         self._worst["optimizer"] = max(self._worst["optimizer"], _error(*now))
@@ -221,9 +227,10 @@ class _Model:
     ) -> Check:
         worst, limits = self._worst, self._limits
         if phase == "forward":
-            tolerance = limits.after(limits.forward, max(worst["forward"], worst["optimizer"]))
+            floor, upstream = limits.forward, max(worst["forward"], worst["optimizer"])
         else:
-            tolerance = limits.after(limits.backward, max(worst.values()))
+            floor, upstream = limits.backward, max(worst.values())
+        tolerance = limits.after(floor, upstream, tolerances.JUMP)
         worst[phase] = max(worst[phase], error)
         return Check(self._step, phase, module, tensor, error, self._fixed or tolerance, replayed)
 

@@ -31,7 +31,7 @@ thead th { border-bottom: 1px solid #999 }
 summary { cursor: pointer; font-weight: 600; margin: .6rem 0 }
 svg { width: 100%; max-width: 760px; font-size: 12px }
 """
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+_COLOURS = ("#8ecae6", "#d55e00", "#222222", "#cc79a7", "#e69f00")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _POINTS = 760, 280, 64, 240, 1000
 _TITLES = {"forward": "Outputs", "backward": "Gradients", "optimizer": "Weights"}
 
@@ -130,7 +130,7 @@ def _loss_curves(traces: Sequence[Trace]) -> str:
         shapes.append(
             f'<text x="{_LEFT - 8}" y="{y(loss)}" dy="4" text-anchor="end">{loss:.4g}</text>'
         )
-    for step in np.unique(np.round(low[0] + np.linspace(0, span[0], 10))):
+    for step in np.arange(low[0], low[0] + span[0] + 1, math.ceil(span[0] / 15)):
         shapes.append(
             f'<text x="{x(step)}" y="{_BOTTOM + 18}" text-anchor="middle">{step:.0f}</text>'
         )
@@ -138,7 +138,7 @@ def _loss_curves(traces: Sequence[Trace]) -> str:
     for number, (trace, curve) in enumerate(zip(traces, curves, strict=True)):
         colour, shown = _COLOURS[number % len(_COLOURS)], curve[:: len(curve) // _POINTS + 1]
         # Curves that agree lie on each other, so each is thinner than the one beneath.
-        line = f'stroke="{colour}" stroke-width="{2.5 * (len(traces) - number) - 1}"'
+        line = f'stroke="{colour}" stroke-width="{4 * (len(traces) - number) - 2}"'
         path = " ".join(f"{x(step)},{y(loss)}" for step, loss in shown[:1] + shown)
         shapes.append(f'<polyline points="{path}" fill="none" stroke-linecap="round" {line}/>')
         legend.append(f'<span style="color: {colour}">&#9632;</span> {_text(trace.name)}')

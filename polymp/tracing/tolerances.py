@@ -6,9 +6,12 @@ So a tensor may be several times as far off as anything it was computed from, be
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 JUMP = 10
+SUMMED_JUMP = 100
+"""A weight's gradient is a sum over the batch, whose terms may largely cancel."""
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,13 @@ class Tolerances:
     """Errors of rounding cancel in a weight's norm, and a wrong decay does not."""
     ceiling: float
 
-    def after(self, floor: float, upstream: float) -> float:
-        return min(max(floor, JUMP * upstream), self.ceiling)
+    def after(self, floor: float, upstream: float, jump: float) -> float:
+        return min(max(floor, jump * upstream), self.ceiling)
+
+    def of_update(self, gradient_error: float, count: int) -> float:
+        """Leaves room for the steps of the elements whose sign a gradient's error may flip."""
+        two_flips = 3 / math.sqrt(count) if count >= 64 else 0.0  # unlikely among fewer
+        return min(max(self.update, 20 * math.sqrt(gradient_error), two_flips), 2.0)
 
 
 EXACT = 1e-6

@@ -21,7 +21,7 @@ FAULTS = {
     "recompute that does nothing": "trainer_recompute_replays",
     "a random state that is not restored": "checkpoint_resumes and fp16",
     "a broadcast from the wrong rank": "collectives_of_strided and 2ranks and float32",
-    "an input gradient that is not summed": "parallel_linear_matches_the_unsplit and column and 2ranks",
+    "an input gradient that is not summed": "matches_the_unsplit and column and 2ranks",
     "an amax that hides inf": "scaling_never_hides",
     "a stale gap": "capability_works and pipeline",
 }
