@@ -20,6 +20,7 @@ def turn_about(
     seconds: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(warm_up + rounds):
         for name, case in cases.items():
+            polymp.current_mesh().world_group.barrier()
             started = time.perf_counter()
             case()
             seconds[name].append(time.perf_counter() - started)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from polymp.errors import SetupError, check_choice
@@ -60,8 +61,25 @@ def exact_array(value: Tensor) -> Array:
     return to_numpy(value).astype(numpy_dtype(backend().tensors.dtype(value)), copy=False)
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # only now, since it can take most of a second
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def array_at(
+    address: int,
+    shape: tuple[int, ...],
+    code: str,
+    owner: object,
+    strides: tuple[int, ...] | None = None,
+) -> Array:
+    """An array over a framework's memory, which keeps the owner of that alive."""
+    layout = {"data": (address, False), "shape": shape, "typestr": code, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
 
 
 def contiguous(array: Array) -> Array:
@@ -83,7 +101,7 @@ def numel(value: Tensor) -> int:
 
 
 def itemsize(dtype: str) -> int:
-    return numpy_dtype(dtype).itemsize
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
 def nbytes(value: Tensor) -> int:

@@ -92,16 +92,16 @@ def is_callable(layer: Module) -> bool:
     return getattr(type(layer), "forward", inherited) is not inherited
 
 
-def slots(model: Module) -> list[Slot]:
+def slots(model: Module, parameters: bool = True) -> list[Slot]:
     modules = backend().modules
     found = []
     for prefix, layer in walk(model):
-        parameters = _own_table(layer)
-        for table in (parameters, modules.buffers(layer)):
+        own = _own_table(layer)
+        for table in (own, modules.buffers(layer)):
             for key, value in table.items():
-                if value is not None:
-                    is_parameter = table is parameters and not modules.is_statistic(layer, key)
-                    persistent = table is parameters or modules.is_persistent(layer, key)
+                is_parameter = table is own and not modules.is_statistic(layer, key)
+                if value is not None and (parameters or not is_parameter):
+                    persistent = table is own or modules.is_persistent(layer, key)
                     name = _join(prefix, key)
                     found.append(Slot(name, layer, table, key, is_parameter, persistent))
     return found

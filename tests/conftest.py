@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -27,9 +29,27 @@ def run():
 
 
 @pytest.fixture
+def start():
+    """Starts Python in the background, and ends it with the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, under=(), **environment):
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            command = [*under, sys.executable, *map(str, arguments)]
+            process = subprocess.Popen(command, env={**os.environ, **environment}, **pipes)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+@pytest.fixture
 def script(tmp_path):
+    numbers = itertools.count()
+
     def write(source):
-        path = tmp_path / "my script.py"
+        path = tmp_path / f"my script {next(numbers)}.py"
         path.write_text(textwrap.dedent(source))
         return path
 

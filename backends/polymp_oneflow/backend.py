@@ -30,8 +30,8 @@ class OneFlowBackend(BaseBackend):
     _randomness = Randomness()
     kernels = OneFlowKernels(_randomness)
     modules = OneFlowModules(flow.nn.Module, flow.nn.Linear)
-    runtime = OneFlowRuntime(_randomness)
+    runtime: OneFlowRuntime = OneFlowRuntime(_randomness)
     tensor_parallel = OneFlowTensorParallel()
 
     def graph_engine(self, job: Job) -> Engine:
-        return GraphEngine(job)
+        return GraphEngine(job, self.runtime.watchdog)

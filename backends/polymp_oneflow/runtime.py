@@ -5,54 +5,24 @@ from __future__ import annotations
 import atexit
 import contextlib
 import itertools
-import os
 import sys
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from types import TracebackType
-from typing import Literal, NoReturn
+from typing import Literal
 
 import oneflow as flow
 
 from polymp.interfaces.runtime import Runtime, Transport, Wait
-from polymp.parallel.group import UNEVEN_RANKS
 from polymp_oneflow import private
 from polymp_oneflow.randomness import Randomness, State
-
-
-class _Watchdog:
-    """OneFlow waits for a peer for ever, and nothing can interrupt it but an exit."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._waiting: tuple[str, float] | None = None
-        threading.Thread(target=self._watch, name="polymp-watchdog", daemon=True).start()
-
-    @contextlib.contextmanager
-    def timing(self, operation: str) -> Iterator[None]:
-        self._waiting = operation, time.monotonic()
-        try:
-            yield
-        finally:
-            self._waiting = None
-
-    def _watch(self) -> None:
-        while not (waiting := self._waiting) or time.monotonic() - waiting[1] < self._timeout:
-            time.sleep(0.5)
-        print(
-            f"polymp.CollectiveError: Rank {flow.env.get_rank()} waited {self._timeout:g} s in "
-            f"{waiting[0]}. {UNEVEN_RANKS}",
-            file=sys.stderr,
-        )
-        _exit_at_once()
+from polymp_oneflow.watchdog import Watchdog, exit_at_once
 
 
 class OneFlowTransport(Transport):
     dtypes = ("float32", "float64", "int64", "int32")  # a half format aborts the process
 
-    def __init__(self, ranks: Sequence[int], watchdog: _Watchdog) -> None:
+    def __init__(self, ranks: Sequence[int], watchdog: Watchdog) -> None:
         self._ranks, self._watchdog = ranks, watchdog
         self._own = flow.env.get_rank()
 
@@ -106,7 +76,7 @@ class OneFlowTransport(Transport):
 
 class OneFlowRuntime(Runtime):
     def __init__(self, randomness: Randomness) -> None:
-        self._randomness = randomness
+        self._randomness, self.watchdog = randomness, Watchdog()
 
     def cuda_devices(self) -> int:
         return flow.cuda.device_count()
@@ -116,14 +86,14 @@ class OneFlowRuntime(Runtime):
         if device != "cpu":
             flow.cuda.set_device(device)
         if flow.env.get_world_size() > 1:
-            self._watchdog = _Watchdog(timeout)
+            self.watchdog.start(timeout)
             report = sys.excepthook
 
             def report_and_exit(
                 kind: type[BaseException], error: BaseException, trace: TracebackType | None
             ) -> None:
                 report(kind, error, trace)
-                _exit_at_once()
+                exit_at_once()
 
             sys.excepthook = report_and_exit
             atexit.register(_exit_if_failed)  # runs before OneFlow's own, which waits
@@ -131,7 +101,7 @@ class OneFlowRuntime(Runtime):
 
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
         own = next(ranks for ranks in partition if flow.env.get_rank() in ranks)
-        return OneFlowTransport(own, self._watchdog)
+        return OneFlowTransport(own, self.watchdog)
 
     def seed(self, seed: int) -> None:
         self._randomness.seed(seed)
@@ -158,11 +128,4 @@ def _receive(like: flow.Tensor, source: int) -> flow.Tensor:
 
 def _exit_if_failed() -> None:
     if code := private.requested_exit_code():
-        _exit_at_once(code if isinstance(code, int) else 1)
-
-
-def _exit_at_once(code: int = 1) -> NoReturn:
-    """An orderly exit would wait for the other ranks, which are waiting for this one."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)
+        exit_at_once(code if isinstance(code, int) else 1)

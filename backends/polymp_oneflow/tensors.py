@@ -51,6 +51,12 @@ class OneFlowTensors(TorchLikeTensors):
     def to_numpy(self, tensor: flow.Tensor) -> Array:
         return super().to_numpy(detached(tensor))
 
+    def host_view(self, tensor: flow.Tensor) -> Array | None:
+        if self.device(tensor) != "cpu" or self.dtype(tensor) == "bfloat16":
+            return None
+        private.synchronize()
+        return self.view(tensor, 0, [math.prod(tensor.shape)]).numpy()
+
     def clone(self, tensor: flow.Tensor) -> flow.Tensor:
         return detached(tensor).contiguous().clone()
 

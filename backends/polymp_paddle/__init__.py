@@ -7,7 +7,7 @@ from polymp.interfaces.weights import LayerLayout
 from polymp_paddle.capabilities import capabilities
 
 
-def _rank_environment(rank: int, world_size: int, host: str, port: int) -> dict[str, str]:
+def rank_environment(rank: int, world_size: int, host: str, port: int) -> dict[str, str]:
     return {
         "GLOG_minloglevel": os.environ.get("GLOG_minloglevel", "2"),  # noqa: SIM112
         "PADDLE_TRAINER_ID": str(rank),
@@ -36,5 +36,10 @@ SPEC = BackendSpec(
         "layer_norm": LayerLayout(flattened=dict.fromkeys(["weight", "bias"], "_normalized_shape")),
         "prelu": LayerLayout({"weight": "_weight"}),
     },
-    rank_environment=_rank_environment,
+    rank_environment=rank_environment,
+    launcher_variables={
+        "WORLD_SIZE": "PADDLE_TRAINERS_NUM",
+        "LOCAL_RANK": "PADDLE_LOCAL_RANK",
+        "LOCAL_WORLD_SIZE": "PADDLE_LOCAL_SIZE",
+    },
 )

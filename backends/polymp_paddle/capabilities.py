@@ -23,6 +23,6 @@ def capabilities(device: str) -> Capabilities:
             "bf16": half,
             "fp16": half,
             "all_reduce": Capability("native", "gloo, driven from a thread."),
-            "timeout": Capability("limited", "Paddle's gloo gives up after 30 s at the latest."),
+            "timeout": Capability("native", "Ranks wait for each other before they enter gloo."),
         }
     return table

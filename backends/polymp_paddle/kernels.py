@@ -11,9 +11,9 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from polymp.base.torch_like import TorchLikeKernels
-from polymp.interfaces.kernels import Elementwise, Pair, Reduction
+from polymp.interfaces.kernels import Elementwise, Pair, Reduction, Update
 from polymp.interfaces.types import Shape
-from polymp_paddle import private
+from polymp_paddle import host, private
 from polymp_paddle.tensors import AUTOGRAD, cast_values, place
 
 # The CPU adds in order, so a long float32 sum loses its small terms: 1e-4 of a loss at 50k classes.
@@ -69,8 +69,11 @@ class PaddleKernels(TorchLikeKernels):
     def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor:
         return paddle.take_along_axis(x, index, dim, broadcast=False)
 
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        return host.matmul(x, y)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        product = paddle.matmul(x, weight, transpose_y=True)
+        product = host.matmul(x, weight, transpose_y=True)
         return product if bias is None else product + bias
 
     def avg_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
@@ -112,16 +115,18 @@ class PaddleKernels(TorchLikeKernels):
             paddle.assign(running + (new - running) * momentum, private.alias(running))
         return result
 
-    def fused_adamw_(
-        self,
-        weight: Tensor,
-        gradient: Tensor,
-        moments: Sequence[Tensor],
-        step: int,
-        lr: float,
-        betas: tuple[float, float],
-        eps: float,
-        weight_decay: float,
-    ) -> bool:
-        private.adamw_(weight, gradient, moments, step, lr, betas, eps, weight_decay)
+    def fused_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+    ) -> Tensor | None:
+        if not host.takes(query, key, value):
+            return None
+        return host.attention(query, key, value, causal, scale)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if host.takes(x, cos, sin) and not paddle.is_grad_enabled():
+            return host.rotate(x, cos, sin)
+        return super().rotate(x, cos, sin)
+
+    def fused_adamw_(self, update: Update, betas: tuple[float, float], eps: float) -> bool:
+        private.adamw_(update, betas, eps)
         return True

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import paddle
 
+from polymp import layers
 from polymp.base.torch_like import TorchLikeModules
+from polymp_paddle import host, private
 from polymp_paddle.tensors import place
 
 
@@ -28,5 +33,20 @@ class PaddleModules(TorchLikeModules):
     def move_(self, module: paddle.nn.Layer, device: str) -> None:
         module.to(place(device))
 
+    @contextlib.contextmanager
+    def adapted(self, model: paddle.nn.Layer) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for layer in layers.distinct_layers(model):
+                if type(layer) is paddle.nn.Linear and "forward" not in vars(layer):
+                    stack.enter_context(layers.intercepted(layer, partial(_linear, layer)))
+                elif isinstance(layer, paddle.nn.Embedding):
+                    stack.enter_context(private.dense_gradient(layer))
+            yield
+
     def is_statistic(self, module: paddle.nn.Layer, parameter: str) -> bool:
         return parameter in ("_mean", "_variance")
+
+
+def _linear(layer: Any, _: Callable[..., Any], input: paddle.Tensor) -> paddle.Tensor:
+    product, bias = host.matmul(input, layer.weight), layer.bias
+    return product if bias is None else product + bias

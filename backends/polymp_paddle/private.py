@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
 from paddle.base import core
 
+from polymp.interfaces.kernels import Update
+
 
 def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     """Public slices are views only while a global flag says so."""
     return tensor.detach().reshape([-1])._slice(start, stop)
+
+
+def empty_on_cpu(shape: Sequence[int]) -> paddle.Tensor:
+    """`paddle.empty` spends longer on its arguments than a small product takes."""
+    return paddle._C_ops.empty(list(shape), paddle.float32, paddle.CPUPlace())
 
 
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:
@@ -39,22 +47,25 @@ def on_grad(parameter: paddle.Tensor, callback: Callable[[], None]) -> None:
     parameter._register_backward_hook(callback)
 
 
-def adamw_(
-    weight: paddle.Tensor,
-    gradient: paddle.Tensor,
-    moments: Sequence[paddle.Tensor],
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-) -> None:
+def adamw_(update: Update, betas: tuple[float, float], eps: float) -> None:
     """The kernel of `paddle.optimizer.AdamW`, which itself only takes whole parameters."""
-    rate, *powers = (paddle.full([1], x, "float32") for x in (lr, *(b**step for b in betas)))
-    paddle._C_ops.adamw_(
-        weight, gradient, rate, *moments, None, *powers, None, None,
-        *betas, eps, 1.0, weight_decay, True, False, 1000, False, False, False,
-    )  # fmt: skip
+    rate = paddle.full([1], update.lr, "float32")
+    powers = [paddle.full([1], beta**update.step, "float32") for beta in betas]
+    for weight, gradient, moments in update.each():
+        paddle._C_ops.adamw_(
+            weight, gradient, rate, *moments, None, *powers, None, None,
+            *betas, eps, 1.0, update.weight_decay, True, False, 1000, False, True, False,
+        )  # fmt: skip
+
+
+@contextlib.contextmanager
+def dense_gradient(embedding: paddle.nn.Embedding) -> Iterator[None]:
+    """A sparse one does not go into a bucket, and only the constructor takes the setting."""
+    was_sparse, embedding._sparse = embedding._sparse, False
+    try:
+        yield
+    finally:
+        embedding._sparse = was_sparse
 
 
 def open_store(host: str, port: int, is_server: bool, timeout: float) -> Any:

@@ -9,6 +9,8 @@ import os
 import queue
 import signal
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
@@ -19,7 +21,7 @@ import paddle.distributed as dist
 
 from polymp.base import environment
 from polymp.interfaces.runtime import Runtime, Transport, Wait
-from polymp_paddle import private
+from polymp_paddle import private, rank_environment
 from polymp_paddle.tensors import place
 
 
@@ -47,24 +49,48 @@ class PaddleTransport(Transport):
 
     def send(self, tensor: paddle.Tensor, target: int) -> None:
         group, peer = self._towards(target)
-        self._start(functools.partial(group.send, tensor, peer))()
+        self._start_in_pair(functools.partial(group.send, tensor, peer))()
 
     def receive_(self, tensor: paddle.Tensor, source: int) -> None:
         group, peer = self._towards(source)
-        self._start(functools.partial(group.recv, tensor, peer))()
+        self._start_in_pair(functools.partial(group.recv, tensor, peer))()
 
     def _start(self, call: Callable[..., Any]) -> Wait:
         return call(False).wait
+
+    def _start_in_pair(self, call: Callable[..., Any]) -> Wait:
+        return self._start(call)
 
     def _towards(self, peer: int) -> tuple[Any, int]:
         return self._group, peer
 
 
+class _Arrivals:
+    """gloo gives up on a peer after 30 s, whatever it is told, so ranks first wait in the store."""
+
+    def __init__(self, store: Any, timeout: float) -> None:
+        self._store, self._timeout = store, timeout
+        self._expected: Counter[str] = Counter()
+
+    def gather(self, name: str, count: int) -> None:
+        self._expected[name] += count
+        arrived, started = self._store.add(name, 1), time.monotonic()
+        while arrived < self._expected[name]:
+            if (waited := time.monotonic() - started) > self._timeout:
+                raise TimeoutError
+            time.sleep(min(waited / 10, 0.1))
+            arrived = self._store.add(name, 0)
+
+
 class GlooTransport(PaddleTransport):
     """Paddle's gloo calls block but release the GIL, so a thread lets them overlap other work."""
 
-    def __init__(self, store: Any, rank: int, size: int, number: int, timeout: float) -> None:
+    def __init__(
+        self, open_store: Callable[[], Any], rank: int, size: int, number: int, timeout: float
+    ) -> None:
         """It takes the `size * size` group numbers from `number` on."""
+        store, self._arrivals = open_store(), _Arrivals(open_store(), timeout)
+        self._arrivals.gather("all", size)
         super().__init__(private.gloo_group(store, rank, size, number), size)
         self._store, self._rank, self._number, self._timeout = store, rank, number, timeout
         self._pairs: dict[int, Any] = {}
@@ -77,12 +103,23 @@ class GlooTransport(PaddleTransport):
     def _towards(self, peer: int) -> tuple[Any, int]:
         """A group tags its calls by counting them, so a send would put the others out of step."""
         low, high = sorted((self._rank, peer))
+        self._submit(functools.partial(self._arrivals.gather, f"{low} and {high}", 2))()
         if peer not in self._pairs:
             number = self._number + low * self._size + high
             self._pairs[peer] = private.gloo_group(self._store, int(self._rank == high), 2, number)
         return self._pairs[peer], int(peer == high)
 
     def _start(self, call: Callable[..., Any]) -> Wait:
+        def run() -> None:
+            self._arrivals.gather("all", self._size)
+            call(True)
+
+        return self._submit(run)
+
+    def _start_in_pair(self, call: Callable[..., Any]) -> Wait:
+        return self._submit(functools.partial(call, True))
+
+    def _submit(self, call: Callable[..., Any]) -> Wait:
         done: Future[None] = Future()
         self._calls.put((call, done))
 
@@ -101,7 +138,7 @@ class GlooTransport(PaddleTransport):
     @staticmethod
     def _run(call: Callable[..., Any], done: Future[None]) -> None:
         try:
-            call(True)
+            call()
         except Exception as error:
             done.set_exception(error)
         else:
@@ -119,8 +156,11 @@ class PaddleRuntime(Runtime):
     def start(self, device: str, timeout: float) -> tuple[int, int]:
         self._device, self._timeout = device, timeout
         paddle.set_device(place(device))
-        if environment.world_size() > 1:
-            environment.required("PADDLE_TRAINERS_NUM")
+        if environment.world_size() > 1 and "PADDLE_TRAINERS_NUM" not in os.environ:
+            rank, host, port = map(environment.required, ("RANK", "MASTER_ADDR", "MASTER_PORT"))
+            os.environ.update(
+                rank_environment(int(rank), environment.world_size(), host, int(port))
+            )
         if dist.get_world_size() > 1 and not dist.is_initialized():
             _end_quietly_on_sigterm()
             os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo" if device == "cpu" else "nccl")
@@ -166,7 +206,9 @@ class PaddleRuntime(Runtime):
         shared = paddle.to_tensor(ports)
         dist.all_reduce(shared)
         index, ranks = next(each for each in enumerate(partition) if rank in each[1])
-        store = private.open_store(host, int(shared[index]), False, self._timeout)
+        store = functools.partial(
+            private.open_store, host, int(shared[index]), False, self._timeout
+        )
         number, self._next_number = self._next_number, self._next_number + len(ranks) ** 2
         return GlooTransport(store, ranks.index(rank), len(ranks), number, self._timeout)
 

@@ -37,6 +37,9 @@ class PaddleTensors(TorchLikeTensors):
     def to_numpy(self, tensor: paddle.Tensor) -> Array:
         return tensor.contiguous().numpy()
 
+    def over_host(self, array: Array) -> paddle.Tensor:
+        return paddle.from_dlpack(array)
+
     def full(self, shape: Shape, value: float, dtype: str, device: str) -> paddle.Tensor:
         return paddle.full(list(shape), value, dtype, device=place(device))
 
@@ -81,6 +84,10 @@ class PaddleAutograd(TorchLikeAutograd):
 
     def input_gradients(self, *gradients: paddle.Tensor | None) -> Any:
         return gradients
+
+    def keepable(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        """Recomputation gives a saved tensor back without its strides, and so with other values."""
+        return tensor if tensor.is_contiguous() else tensor.contiguous()
 
     def kept(self, context: Any) -> Any:
         return context.saved_tensor()

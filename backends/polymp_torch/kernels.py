@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch.nn import functional
 
 from polymp.base.torch_like import TorchLikeKernels
+from polymp.interfaces.kernels import Update
 from polymp_torch import private
+
+# Up to this length, a CPU's bf16 attention is slower than casting and its float32 one.
+_SHORT = 512
 
 
 class TorchKernels(TorchLikeKernels):
@@ -20,21 +25,36 @@ class TorchKernels(TorchLikeKernels):
         causal: bool,
         scale: float,
     ) -> torch.Tensor:
-        grouped = query.shape[1] != key.shape[1]
-        return functional.scaled_dot_product_attention(
-            query, key, value, is_causal=causal, scale=scale, enable_gqa=grouped
+        attend = functools.partial(
+            functional.scaled_dot_product_attention,
+            is_causal=causal,
+            scale=scale,
+            enable_gqa=query.shape[1] != key.shape[1],
         )
+        if not (query.is_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= _SHORT):
+            return attend(query, key, value)
+        with torch.autocast("cpu", enabled=False):
+            return attend(query.float(), key.float(), value.float())
 
-    def fused_adamw_(
-        self,
-        weight: torch.Tensor,
-        gradient: torch.Tensor,
-        moments: Sequence[torch.Tensor],
-        step: int,
-        lr: float,
-        betas: tuple[float, float],
-        eps: float,
-        weight_decay: float,
-    ) -> bool:
-        private.adamw_(weight, gradient, moments, step, lr, betas, eps, weight_decay)
+    def fused_rms_norm(
+        self, x: torch.Tensor, dims: int, weight: torch.Tensor | None, eps: float
+    ) -> torch.Tensor | None:
+        if weight is not None and weight.dtype != x.dtype:
+            return None
+        return functional.rms_norm(x, x.shape[-dims:], weight, eps)
+
+    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled() or x.dtype != cos.dtype:
+            return super().rotate(x, cos, sin)
+        result = torch.empty_like(x)
+        (a, b), (first, second) = x.chunk(2, -1), result.chunk(2, -1)
+        torch.mul(a, cos, out=first).addcmul_(b, sin, value=-1)
+        torch.mul(b, cos, out=second).addcmul_(a, sin)
+        return result
+
+    def sum_of_squares(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(private.norms(tensors)).double().square().sum(0, keepdim=True)
+
+    def fused_adamw_(self, update: Update, betas: tuple[float, float], eps: float) -> bool:
+        private.adamw_(update, betas, eps)
         return True

@@ -6,25 +6,26 @@ from collections.abc import Sequence
 
 import torch
 
+from polymp.interfaces.kernels import Update
 
-def adamw_(
-    weight: torch.Tensor,
-    gradient: torch.Tensor,
-    moments: Sequence[torch.Tensor],
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-) -> None:
+
+def adamw_(update: Update, betas: tuple[float, float], eps: float) -> None:
     """The kernel of `AdamW(fused=True)`, whose public wrappers import the whole compiler."""
-    mean, square = moments
-    count = torch.full((), step, dtype=torch.float32, device=weight.device)
+    weights: list[torch.Tensor] = list(update.weights)
+    factor = update.gradient_factor
+    like = {"dtype": torch.float32, "device": weights[0].device}
+    counts = [torch.full((), update.step, **like)] * len(weights)
     torch._fused_adamw_(
-        [weight], [gradient], [mean], [square], [], [count],
-        lr=lr, beta1=betas[0], beta2=betas[1], weight_decay=weight_decay, eps=eps,
+        weights, list(update.gradients), *map(list, zip(*update.moments, strict=True)), [], counts,
+        lr=update.lr, beta1=betas[0], beta2=betas[1], weight_decay=update.weight_decay, eps=eps,
         amsgrad=False, maximize=False,
+        grad_scale=None if factor == 1 else torch.full((), 1 / factor, **like),
     )  # fmt: skip
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """One kernel for all. The public `get_total_norm` would add their squares in float32."""
+    return torch._foreach_norm(list(tensors))
 
 
 def scaled_mm(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Literal
 
@@ -13,6 +13,10 @@ import torch.distributed as dist
 
 from polymp.base import environment
 from polymp.interfaces.runtime import Runtime, Transport, Wait
+from polymp.parallel.group import share_of
+
+_ByPeer = Mapping[int, Sequence[torch.Tensor]]
+_SWAP_TAG = 1  # apart from plain sends
 
 
 class TorchTransport(Transport):
@@ -43,6 +47,42 @@ class TorchTransport(Transport):
 
     def receive_(self, tensor: torch.Tensor, source: int) -> None:
         dist.recv(tensor, group=self._group, group_src=source)
+
+
+class GlooTransport(TorchTransport):
+    """Sends between pairs are the fastest thing that gloo has, and need no packing."""
+
+    def sum_shares_(self, tensor: torch.Tensor) -> Wait:
+        shares = [share_of(tensor, rank, self._group.size()) for rank in range(self._group.size())]
+        own = shares[self._group.rank()]
+        terms = {peer: [torch.empty_like(own)] for peer in self._others()}
+        wait = self._swap({peer: [shares[peer]] for peer in terms}, terms)
+
+        def finish() -> None:
+            wait()
+            for (term,) in terms.values():
+                own.add_(term)
+
+        return finish
+
+    def gather_runs_(self, runs: Sequence[Sequence[torch.Tensor]]) -> bool:
+        own, others = runs[self._group.rank()], self._others()
+        self._swap(dict.fromkeys(others, own), {peer: runs[peer] for peer in others})()
+        return True
+
+    def _others(self) -> list[int]:
+        return [rank for rank in range(self._group.size()) if rank != self._group.rank()]
+
+    def _swap(self, outgoing: _ByPeer, incoming: _ByPeer) -> Wait:
+        calls = (self._group.recv, incoming), (self._group.send, outgoing)
+        works = [
+            call([tensor], peer, _SWAP_TAG)
+            for call, by_peer in calls
+            for peer, tensors in by_peer.items()
+            for tensor in tensors
+            if tensor.numel()
+        ]
+        return lambda: [work.wait() for work in works]
 
 
 class HostStagedTransport(TorchTransport):
@@ -78,7 +118,7 @@ class TorchRuntime(Runtime):
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
     def start(self, device: str, timeout: float) -> tuple[int, int]:
-        self._timeout = timedelta(seconds=timeout)
+        self._device, self._timeout = device, timedelta(seconds=timeout)
         self._random = torch if device == "cpu" else torch.cuda
         if device != "cpu":
             torch.cuda.set_device(device)
@@ -98,6 +138,8 @@ class TorchRuntime(Runtime):
         groups = [list(ranks) for ranks in partition]
         engine = "gloo" if self._shares_card else None
         own, _ = dist.new_subgroups_by_enumeration(groups, self._timeout, engine)
+        if self._device == "cpu":
+            return GlooTransport(own)
         return HostStagedTransport(own) if self._shares_card else TorchTransport(own)
 
     def seed(self, seed: int) -> None:

@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
+import sys
+from pathlib import Path
 
 from polymp.errors import SetupError
+from polymp.registry import specs
 
 
 def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return _number("WORLD_SIZE", 1)
+
+
+def local_rank() -> int:
+    return _number("LOCAL_RANK", 0)
+
+
+def local_world_size() -> int:
+    return _number("LOCAL_WORLD_SIZE", 1)
+
+
+def _number(name: str, default: int) -> int:
+    """Under its usual name, or the one that a framework's own launcher gives it."""
+    names = [name, *(spec.launcher_variables.get(name, name) for spec in specs().values())]
+    value = next(filter(None, map(os.environ.get, names)), str(default))
+    if not value.strip().isdecimal():
+        raise SetupError(f"{name} is {value!r}; it must be a whole number.")
+    return int(value)
 
 
 def required(name: str) -> str:
@@ -26,3 +47,12 @@ def free_port() -> int:
         probe.bind(("127.0.0.1", 0))
         port: int = probe.getsockname()[1]
         return port
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(quota // period, 1))
+    return cores

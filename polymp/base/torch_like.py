@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+
+from polymp.arrays import array_at
 from polymp.interfaces.autograd import Autograd
 from polymp.interfaces.kernels import Elementwise, Kernels, Pair, Reduction
 from polymp.interfaces.modules import Modules, Table
@@ -36,6 +39,17 @@ class TorchLikeTensors(Tensors):
 
     def to_numpy(self, tensor: Any) -> Any:
         return tensor.detach().cpu().numpy().copy()
+
+    def host_view(self, tensor: Any) -> Array | None:
+        if self.device(tensor) != "cpu":
+            return None
+        dtype = np.dtype(self.dtype(tensor).replace("bfloat16", "uint16"))
+        if not (size := math.prod(tensor.shape) * dtype.itemsize):
+            return np.empty(0, dtype)
+        return array_at(tensor.data_ptr(), (size,), "|u1", tensor).view(dtype)
+
+    def over_host(self, array: Array) -> Any:
+        return self.framework.from_numpy(array)
 
     def full(self, shape: Shape, value: float, dtype: str, device: str) -> Any:
         return self.framework.full(tuple(shape), value, dtype=self.dtypes[dtype], device=device)
@@ -97,7 +111,7 @@ class TorchLikeAutograd(Autograd):
             def forward(context: Any, *arguments: Any) -> Any:
                 *inputs, (forward, context.rule) = arguments
                 result, kept = forward(*inputs)
-                context.save_for_backward(*kept)
+                context.save_for_backward(*map(self.keepable, kept))
                 return result
 
             @staticmethod
@@ -105,6 +119,9 @@ class TorchLikeAutograd(Autograd):
                 return self.input_gradients(*context.rule(gradient, *self.kept(context)))
 
         self._custom_gradient, self._custom_function = CustomGradient, CustomFunction
+
+    def keepable(self, tensor: Any) -> Any:
+        return tensor
 
     def kept(self, context: Any) -> Sequence[Any]:
         kept: Sequence[Any] = context.saved_tensors
@@ -211,6 +228,11 @@ class TorchLikeKernels(Kernels):
 
     def reduce(self, name: Reduction, x: Any, dims: Sequence[int], keepdim: bool) -> Any:
         return getattr(self.framework, name)(x, list(dims), keepdim=keepdim)
+
+    def sum_of_squares(self, tensors: Sequence[Any]) -> Any:
+        wide = (self.reshape(each, [math.prod(each.shape)]).double() for each in tensors)
+        sums = [self.reduce("sum", each * each, [0], True) for each in wide]
+        return self.reduce("sum", self.concat(sums, 0), [0], True)
 
     def argmax(self, x: Any, dim: int) -> Any:
         return self.framework.argmax(x, dim)

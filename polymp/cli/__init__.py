@@ -7,7 +7,6 @@ import sys
 
 import typer
 
-from polymp.base import environment
 from polymp.cli import compare, conformance, convert, doctor, evaluate, launch, record, train
 from polymp.errors import PolympError, SetupError
 
@@ -35,6 +34,6 @@ def main() -> None:
         sys.stdout.flush()
         print(f"polymp: {error}", file=sys.stderr, flush=True)
         code = 2 if isinstance(error, SetupError) else 1
-        if environment.world_size() > 1:
+        if "RANK" in os.environ:
             os._exit(code)  # an orderly exit may wait for the other ranks
         sys.exit(code)

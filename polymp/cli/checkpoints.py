@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from pathlib import Path
 from types import FrameType
@@ -13,6 +12,7 @@ import typer
 import polymp
 from polymp.checkpoint import folders
 from polymp.checkpoint.manifest import Manifest
+from polymp.cli.options import check_folder
 from polymp.errors import SetupError, check_integer
 from polymp.parallel.messages import exchange
 
@@ -50,9 +50,7 @@ def check_saving(out: Path | None, every: int | None, keep: int, resume: Path | 
             "choose another folder."
         )
     folders.check_free(out, last + 1)
-    nearest = next(each for each in (out, *out.absolute().parents) if each.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise SetupError(f"--out is {out}, which cannot be written.")
+    check_folder("--out", out)
 
 
 class Saver:

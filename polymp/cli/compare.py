@@ -16,10 +16,10 @@ from typer.core import TyperCommand
 from polymp import registry, storage
 from polymp.cli import interpreters, options
 from polymp.cli.record import DROPOUT_NOTICE, check_command
+from polymp.data.text import default_text
 from polymp.errors import PolympError, SetupError, check_number
 from polymp.tracing import comparison, page, recorder, reports
 from polymp.tracing.trace import Trace
-from polymp.training.text import read_text
 
 _BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--data")
 
@@ -100,7 +100,7 @@ def _run(backends: str | None, command: list[str], flags: list[str]) -> list[Tra
     traces = []
     with tempfile.TemporaryDirectory(prefix="polymp-") as folder:
         if not command:  # each Python has its own help topics, so all get this one's
-            (text := Path(folder, "text.txt")).write_text(read_text(None), "utf-8")
+            (text := Path(folder, "text.txt")).write_text(default_text(), "utf-8")
             command = [*_BUILT_IN, str(text)]
         for number, spec in enumerate(specs):
             path = Path(folder, f"{number}.jsonl")

@@ -12,18 +12,20 @@ import typer
 import polymp
 from polymp import models
 from polymp.cli import options
-from polymp.cli.launch import become_ranks, count_ranks
+from polymp.cli.launch import become_ranks, count_ranks, ranks_here
+from polymp.data.corpus import Corpus
+from polymp.data.windows import evaluation_batches
 from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer
 from polymp.models.hub import ModelFiles
+from polymp.models.memory import Footprint, is_surely_cpu
 from polymp.parallel.mesh import check_device, check_layout
 from polymp.precision.policy import PRECISIONS
-from polymp.training.text import evaluation_batches, read_text
 
 
 def evaluate(
     model: options.Model = "tiny",
     text: Annotated[str | None, typer.Option(help="The text itself.")] = None,
-    data: Annotated[Path | None, typer.Option(help="A text file.")] = None,
+    data: Annotated[Path | None, typer.Option(help=options.DATA)] = None,
     seq_len: Annotated[int, typer.Option(help="A longer text is cut into such windows.")] = 512,
     precision: options.Precision = "fp32",
     nproc: options.Nproc = None,
@@ -41,10 +43,12 @@ def evaluate(
         raise SetupError("Give either --text or --data.")
     files = ModelFiles.find(model)
     files.config.check_tensor_parallel(tp)
-    tokens = files.encode(read_text(data) if text is None else text)
-    if len(tokens) < 2:
-        raise SetupError(f"{data or 'The text'} has {len(tokens)} tokens; a loss needs at least 2.")
-    become_ranks(ranks)
+    if is_surely_cpu(device):
+        Footprint(ranks_here(ranks), tp=tp).check(files.config)
+    corpus = Corpus.read(data or text, files.encoder, files.config.vocab_size)
+    if len(tokens := corpus.tokens) < 2:
+        raise SetupError(f"{corpus.name} has {len(tokens)} tokens; a loss needs at least 2.")
+    become_ranks(ranks, corpus)
 
     mesh = polymp.init(tp=tp, device=device)
     trainer = polymp.Trainer(

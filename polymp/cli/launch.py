@@ -11,20 +11,37 @@ import typer
 from polymp import launch as launcher
 from polymp import registry
 from polymp.base import environment
+from polymp.cluster import Cluster
+from polymp.data.corpus import Corpus
 from polymp.errors import SetupError, check_integer
+from polymp.parallel.shared.transport import chosen_transport
 
 
 def launch(
-    script: Annotated[Path, typer.Argument(help="A Python script.")],
+    script: Annotated[str, typer.Argument(help="A Python script, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Passed on to it.")] = None,
-    nproc: Annotated[int, typer.Option(help="How many ranks to start.")] = 1,
+    nproc: Annotated[int, typer.Option(help="How many ranks to start on this node.")] = 1,
+    nnodes: Annotated[int, typer.Option(help="How many nodes run this command.")] = 1,
+    node_rank: Annotated[int, typer.Option(help="Which of them this is, from 0.")] = 0,
+    master_addr: Annotated[str | None, typer.Option(help="Node 0's name or address.")] = None,
+    master_port: Annotated[
+        int | None, typer.Option(help="A free port there.", show_default="29500; any on one node")
+    ] = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
 ) -> None:
     """Run a script as several ranks, and end them all if one fails."""
     check_integer("--nproc", nproc)
-    if not script.is_file():
+    cluster = Cluster(nnodes, node_rank, master_addr, master_port)
+    if not (module or Path(script).is_file()):
         raise SetupError(f"The script {script} is not a file.")
+    command = [sys.executable, *["-m"] * module, script, *(arguments or ())]
+    check_start()
+    raise typer.Exit(launcher.launch(command, nproc, cluster))
+
+
+def check_start() -> None:
     registry.selected()
-    raise typer.Exit(launcher.launch([sys.executable, str(script), *(arguments or ())], nproc))
+    chosen_transport()
 
 
 def count_ranks(nproc: int | None, default: int) -> int:
@@ -37,8 +54,14 @@ def count_ranks(nproc: int | None, default: int) -> int:
     return started if started > 1 else nproc or max(default, 1)
 
 
-def become_ranks(count: int) -> None:
+def ranks_here(count: int) -> int:
+    """How many of a command's ranks are on this machine."""
+    return environment.local_world_size() if environment.world_size() > 1 else count
+
+
+def become_ranks(count: int, corpus: Corpus) -> None:
     """Run this very command as `count` ranks and exit. In a rank, it just returns."""
-    registry.selected()
+    check_start()
     if count > 1 and environment.world_size() == 1:
-        raise typer.Exit(launcher.launch([sys.executable, "-m", "polymp", *sys.argv[1:]], count))
+        command = [sys.executable, "-m", "polymp", *sys.argv[1:]]
+        raise typer.Exit(launcher.launch(command, count, pass_fd=corpus.hand_down()))

@@ -11,6 +11,8 @@ import typer
 
 from polymp.errors import SetupError
 
+DATA = 'A text, JSON Lines with "text", a folder of those, or token ids in a .npy file.'
+
 Model = Annotated[str, typer.Option(help='"tiny", a Hugging Face folder, or a hub id.')]
 Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp8.")]
 Nproc = Annotated[
@@ -33,3 +35,10 @@ def check_output(flag: str, path: Path | None, inputs: Iterable[Path | None] = (
         each and os.path.exists(each) and path.samefile(each) for each in inputs
     ):
         raise SetupError(f"{flag} is {path}, which is also an input. Choose another.")
+
+
+def check_folder(flag: str, folder: Path) -> None:
+    """One that exists, or can be made."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise SetupError(f"{flag} is {folder}, which cannot be written.")

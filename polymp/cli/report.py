@@ -12,6 +12,7 @@ from typing import IO, Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from polymp.cli.tensorboard import Scalars
 from polymp.training.trainer import StepResult
 
 _LINES_WITHOUT_A_TERMINAL = 10
@@ -26,13 +27,18 @@ def _open_log(log: Path, first: int) -> IO[str]:
 
 
 class Report(contextlib.ExitStack):
-    def __init__(self, first: int, steps: int, log: Path | None, silent: bool) -> None:
+    def __init__(
+        self, first: int, steps: int, log: Path | None, tensorboard: Path | None, silent: bool
+    ) -> None:
         super().__init__()
         self._first, self._steps, self._silent = first, steps, silent
         self._console = Console(stderr=True, quiet=silent, soft_wrap=True, highlight=False)
         self._log: IO[str] | None = None
         if log and not silent:
             self._log = self.enter_context(_open_log(log, first))
+        self._scalars: Scalars | None = None
+        if tensorboard and not silent:
+            self._scalars = self.enter_context(contextlib.closing(Scalars(tensorboard, first)))
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -74,6 +80,8 @@ class Report(contextlib.ExitStack):
         # JSON has no infinity or NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self._write({"step": step, **finite, "seconds": seconds})
+        if self._scalars:
+            self._scalars.write(step, {**values, "seconds": seconds})
         if step == self._first:
             self._first_loss = result.loss
         # The first step may include compiling, so it does not enter the average.

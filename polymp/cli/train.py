@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import math
 import time
 from pathlib import Path
@@ -16,19 +15,25 @@ from polymp import models, registry
 from polymp.checkpoint.manifest import Manifest
 from polymp.cli import options
 from polymp.cli.checkpoints import REMEMBERED, Saver, check_saving, recall_flags
-from polymp.cli.launch import become_ranks, count_ranks
+from polymp.cli.launch import become_ranks, count_ranks, ranks_here
 from polymp.cli.report import Report
-from polymp.errors import SetupError, check_choice, check_integer, check_number
+from polymp.data.corpus import Corpus
+from polymp.data.windows import TrainingWindows
+from polymp.errors import SetupError, check_choice, check_integer, check_number, import_extra
 from polymp.models.hub import ModelFiles
+from polymp.models.memory import Footprint, is_surely_cpu
 from polymp.parallel.mesh import check_device, check_layout
+from polymp.parallel.messages import check_same
 from polymp.precision.policy import PRECISIONS
-from polymp.training.text import TrainingWindows, read_text
+
+# Nodes may be given different flags. The trainer compares its own settings.
+_ON_EVERY_RANK = ("steps", "batch", "seq_len", "seed", "save_every")
 
 
 def train(
     context: typer.Context,
     data: Annotated[
-        Path | None, typer.Option(help="A text file.", show_default="Python's help topics")
+        Path | None, typer.Option(help=options.DATA, show_default="Python's help topics")
     ] = None,
     model: options.Model = "tiny",
     steps: Annotated[int, typer.Option(help="The step to end on.")] = 100,
@@ -66,6 +71,9 @@ def train(
     engine: Annotated[str | None, typer.Option(help="graph or eager.")] = None,
     device: options.Device = None,
     log: Annotated[Path | None, typer.Option(help="Write a JSON line for each step.")] = None,
+    tensorboard: Annotated[
+        Path | None, typer.Option(help="Write TensorBoard logs in this folder.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Save checkpoints in this folder.")] = None,
     save_every: Annotated[
         int | None, typer.Option(help="Steps between checkpoints.", show_default="only the last")
@@ -106,6 +114,9 @@ def train(
     recipe = polymp.FP8(fp8_scaling) if fp8_scaling else None  # type: ignore[arg-type]
     rate_schedule = _schedule(schedule, warmup, steps)
     options.check_output("--log", log, [data])
+    if tensorboard:
+        import_extra("tensorboard", "tensorboard")
+        options.check_folder("--tensorboard", tensorboard)
     resumed_step = Manifest.read(resume).step if resume else 0
     if steps < resumed_step:
         raise SetupError(f"--steps is {steps}, but {resume} is at step {resumed_step} already.")
@@ -114,12 +125,17 @@ def train(
     lr = (2e-5 if files.weights else 1e-3) if lr is None else lr
     files.config.check_tensor_parallel(tp)
     files.config.check_pipeline(pp)
-    text, source = read_text(data), str(data or "Python's help topics")
-    tokens = files.encode(text)
-    windows = TrainingWindows(tokens, seq_len, seed, source)
-    become_ranks(ranks)
+    dp = ranks // (tp * pp)
+    if is_surely_cpu(device):
+        tokens_a_pass = min(micro_batch or batch, batch // dp) * seq_len
+        Footprint(ranks_here(ranks), dp, tp, pp, zero, True, tokens_a_pass).check(files.config)
+    corpus = Corpus.read(data, files.encoder, files.config.vocab_size)
+    windows = TrainingWindows(corpus.tokens, seq_len, seed, corpus.name)
+    become_ranks(ranks, corpus)
 
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
+    shared = {f"--{name}".replace("_", "-"): context.params[name] for name in _ON_EVERY_RANK}
+    check_same(mesh.world_group, {**shared, "the text's sha256": corpus.digest, "--out": bool(out)})
     with mesh.random.undrawn() if resume else contextlib.nullcontext():
         llama = models.load_llama(files)
     trainer = polymp.Trainer(
@@ -140,12 +156,12 @@ def train(
     )
     resolved = {"data": data and str(data.resolve()), "model": files.source or model, "lr": lr}
     flags = {name: context.params[name] for name in REMEMBERED} | resolved
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    digest = corpus.digest
     before = trainer.load(resume).extra if resume else {}
     seen, first = before.get("sequences", trainer.steps * batch), trainer.steps + 1
     saver = Saver(out, save_every, keep, steps) if out else None
-    with Report(first, steps, log, silent=mesh.rank > 0) as report:
-        report.notice(f"Text: {source}, {len(tokens):,} tokens, sha256 {digest}")
+    with Report(first, steps, log, tensorboard, silent=mesh.rank > 0) as report:
+        report.notice(f"Text: {corpus.name}, {len(corpus.tokens):,} tokens, sha256 {digest}")
         if resume:
             report.notice(f"Resumed from step {trainer.steps}: {resume}")
         if before.get("text", digest) != digest:

@@ -87,6 +87,12 @@ def rms_norm(x, weight, eps):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 
 
+def rotate(x, angles):
+    first, second = np.split(x, 2, -1)
+    turned = (first + 1j * second) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], -1)
+
+
 def attention(query, key, value, bias=0.0):
     key, value = (np.repeat(x, query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.swapaxes(2, 3) / math.sqrt(query.shape[-1]) + bias
@@ -118,17 +124,13 @@ def llama_loss(weights, config, tokens, targets):
     def heads(x):
         return x.reshape(*x.shape[:2], -1, width).swapaxes(1, 2)
 
-    def rotate(x):
-        turned = (x[..., : width // 2] + 1j * x[..., width // 2 :]) * np.exp(1j * angles)
-        return np.concatenate([turned.real, turned.imag], -1)
-
     length, width = tokens.shape[1], config.hidden_size // config.num_attention_heads
     angles = np.outer(np.arange(length), config.rope_theta ** (-np.arange(0, width, 2) / width))
     x = weights["model.embed_tokens.weight"][tokens].astype(np.float64)
     for layer in (f"model.layers.{n}" for n in range(config.num_hidden_layers)):
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (heads(project(h, f"{layer}.self_attn.{name}_proj")) for name in "qkv")
-        mixed = attention(rotate(q), rotate(k), v, causal_bias(length, length))
+        mixed = attention(rotate(q, angles), rotate(k, angles), v, causal_bias(length, length))
         x = x + project(mixed.swapaxes(1, 2).reshape(x.shape), f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         inner = silu(project(h, f"{layer}.mlp.gate_proj")) * project(h, f"{layer}.mlp.up_proj")

@@ -13,9 +13,9 @@ def framework():
     return importlib.import_module(polymp.backend().spec.framework)
 
 
-def native_layer(name, *arguments):
+def native_layer(name, *arguments, **options):
     known = framework().nn
-    layer = (getattr(known, name, None) or getattr(known, name[:-1] + "D"))(*arguments)
+    layer = (getattr(known, name, None) or getattr(known, name[:-1] + "D"))(*arguments, **options)
     layers.move_(layer, polymp.current_mesh().device)
     return layer
 
@@ -106,7 +106,8 @@ class Spy:
 
     def __init__(self, group):
         self._group, self.calls = group, []
-        self.rank, self.size = group.rank, group.size
+        self.rank, self.size, self.device = group.rank, group.size, group.device
+        self.allocate = group.allocate
 
     def __getattr__(self, name):
         def call(tensor, *arguments):

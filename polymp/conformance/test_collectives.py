@@ -1,5 +1,7 @@
 """The collectives, for every dtype."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from polymp import ops, tensor
 from polymp.conformance.samples import assert_close, assert_equal
 from polymp.interfaces.types import DTYPES
 from polymp.parallel.messages import exchange
+from polymp.parallel.shared.transport import chosen_transport
 
 pytestmark = pytest.mark.ranks(1, 2, 3)
 
@@ -85,3 +88,40 @@ def test_collectives_stay_within_their_groups():
         assert_equal(getattr(mesh, axis).all_gather(tensor([mesh.rank])), own)
         assert_equal(mesh.dp_group.all_reduce(tensor([mesh.rank])), [sum(data)])
         assert_equal(mesh.dp_group.broadcast(tensor([mesh.rank]), 1), [data[1]])
+
+
+def test_collectives_use_shared_memory_where_they_can():
+    mesh = polymp.current_mesh()
+    has_views = polymp.backend().tensors.host_view(tensor([1.0])) is not None
+    can_share = has_views and sys.platform == "linux" and chosen_transport() == "shared"
+    expected = None if mesh.world_size == 1 else "shared" if can_share else "native"
+    assert mesh.world_group.transport == expected
+
+
+@pytest.mark.parametrize("length", [1, 2, 2**20 + 3 * 2**19 + 1])
+def test_collectives_of_any_length(length):
+    """From fewer elements than ranks, to several windows of shared memory."""
+    group, tensors = polymp.current_mesh().world_group, polymp.backend().tensors
+    everyone = np.arange(length, dtype=np.float32) + np.arange(group.size, dtype="f")[:, None]
+    own, total = tensor(everyone[group.rank]), everyone.sum(0)
+    assert_equal(group.all_gather(own), everyone.reshape(-1))
+    assert_equal(group.broadcast(own, group.size - 1), everyone[-1])
+    for scatter in False, True:
+        bucket = group.allocate(length)
+        tensors.copy_(bucket, own)
+        flats = bucket, tensors.clone(own)
+        for wait in [group.start_sum_(each, scatter=scatter) for each in flats]:
+            wait()
+        share = -(-length // group.size)
+        part = slice(group.rank * share, (group.rank + 1) * share) if scatter else slice(None)
+        for flat in flats:
+            assert_equal(polymp.to_numpy(flat)[part], total[part])
+    runs = [[tensors.clone(own) for _ in range(rank)] for rank in range(group.size)]
+    group.gather_runs_(runs)
+    for rank, held in enumerate(runs):
+        for run in held:
+            assert_equal(run, everyone[rank])
+    if group.size > 1 and group.rank == 0:
+        assert_equal(group.receive([length], "float32", 1), everyone[1])
+    elif group.rank == 1:
+        group.send(own, 0)

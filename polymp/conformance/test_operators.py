@@ -15,6 +15,7 @@ LABELS = np.array([2, -100, 0, 3])
 INDEX = np.array([[3, 0], [1, 1], [2, 0]])
 MASK = np.tri(3, 4, 1, dtype=bool)[::-1].copy()
 QKV = (2, 4, 3, 2), (2, 2, 4, 2), (2, 2, 4, 2)
+ANGLES = np.outer([0, 1, 2], [1.0, 0.3])
 IMAGE = (2, 2, 5, 5)
 
 # name: (the operator, its reference, the inputs' shapes)
@@ -131,6 +132,16 @@ CASES = {
         lambda x, w, b: ops.batch_norm(x, ops.ones([3]), ops.full([3], 4.0), w, b),
         lambda x, w, b: (x - 1) / np.sqrt(4 + 1e-5) * w + b,
         [(2, 3), (3,), (3,)],
+    ),
+    "rotary": (
+        lambda x: ops.rotary(x, tensor(np.cos(ANGLES)), tensor(np.sin(ANGLES))),
+        lambda x: ref.rotate(x, ANGLES),
+        [(2, 3, 4)],
+    ),
+    "rotary_with_learnt_angles": (
+        lambda x, angles: ops.rotary(x, ops.cos(angles), ops.sin(angles)),
+        ref.rotate,
+        [(2, 3, 4), (3, 2)],
     ),
     "attention": (ops.attention, ref.attention, QKV),
     "attention_causal": (
@@ -284,3 +295,23 @@ def test_operator_errors_quote_the_shapes():
 def test_operator_clamp_keeps_a_nan():
     for values in ([np.nan], [np.nan, 2, -2]):
         assert_equal(ops.clamp(tensor(values), -1, 1), np.clip(values, -1, 1))
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+def test_operator_large_products_of_strided_tensors(frozen, recomputed):
+    """Large enough for a backend's fast path."""
+    autograd = polymp.backend().autograd
+    x, weight, outer = normal(2, 70, 40), normal(70, 90, seed=1), normal(2, 40, 90, seed=2)
+    for product in ops.matmul, lambda a, b: ops.linear(a, ops.transpose(b, 0, 1)):
+        leaves = [nn.Parameter(each, n != frozen) for n, each in enumerate((x, weight))]
+
+        def run(product=product, leaves=leaves):
+            return ops.sum(product(ops.transpose(leaves[0], 1, 2), leaves[1]) * tensor(outer))
+
+        total = autograd.recompute(run) if recomputed else run()
+        total.backward()
+        assert_close(total, np.einsum("bir,io,bro", x, weight, outer, dtype=float), 1e-3)
+        expected = np.einsum("bro,io->bir", outer, weight), np.einsum("bir,bro->io", x, outer)
+        for number in {0, 1} - {frozen}:
+            assert_close(grad(leaves[number]), expected[number], 1e-4)

@@ -389,11 +389,63 @@ def test_trainer_makes_half_weights_fp32_masters():
     assert ops.dtype(model.weight) == "float32"
 
 
-@pytest.mark.parametrize("bad", [-3, 7])
-def test_trainer_names_an_id_out_of_range_and_changes_nothing(bad):
-    trainer = Trainer(nn.Embedding(7, 2), lambda model, ids: ops.mean(model(ids)), engine="eager")
-    before = arrays(trainer.state_dict())
-    with pytest.raises(polymp.SetupError, match=f"id is {bad}; it must be from 0 to 6"):
-        trainer.step(np.array([1, bad, 6]))
-    assert_close(trainer.state_dict(), before, 0)
-    assert not trainer.step(np.array([1, 0, 6])).skipped
+@each_engine
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_trainer_names_an_id_out_of_range_and_changes_nothing(engine, precision):
+    def loss_fn(model, batch):
+        return ops.cross_entropy(model(batch[0]), batch[1])
+
+    def run(*wrong_batches):
+        polymp.init(seed=0)
+        options = {"precision": precision, "micro_batch_size": 1, "engine": engine}
+        trainer = Trainer(nn.Embedding(7, 2), loss_fn, **options)
+        for ids, labels, message in wrong_batches:
+            for call in trainer.step, trainer.evaluate:
+                with pytest.raises(polymp.SetupError, match=message):
+                    call((np.array(ids), np.array(labels)))
+        result = trainer.step((np.array([0, 6]), np.array([1, 0])))
+        assert not result.skipped
+        return arrays(trainer.state_dict()) | {"norm": result.grad_norm}
+
+    after_errors = run(
+        ([1, -3], [0, 0], "id is -3; it must be from 0 to 6"),
+        ([7, 1], [0, 0], "id is 7; it must be from 0 to 6"),
+        ([1, 1], [0, 2], "label is 2; it must be from 0 to 1"),
+    )
+    assert_equal(after_errors, run())
+
+
+def test_trainer_refuses_an_id_outside_a_native_embedding():
+    trainer = Trainer(native_layer("Embedding", 7, 2), lambda model, ids: ops.mean(model(ids)))
+    if polymp.current_mesh().device == "cpu":  # a card's own kernel asserts
+        with pytest.raises((IndexError, ValueError)):
+            trainer.step(np.array([1, 7]))
+    assert not trainer.step(np.array([1, 6])).skipped
+
+
+@pytest.mark.ranks(2)
+def test_trainer_ranks_that_disagree_are_told_at_the_start():
+    rank = polymp.current_mesh().rank
+    for make, message in (
+        (lambda: Trainer(mlp(), mse, optimizer=SGD(0.1 + rank)), r"optimizer is SGD\(lr=0.1.*1.1"),
+        (lambda: Trainer(mlp(), mse, zero=rank), "zero is 0 and 1"),
+        (lambda: Trainer(nn.Linear(2, 3 + rank), mse), r"weight of shape \(3, 2\).*\(4, 2\)"),
+        (lambda: Trainer(nn.Sequential(mlp(), [nn.ReLU, nn.GELU][rank]()), mse), "ReLU.*GELU"),
+        (lambda: polymp.PrecisionWrapper(mlp(), ["bf16", "fp16"][rank]), "precision is"),
+        (lambda: polymp.FusedAllReduceBuffer([], bucket_bytes=1 + rank), "bucket_bytes is 1 and 2"),
+        (lambda: polymp.init(tp=1 + rank), "tp is 1 and 2"),
+    ):
+        with pytest.raises(polymp.SetupError, match=message):
+            make()
+
+
+@pytest.mark.ranks(1, 2)
+def test_trainer_takes_a_sparse_embedding():
+    try:
+        model = native_layer("Embedding", 4, 1, sparse=True)
+    except AssertionError:  # OneFlow has only dense ones
+        model = native_layer("Embedding", 4, 1)
+    trainer = Trainer(model, lambda m, ids: ops.mean(m(ids)), optimizer=SGD(1.0))
+    before = arrays(trainer.state_dict())["weight"]
+    trainer.step(np.array([3, 1, 3, 3]))
+    assert_close(before - arrays(trainer.state_dict())["weight"], [[0], [0.25], [0], [0.75]])

@@ -41,6 +41,8 @@ class BackendSpec:
     """Without POLYMP_BACKEND, the installed backend with the lowest number is used."""
     rank_environment: Callable[[int, int, str, int], Mapping[str, str]] | None = None
     """Further variables for a rank, given the rank, the world size, and rank 0's host and port."""
+    launcher_variables: Mapping[str, str] = field(default_factory=dict)
+    """What the framework's own launcher calls WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE."""
     rank_zero_first: bool = False
     """Whether a launcher should let rank 0 open its port before it starts the others."""
     layer_layouts: Mapping[str, LayerLayout] = field(default_factory=dict)

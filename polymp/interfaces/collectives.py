@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
 from polymp.interfaces.runtime import Wait
@@ -23,11 +24,27 @@ class Collectives(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def device(self) -> str: ...
+
+    @property
+    def transport(self) -> str | None:
+        """Whether tensors travel through "shared" memory or the "native" engine; None if alone."""
+
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """Half formats are summed in float32, and a NaN on any rank survives "max" and "min"."""
 
-    def start_sum_(self, flat: Tensor, divisor: float = 1) -> Wait:
-        """Start replacing `flat` with its sum over `divisor`, and return at once."""
+    def allocate(self, length: int) -> Tensor:
+        """Flat float32 zeros, in the memory that `start_sum_` is fastest on."""
+
+    def start_sum_(self, flat: Tensor, divisor: float = 1, scatter: bool = False) -> Wait:
+        """Start replacing `flat` with its sum over `divisor`, and return at once.
+
+        With `scatter`, only this rank's share of `ceil(length / size)` elements need be right.
+        """
+
+    def gather_runs_(self, runs: Sequence[Sequence[Tensor]]) -> None:
+        """Give the flat float32 tensors `runs[r]` the values that they have on rank r."""
 
     def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
         """The equally shaped tensors of all ranks, joined along `dim`."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from polymp.interfaces.types import Shape, Tensor
@@ -15,6 +16,28 @@ Elementwise: TypeAlias = Literal[
     "sin", "sqrt", "square", "tanh",
 ]  # fmt: skip
 Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin"]
+
+
+@dataclass(frozen=True)
+class Update:
+    """An optimizer's step for flat tensors that share their settings."""
+
+    weights: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    """Still to be multiplied by `gradient_factor`. They may be overwritten."""
+    moments: Sequence[Sequence[Tensor]]
+    """For each weight, all of its own."""
+    step: int
+    """Counts these weights' updates, from 1."""
+    lr: float
+    weight_decay: float
+    gradient_factor: float
+
+    def each(self) -> Iterator[tuple[Tensor, Tensor, Sequence[Tensor]]]:
+        """A weight, its gradient times the factor, and its moments."""
+        factor = self.gradient_factor
+        for weight, gradient, own in zip(self.weights, self.gradients, self.moments, strict=True):
+            yield weight, gradient if factor == 1 else gradient * factor, own
 
 
 class Kernels(ABC):
@@ -135,16 +158,22 @@ class Kernels(ABC):
         """Attention over `[batch, heads, length, width]`, or None without a fused kernel."""
         return None
 
-    def fused_adamw_(
-        self,
-        weight: Tensor,
-        gradient: Tensor,
-        moments: Sequence[Tensor],
-        step: int,
-        lr: float,
-        betas: tuple[float, float],
-        eps: float,
-        weight_decay: float,
-    ) -> bool:
-        """Update flat tensors in place, or return False without a fused kernel."""
+    def fused_rms_norm(
+        self, x: Tensor, dims: int, weight: Tensor | None, eps: float
+    ) -> Tensor | None:
+        """Over the last `dims` dimensions, or None without a fused kernel."""
+        return None
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Turn the pairs `x[..., i]` and `x[..., half + i]`. Tables are `[length, half]`."""
+        half = cos.shape[-1]
+        a, b = (self.narrow(x, x.ndim - 1, start, half) for start in (0, half))
+        return self.concat([a * cos - b * sin, b * cos + a * sin], x.ndim - 1)
+
+    @abstractmethod
+    def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Of float32 tensors that have no `host_view`, as a float64 tensor of shape `[1]`."""
+
+    def fused_adamw_(self, update: Update, betas: tuple[float, float], eps: float) -> bool:
+        """Update in place, or return False without a fused kernel."""
         return False

@@ -47,6 +47,6 @@ class Modules(ABC):
         """Whether the framework keeps as a parameter what PyTorch keeps as a buffer."""
         return False
 
-    def independent_dropout(self, model: Module) -> AbstractContextManager[object]:
-        """Make the model's native dropout layers draw from the seeded stream, if they do not."""
+    def adapted(self, model: Module) -> AbstractContextManager[object]:
+        """Stand in for native layers that ignore the seed, abort on bad input or are slow."""
         return nullcontext()

@@ -18,6 +18,7 @@ class Transport(ABC):
     Every tensor is contiguous, has at least one element and is of one of `dtypes`.
     """
 
+    name = "native"
     dtypes: Collection[str]
 
     @abstractmethod
@@ -27,6 +28,18 @@ class Transport(ABC):
     @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:
         """The flat tensors of all ranks, end to end."""
+
+    def allocate(self, length: int) -> Tensor | None:
+        """Collective: float32 zeros that it can sum faster than others, if there are any."""
+        return None
+
+    def sum_shares_(self, tensor: Tensor) -> Wait | None:
+        """Start summing each rank's `share_of` a flat tensor, or None to have it all-reduced."""
+        return None
+
+    def gather_runs_(self, runs: Sequence[Sequence[Tensor]]) -> bool:
+        """Give the flat `runs[r]` rank r's values, or False to have them packed and gathered."""
+        return False
 
     def all_to_all(self, tensor: Tensor) -> Tensor | None:
         """Of a flat tensor, or None to have it done by sends."""

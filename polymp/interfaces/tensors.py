@@ -31,6 +31,17 @@ class Tensors(ABC):
     def to_numpy(self, tensor: Tensor) -> Array:
         """A copy of a tensor that is not bfloat16."""
 
+    def host_view(self, tensor: Tensor) -> Array | None:
+        """A contiguous CPU tensor's own memory as a flat array, once nothing is writing it.
+
+        bfloat16 comes as uint16. None if it cannot be had; ranks then do without shared memory.
+        """
+        return None
+
+    def over_host(self, array: Array) -> Tensor:
+        """A CPU tensor in a flat array's memory, which it keeps alive. It goes with `host_view`."""
+        raise NotImplementedError
+
     @abstractmethod
     def full(self, shape: Shape, value: float, dtype: str, device: str) -> Tensor: ...
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,31 +66,23 @@ class ModelFiles:
             config, weights, tokenizer if tokenizer.exists() else None, where, settings
         )
 
-    def encode(self, text: str) -> Array:
-        """Token ids, with no special tokens added."""
+    def encoder(self) -> Callable[[str], Array]:
+        """From a text to its token ids, with no special tokens added."""
         if self.tokenizer is None:
-            ids = np.frombuffer(text.encode(), np.uint8)
-        else:
-            ids = np.array(_tokenize(self.tokenizer, text), np.int32)
-        if ids.size and int(ids.max()) >= self.config.vocab_size:
-            raise SetupError(
-                f"The text has the token id {ids.max()}, but the model's vocab_size is "
-                f"{self.config.vocab_size}."
-            )
-        return ids
+            return lambda text: np.frombuffer(text.encode(), np.uint8)
+        tokenizer = _read_tokenizer(self.tokenizer)
+        return lambda text: np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
 
 
-def _tokenize(path: Path, text: str) -> list[int]:
+def _read_tokenizer(path: Path) -> Any:
     reader = import_extra("tokenizers", "hub").Tokenizer
     # The file may ask for padding or truncation, which would silently cut a long text.
     settings = {**read_json(path), "padding": None, "truncation": None}
     try:
         tokenizer = reader.from_str(json.dumps(settings))
-        if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
-            tokenizer = tokenizer.compile()
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
     except Exception as error:  # the library raises nothing more specific
         raise SetupError(f"Cannot read {path}: {error}") from error
-    return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
@@ -102,7 +97,22 @@ def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
     hub = import_extra("huggingface_hub", "hub")
     wanted = ["config.json", *COMPANIONS, *(_WEIGHTS if with_weights else ())]
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=wanted))
+        with _progress_only_if_needed(hub, name):
+            return Path(hub.snapshot_download(name, allow_patterns=wanted))
     except Exception as error:  # of the hub's client, or of its HTTP library
         reason = (str(error).splitlines() or [type(error).__name__])[0]
         raise SetupError(f"{name} is no folder, and the hub did not give it: {reason}") from error
+
+
+@contextlib.contextmanager
+def _progress_only_if_needed(hub: Any, name: str) -> Iterator[None]:
+    """The hub would draw its bars on every rank, also for files that it has already."""
+    is_cached = isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
+    hides = (is_cached or not sys.stderr.isatty()) and not hub.utils.are_progress_bars_disabled()
+    if hides:
+        hub.utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hides:
+            hub.utils.enable_progress_bars()

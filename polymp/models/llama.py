@@ -26,8 +26,7 @@ class Rotary(nn.Module):
         positions = ops.arange(heads[0].shape[2], "float32")
         angles = ops.unsqueeze(positions, 1) * ops.unsqueeze(self.inv_freq, 0)
         cos, sin = ops.cos(angles), ops.sin(angles)
-        halves = (ops.chunk(ops.astype(x, "float32"), 2, -1) for x in heads)
-        return [ops.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves]
+        return [ops.rotary(x, cos, sin) for x in heads]
 
 
 class SelfAttention(nn.Module):

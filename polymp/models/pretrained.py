@@ -7,6 +7,7 @@ import os
 
 from polymp.models.hub import ModelFiles
 from polymp.models.llama import Llama
+from polymp.models.memory import Footprint
 from polymp.parallel.mesh import current_mesh
 from polymp.porting.files import joined
 from polymp.porting.load import load_file
@@ -18,6 +19,8 @@ def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
     A folder with only a `config.json`, or the name "tiny", gives fresh weights.
     """
     files = source if isinstance(source, ModelFiles) else ModelFiles.find(source)
+    if current_mesh().device == "cpu":
+        Footprint(tp=current_mesh().tp_size).check(files.config)
     with current_mesh().random.undrawn() if files.weights else contextlib.nullcontext():
         model = Llama(files.config)
     model.origin = files.source, files.settings

@@ -30,6 +30,7 @@ from polymp.ops.losses import binary_cross_entropy_with_logits, cross_entropy, l
 from polymp.ops.normalization import batch_norm, dropout, layer_norm, rms_norm
 from polymp.ops.parallel import gather_sequence, split_sequence, vocab_parallel_cross_entropy
 from polymp.ops.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
+from polymp.ops.positions import rotary
 from polymp.ops.products import attention, conv1d, conv2d, embedding, linear, matmul
 from polymp.ops.tensors import (
     arange,
@@ -102,6 +103,7 @@ __all__ = [
     "relu",
     "reshape",
     "rms_norm",
+    "rotary",
     "rsqrt",
     "sigmoid",
     "silu",

@@ -12,7 +12,7 @@ from polymp.registry import backend
 
 
 class DeferredIndexChecks:
-    """Reading indices would stall a device, so a step makes them harmless and reports later."""
+    """A step on a device or in a graph cannot stop to read indices, so it makes them harmless."""
 
     def __init__(self) -> None:
         self.offenders: list[Tensor] = []
@@ -31,10 +31,10 @@ class DeferredIndexChecks:
     def defer(self, what: str, indices: Tensor, count: int) -> Tensor:
         kernels = backend().kernels
         harmless = indices * backend().tensors.cast((indices >= 0) & (indices < count), "int64")
-        outside = kernels.reshape(indices - harmless, [-1])
-        for extreme in ("amin", "amax"):
-            self.offenders.append(kernels.reduce(extreme, outside, [0], True))
-            self._ranges.append((what, count))
+        outside = kernels.reshape(backend().tensors.cast(indices - harmless, "float64"), [-1])
+        low, high = (kernels.reduce(extreme, outside, [0], True) for extreme in ("amin", "amax"))
+        self.offenders.append(kernels.where(low < 0, low, high))
+        self._ranges.append((what, count))
         return harmless
 
     def complaint(self, offenders: Sequence[float]) -> str | None:
@@ -49,9 +49,10 @@ _deferred: ContextVar[DeferredIndexChecks | None] = ContextVar("polymp_indices",
 def checked_indices(what: str, indices: Tensor, count: int) -> Tensor:
     """The int64 indices to go on with."""
     tensors = backend().tensors
-    if backend().runtime.is_tracing() or 0 in indices.shape:
+    is_traced, checks = backend().runtime.is_tracing(), _deferred.get()
+    if 0 in indices.shape or (is_traced and not checks):
         return indices
-    if tensors.device(indices) != "cpu" and (checks := _deferred.get()):
+    if checks and (is_traced or tensors.device(indices) != "cpu"):
         return checks.defer(what, indices, count)
     values = tensors.to_numpy(indices)
     if (outside := values[(values < 0) | (values >= count)]).size:

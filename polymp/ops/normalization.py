@@ -34,6 +34,8 @@ def rms_norm(
     eps: float = FLOAT32_EPS,
 ) -> Tensor:
     dims, x = _trailing_dims("rms_norm", x, normalized_shape), widen(x)
+    if (fused := backend().kernels.fused_rms_norm(x, len(dims), widen(weight), eps)) is not None:
+        return fused
     mean_square = arithmetic.mean(backend().kernels.elementwise("square", x), dims, True)
     return _affine(x * arithmetic.rsqrt(mean_square + eps), weight, None)
 

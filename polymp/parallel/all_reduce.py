@@ -11,6 +11,7 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import HALF_DTYPES, Tensor
 from polymp.parallel.buckets import plan_buckets
 from polymp.parallel.mesh import current_mesh
+from polymp.parallel.messages import check_same
 from polymp.parallel.reducer import GradientReducer
 from polymp.parallel.replicas import copy_from_first_rank
 from polymp.parallel.summation import summation
@@ -53,6 +54,8 @@ class FusedAllReduceBuffer:
         for feature, is_needed in ("all_reduce", group.size > 1), ("fp8_reduce", fp8_reduce):
             if is_needed:
                 require(feature, current_mesh().device)
+        layout = {"bucket_bytes": bucket_bytes, "fp32_main_grad": fp32_main_grad}
+        check_same(group, {**layout, "fp8_reduce": fp8_reduce})
         everything = distinct_parameters(parameters)
         copy_from_first_rank(everything, group)
         trainable = filter(backend().autograd.requires_grad, reversed(everything))

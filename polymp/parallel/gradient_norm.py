@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
 from polymp import layers
-from polymp.arrays import numel, to_numpy
+from polymp.arrays import to_numpy
 from polymp.errors import check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
@@ -14,7 +16,7 @@ from polymp.parallel.mesh import current_mesh
 from polymp.registry import backend
 
 # One float32 sum over ten million squares is off by 1 to 2%.
-_SUM_CHUNK = 2**16
+_SUM_CHUNK = 2**17
 
 
 def clip_grad_norm(model: Module, max_norm: float) -> float:
@@ -49,12 +51,16 @@ def clipping_factor(norm: float, max_norm: float | None) -> float:
 def squared_norm(gradients: Iterable[Tensor]) -> Tensor:
     """The sum of all squares, as a float64 tensor of shape `[1]`."""
     tensors, kernels, device = backend().tensors, backend().kernels, current_mesh().device
-    sums = [tensors.full([1], 0, "float32", device)]
-    for gradient in gradients:
-        size = numel(gradient)
-        packed = gradient if tensors.is_contiguous(gradient) else tensors.clone(gradient)
-        chunk = _SUM_CHUNK if device == "cpu" else max(size, 1)
-        for start in range(0, size, chunk):
-            part = tensors.cast(tensors.view(packed, start, [min(chunk, size - start)]), "float32")
-            sums.append(kernels.reduce("sum", part * part, [0], True))
-    return kernels.reduce("sum", tensors.cast(kernels.concat(sums, 0), "float64"), [0], True)
+    on_host, elsewhere = 0.0, []
+    with np.errstate(all="ignore"):
+        for gradient in gradients:
+            packed = gradient if tensors.is_contiguous(gradient) else tensors.clone(gradient)
+            wide = tensors.cast(packed, "float32")
+            if (values := tensors.host_view(wide)) is None:
+                elsewhere.append(wide)
+                continue
+            for start in range(0, len(values), _SUM_CHUNK):
+                part = values[start : start + _SUM_CHUNK]
+                on_host += float(part.dot(part))
+    total = tensors.full([1], on_host, "float64", device)
+    return total + kernels.sum_of_squares(elsewhere) if elsewhere else total

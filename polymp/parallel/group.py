@@ -5,18 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
+from polymp import stalls
 from polymp.errors import CollectiveError, SetupError, check_choice
 from polymp.interfaces.collectives import ReduceOp
 from polymp.interfaces.runtime import Transport, Wait
 from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Shape, Tensor
 from polymp.registry import backend
-
-# A rank that has failed should be seen to end first, and not the peers that it left behind.
-_HEAD_START_SECONDS = 1.5
 
 UNEVEN_RANKS = (
     "Another rank has ended, is late or is in a different operation. Every rank must make the "
@@ -32,7 +29,11 @@ class Group:
     ) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self._transport = transport
-        self._device = device
+        self.device = device
+
+    @property
+    def transport(self) -> str | None:
+        return self._transport.name if self._transport else None
 
     def __repr__(self) -> str:
         return f"Group(ranks={self.ranks})"
@@ -57,13 +58,19 @@ class Group:
             flat = -shift - self._maximum(-shift - flat)
         return _like(flat, tensor)
 
-    def start_sum_(self, flat: Tensor, divisor: float = 1) -> Wait:
+    def allocate(self, length: int) -> Tensor:
+        with self._explained("an allocation"):
+            own = self._transport.allocate(length) if self._transport and length else None
+        return backend().tensors.full([length], 0, "float32", self.device) if own is None else own
+
+    def start_sum_(self, flat: Tensor, divisor: float = 1, scatter: bool = False) -> Wait:
         tensors = backend().tensors
         wire = tensors.cast(flat, _arithmetic_dtype(tensors.dtype(flat)))
         wait: Wait = lambda: None  # noqa: E731
         if self._transport and flat.shape[0]:
             with self._explained("all_reduce"):
-                wait = self._transport.all_reduce_(wire, "sum")
+                started = scatter and self._transport.sum_shares_(wire)
+                wait = started or self._transport.all_reduce_(wire, "sum")
 
         def finish() -> None:
             with self._explained("all_reduce"):
@@ -74,6 +81,19 @@ class Group:
                 tensors.copy_(flat, wire)
 
         return finish
+
+    def gather_runs_(self, runs: Sequence[Sequence[Tensor]]) -> None:
+        with self._explained("all_gather"):
+            if self._transport is None or self._transport.gather_runs_(runs):
+                return
+        tensors, totals = backend().tensors, [sum(run.shape[0] for run in held) for held in runs]
+        padding = tensors.full([max(totals) - totals[self.rank]], 0, "float32", self.device)
+        joined = self.all_gather(backend().kernels.concat([*runs[self.rank], padding], 0))
+        for rank, held in enumerate(runs):
+            start = rank * max(totals)
+            for run in held if rank != self.rank else ():
+                tensors.copy_(run, tensors.view(joined, start, run.shape))
+                start += run.shape[0]
 
     def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels
@@ -91,12 +111,13 @@ class Group:
         return tensors.cast(joined, tensors.dtype(tensor))
 
     def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        dim = _checked_dim(dim, tensor.ndim)
+        tensors, kernels = backend().tensors, backend().kernels
+        dim, dtype = _checked_dim(dim, tensor.ndim), tensors.dtype(tensor)
         share = self._share(tensor, dim)
-        # gloo's reduce-scatter is slower than its all-reduce, and Paddle's gloo has none.
-        total = self.all_reduce(tensor)
-        own = backend().kernels.narrow(total, dim, self.rank * share, share)
-        return backend().tensors.clone(own)
+        parts = [kernels.narrow(tensor, dim, rank * share, share) for rank in range(self.size)]
+        flat = kernels.concat([_flat_copy(part, _arithmetic_dtype(dtype)) for part in parts], 0)
+        self.start_sum_(flat, scatter=True)()
+        return _like(tensors.clone(share_of(flat, self.rank, self.size)), parts[self.rank])
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         self._share(tensor, _checked_dim(0, tensor.ndim))
@@ -123,7 +144,7 @@ class Group:
 
     def receive(self, shape: Shape, dtype: str, source: int) -> Tensor:
         tensors, transport = backend().tensors, self._towards(source)
-        flat = tensors.full([math.prod(shape)], 0, self._wire_dtype(dtype), self._device)
+        flat = tensors.full([math.prod(shape)], 0, self._wire_dtype(dtype), self.device)
         if flat.shape[0]:
             with self._explained("receive"):
                 transport.receive_(flat, source)
@@ -131,7 +152,7 @@ class Group:
 
     def barrier(self) -> None:
         tensors = backend().tensors
-        tensors.to_numpy(self.all_reduce(tensors.full([1], 0, "float32", self._device)))
+        tensors.to_numpy(self.all_reduce(tensors.full([1], 0, "float32", self.device)))
 
     def _share(self, tensor: Tensor, dim: int) -> int:
         share, rest = divmod(tensor.shape[dim], self.size)
@@ -187,11 +208,19 @@ class Group:
         try:
             yield
         except (RuntimeError, OSError) as error:
-            time.sleep(_HEAD_START_SECONDS)
+            stalls.report_waiting()
             raise CollectiveError(
-                f"Rank {self.ranks[self.rank]} failed in {operation} over ranks {self.ranks}. "
-                f"{UNEVEN_RANKS}"
+                f"Rank {self.ranks[self.rank]} failed in {operation} over ranks {self.ranks}: "
+                f"{str(error).partition(chr(10))[0].rstrip('.')}. {UNEVEN_RANKS}"
             ) from error
+
+
+def share_of(flat: Tensor, rank: int, ranks: int) -> Tensor:
+    """A view of one of equal runs, of which the last ones may be short or empty."""
+    total = flat.shape[0]
+    length = -(-total // ranks)
+    size = max(min(length, total - rank * length), 0)
+    return backend().tensors.view(flat, rank * length if size else 0, [size])
 
 
 def _arithmetic_dtype(dtype: str) -> str:
@@ -203,7 +232,9 @@ def _arithmetic_dtype(dtype: str) -> str:
 
 def _flat_copy(tensor: Tensor, dtype: str) -> Tensor:
     tensors = backend().tensors
-    copy = tensors.cast(tensors.clone(tensor), dtype)
+    is_cast_a_copy = tensors.dtype(tensor) != dtype and tensors.is_contiguous(tensor)
+    own = backend().autograd.detach(tensor) if is_cast_a_copy else tensors.clone(tensor)
+    copy = tensors.cast(own, dtype)
     return backend().kernels.reshape(copy, [math.prod(tensor.shape)])
 
 

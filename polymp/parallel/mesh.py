@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import re
 from dataclasses import dataclass, field
 
 import numpy as np
 
+import polymp
+from polymp import stalls
+from polymp.base import environment
 from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Array
 from polymp.parallel.group import Group
+from polymp.parallel.messages import check_same
 from polymp.parallel.randomness import RandomStreams
+from polymp.parallel.shared.transport import chosen_transport, connect_shared
 from polymp.registry import backend, require
 
 DEFAULT_TIMEOUT = 1800.0
@@ -82,7 +86,12 @@ class _Process:
         if key not in self.groups:
             ranks = next(row for row in key if self.rank in row)
             transport = backend().runtime.connect(key) if len(ranks) > 1 else None
-            self.groups[key] = Group(ranks, ranks.index(self.rank), transport, self.device)
+            group = Group(ranks, ranks.index(self.rank), transport, self.device)
+            if transport and not self.groups:  # before anything that a version may do its own way
+                check_same(group, {"polymp's version": polymp.__version__})
+            if transport and (shared := connect_shared(group, self.timeout)):
+                group = Group(ranks, group.rank, shared, self.device)
+            self.groups[key] = group
         return self.groups[key]
 
 
@@ -148,6 +157,7 @@ def _build(process: _Process, seed: int, tp: int, pp: int, sequence_parallel: bo
             require(feature, process.device)
     grid = np.arange(process.world_size).reshape(pp, -1, tp)
     world = process.group(grid.reshape(1, -1))
+    check_same(world, {"tp": tp, "pp": pp, "sequence_parallel": sequence_parallel})
     stages, data, tensor = (
         process.group(np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis]))
         for axis in range(3)
@@ -163,6 +173,8 @@ def _join(device: str | None, timeout: float | None) -> _Process:
         check_number("timeout", timeout, bounds="()")
     if _process is None:
         device, timeout = _resolve(device), timeout or DEFAULT_TIMEOUT
+        chosen_transport()
+        stalls.listen()
         _process = _Process(device, timeout, *backend().runtime.start(device, timeout))
     elif device is not None and _resolve(device) != _process.device:
         raise SetupError(_too_late("device", device, _process.device))
@@ -190,7 +202,7 @@ def _resolve(device: str | None) -> str:
     cards = backend().runtime.cuda_devices()
     if device is None and not cards:
         return "cpu"
-    index = int(str(device).partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    index = int(str(device).partition(":")[2] or environment.local_rank())
     if index >= cards:
         raise SetupError(
             f"This rank needs CUDA device {index}, but {backend().name} sees {cards}. "

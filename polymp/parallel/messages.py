@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from polymp import errors
-from polymp.arrays import tensor, to_numpy
 from polymp.interfaces.collectives import Collectives
-from polymp.interfaces.types import Array
+from polymp.interfaces.types import Tensor
+from polymp.registry import backend
 
 _USUAL_BYTES = 512
 
@@ -27,6 +27,15 @@ def exchange(value: Any, group: Collectives) -> list[Any]:
     if longest > _USUAL_BYTES:
         rows = _gather(text, longest, group)
     return [json.loads(received[:length]) for length, received in rows]
+
+
+def check_same(group: Collectives, settings: Mapping[str, object]) -> None:
+    """All ranks raise if one of these differs between them."""
+    first, *others = exchange({name: repr(value) for name, value in settings.items()}, group)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in first if theirs.get(name) != first[name]]:
+            cases = (f"{name} is {first[name]} and {theirs.get(name)}" for name in differing)
+            raise errors.SetupError(f"Ranks 0 and {rank} disagree: {'; '.join(cases)}.")
 
 
 @contextlib.contextmanager
@@ -45,24 +54,29 @@ def together(group: Collectives) -> Iterator[None]:
 
 def send(value: Any, target: int, group: Collectives) -> None:
     text = json.dumps(value).encode()
-    group.send(tensor(_words(text, _USUAL_BYTES)), target)
+    group.send(_words(text, _USUAL_BYTES, group), target)
     if len(text) > _USUAL_BYTES:
-        group.send(tensor(_words(text, len(text))), target)
+        group.send(_words(text, len(text), group), target)
 
 
 def receive(source: int, group: Collectives) -> Any:
-    words = to_numpy(group.receive([1 + _USUAL_BYTES // 8], "int64", source))
+    words = backend().tensors.to_numpy(group.receive([1 + _USUAL_BYTES // 8], "int64", source))
     if (length := int(words[0])) > _USUAL_BYTES:
-        words = to_numpy(group.receive([1 + -(-length // 8)], "int64", source))
+        words = backend().tensors.to_numpy(group.receive([1 + -(-length // 8)], "int64", source))
     return json.loads(words[1:].tobytes()[:length])
 
 
-def _words(text: bytes, capacity: int) -> Array:
+def _words(text: bytes, capacity: int, group: Collectives) -> Tensor:
     """The text's whole length, then as much of it as fits."""
     padded = text[:capacity].ljust(capacity + -capacity % 8)
-    return np.append(len(text), np.frombuffer(padded, np.int64))
+    words = np.append(len(text), np.frombuffer(padded, np.int64))
+    return backend().tensors.from_numpy(words, group.device)
 
 
 def _gather(text: bytes, capacity: int, group: Collectives) -> list[tuple[int, bytes]]:
-    rows = to_numpy(group.all_gather(tensor(_words(text, capacity)[None])))
+    rows = (
+        backend()
+        .tensors.to_numpy(group.all_gather(_words(text, capacity, group)))
+        .reshape(group.size, -1)
+    )
     return [(int(row[0]), row[1:].tobytes()) for row in rows]

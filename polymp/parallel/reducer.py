@@ -20,12 +20,26 @@ class GradientReducer:
     """Owns the buckets' memory and the hooks. A step runs from `begin` to `finish`.
 
     Buckets are sent strictly in order, so ranks may get their gradients in any order.
+
+    After `zero`, each `.grad` lies in its bucket. After `clear` there is none: a gradient is moved
+    in as it comes, while it is in the cache, which spares a pass of zeros.
     """
 
     def __init__(self, buckets: Sequence[Bucket], summation: Summation, divisor: float) -> None:
         self.buckets = buckets
+        self._moves, self._spent = False, SpentGradient()
         self._summation, self._divisor = summation, divisor
-        self.flats = [bucket.allocate() for bucket in buckets]
+        group = summation.group
+        self.flats = [
+            group.allocate(bucket.size)
+            if (bucket.dtype, bucket.device) == ("float32", group.device)
+            else bucket.allocate()
+            for bucket in buckets
+        ]
+        self._views = [
+            [bucket.view(flat, index) for index in range(len(bucket.members))]
+            for bucket, flat in zip(buckets, self.flats, strict=True)
+        ]
         self._passes: int | None = None
         self._waits: list[Wait] = []
         self._arrivals = [[0] * len(bucket.members) for bucket in buckets]
@@ -35,6 +49,9 @@ class GradientReducer:
     def gradient(self, number: int, index: int) -> Tensor:
         """The memory of a bucket's member."""
         return self.buckets[number].view(self.flats[number], index)
+
+    def end_pass(self) -> None:
+        self._spent.free()
 
     def begin(self, passes: int) -> None:
         """Expect this many backward passes."""
@@ -48,6 +65,12 @@ class GradientReducer:
         for wait in waits:
             wait()
 
+    def clear(self) -> None:
+        self._moves = True
+        for bucket in self.buckets:
+            for parameter in bucket.members:
+                backend().autograd.set_grad(parameter, None)
+
     def zero(self) -> None:
         for number, bucket in enumerate(self.buckets):
             backend().tensors.zero_(self.flats[number])
@@ -59,7 +82,8 @@ class GradientReducer:
         """Send the rest and wait. Returns, by bucket, which members any rank has used."""
         while len(self._waits) < len(self.buckets):
             self._send_next()
-        passes = self._passes or 0
+        passes, used = self._passes or 0, [list(map(bool, counts)) for counts in self._arrivals]
+        used = used_anywhere(used, self._summation.group)  # while the buckets are on their way
         self.stop()
         # Not raised in the hook, since Paddle would replace the error with a meaningless one.
         if (most := max(map(max, self._arrivals), default=0)) > passes:
@@ -67,16 +91,15 @@ class GradientReducer:
                 f"This step had {most} backward passes, but its gradients were sent after "
                 f"{passes}. Set accumulation_steps to the passes in a step, and finish() each step."
             )
-        used = [list(map(bool, counts)) for counts in self._arrivals]
-        return used_anywhere(used, self._summation.group)
+        return used
 
     def _on_gradient(self, number: int, index: int) -> None:
         if self._passes is None:
             return
         self._arrivals[number][index] += 1
         arrivals = self._arrivals[number][index]
-        if self._is_widened(number, index):
-            self._accumulate_widened(number, index, first=arrivals == 1)
+        if self._moves or self._is_widened(number, index):
+            self._move_in(number, index, first=arrivals == 1)
         if arrivals == self._passes:
             self._missing[number] -= 1
             while len(self._waits) < len(self.buckets) and not self._missing[len(self._waits)]:
@@ -86,20 +109,23 @@ class GradientReducer:
         bucket = self.buckets[number]
         return backend().tensors.dtype(bucket.members[index]) != bucket.dtype
 
-    def _accumulate_widened(self, number: int, index: int, first: bool) -> None:
-        tensors, autograd = backend().tensors, backend().autograd
+    def _move_in(self, number: int, index: int, first: bool) -> None:
+        tensors, memory = backend().tensors, self._views[number][index]
         parameter = self.buckets[number].members[index]
-        gradient = autograd.grad(parameter)
-        assert gradient is not None
-        (tensors.copy_ if first else tensors.add_)(self.gradient(number, index), gradient)
-        tensors.zero_(gradient)
+        if (gradient := backend().autograd.grad(parameter)) is None:
+            gradient = tensors.full(memory.shape, 0, tensors.dtype(memory), tensors.device(memory))
+        (tensors.copy_ if first else tensors.add_)(memory, gradient)
+        if self._moves:
+            self._spent.hold(parameter)
+        else:
+            tensors.zero_(gradient)
 
     def _send_next(self) -> None:
         tensors, number = backend().tensors, len(self._waits)
         for index, parameter in enumerate(self.buckets[number].members):
-            memory, gradient = self.gradient(number, index), backend().autograd.grad(parameter)
-            if self._is_widened(number, index) and self._arrivals[number][index]:
+            if self._arrivals[number][index] and (self._moves or self._is_widened(number, index)):
                 continue
+            memory, gradient = self._views[number][index], backend().autograd.grad(parameter)
             # An optimizer's own zero_grad() takes the gradient out of the bucket.
             if gradient is None:
                 tensors.zero_(memory)
@@ -107,6 +133,21 @@ class GradientReducer:
                 tensors.copy_(memory, gradient)
         sizes = self.buckets[number].sizes
         self._waits.append(self._summation.start_(self.flats[number], sizes, self._divisor))
+
+
+class SpentGradient:
+    """Frees each gradient one hook late, since OneFlow crashes if that happens inside its own."""
+
+    _parameter: Tensor | None = None
+
+    def hold(self, parameter: Tensor) -> None:
+        self.free()
+        self._parameter = parameter
+
+    def free(self) -> None:
+        if self._parameter is not None:
+            backend().autograd.set_grad(self._parameter, None)
+        self._parameter = None
 
 
 def watch_gradients(buckets: Sequence[Bucket], method: Callable[[int, int], None]) -> None:

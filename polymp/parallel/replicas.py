@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
@@ -20,6 +22,27 @@ from polymp.registry import backend
 
 def fingerprint(value: object) -> int:
     return zlib.crc32(repr(value).encode())
+
+
+def check_same_model(model: Module, group: Collectives) -> None:
+    """All ranks raise, with the first layer or tensor in which two of them differ."""
+    if group.size == 1:
+        return
+    requires_grad = backend().autograd.requires_grad
+    parts = [f"{name or 'the model'}, a {type(each).__name__}" for name, each in layers.walk(model)]
+    for slot in layers.slots(model):
+        frozen = ", frozen" if slot.is_parameter and not requires_grad(slot.tensor) else ""
+        parts.append(f"{slot.name} of shape {tuple(slot.tensor.shape)}{frozen}")
+    if len(set(exchange(fingerprint(parts), group))) == 1:
+        return
+    first, *others = exchange(parts, group)
+    for rank, theirs in enumerate(others, 1):
+        for ours, other in itertools.zip_longest(first, theirs, fillvalue="nothing"):
+            if ours != other:
+                raise SetupError(
+                    f"The ranks hold different models: where rank 0 has {ours}, rank {rank} has "
+                    f"{other}."
+                )
 
 
 def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> None:
@@ -60,8 +83,18 @@ def align_replicas(model: Module, mesh: Mesh) -> None:
 
 
 def floating_buffers(model: Module) -> list[Tensor]:
-    found = layers.distinct(slot for slot in layers.slots(model) if not slot.is_parameter)
+    found = layers.distinct(layers.slots(model, parameters=False))
     return [slot.tensor for slot in found if is_floating(slot.tensor) and numel(slot.tensor)]
+
+
+def checksum(buffers: Sequence[Tensor]) -> int | None:
+    """None unless the host can read all of them where they are."""
+    tensors, digest = backend().tensors, hashlib.blake2b(digest_size=8)
+    for buffer in buffers:
+        if not tensors.is_contiguous(buffer) or (values := tensors.host_view(buffer)) is None:
+            return None
+        digest.update(values.view("u1").data)
+    return int.from_bytes(digest.digest(), "little")
 
 
 def average_buffers(buffers: Sequence[Tensor], group: Collectives) -> None:

@@ -16,12 +16,14 @@ _BYTES_A_WORD = 4
 
 
 class Summation:
-    def __init__(self, group: Collectives) -> None:
-        self.group = group
+    """With `scatter`, each rank needs only its own share of the sum."""
+
+    def __init__(self, group: Collectives, scatter: bool) -> None:
+        self.group, self._scatter = group, scatter
 
     def start_(self, flat: Tensor, sizes: Sequence[int], divisor: float = 1) -> Wait:
         """Start replacing `flat`, which holds gradients of these sizes, with its sum."""
-        return self.group.start_sum_(flat, divisor)
+        return self.group.start_sum_(flat, divisor, self._scatter)
 
 
 class Fp8Summation(Summation):
@@ -62,5 +64,5 @@ class Fp8Summation(Summation):
             tensors.copy_(gradient, summed * factor[n : n + 1])
 
 
-def summation(group: Collectives, fp8: bool) -> Summation:
-    return (Fp8Summation if fp8 else Summation)(group)
+def summation(group: Collectives, fp8: bool, scatter: bool = False) -> Summation:
+    return (Fp8Summation if fp8 else Summation)(group, scatter)

@@ -175,6 +175,7 @@ class _Slice:
 
 
 def _open_safetensors(path: Path) -> WeightFile:
+    numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
     try:
         file: Any = safe_open(path, "numpy")
         tensors: dict[str, Stored] = {name: _Slice(file, name) for name in file.keys()}  # noqa: SIM118

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -54,7 +55,7 @@ class Casting:
     def installed(self) -> Iterator[None]:
         """The part that a backward pass needs too, if it replays layers."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(backend().modules.independent_dropout(self.model))
+            stack.enter_context(backend().modules.adapted(self.model))
             if self.policy.is_half:
                 self._install(self.model, stack, {})
                 stack.enter_context(layers.intercepted(self.model, self._run_model))
@@ -66,7 +67,8 @@ class Casting:
             return seen[id(layer)]
         modules = backend().modules
         children = [child for child in modules.children(layer).values() if child is not None]
-        if any(layer is chosen for chosen in self._chosen) or (not children and _is_norm(layer)):
+        kind: type = type(layer)
+        if any(layer is chosen for chosen in self._chosen) or (not children and _is_norm(kind)):
             stack.enter_context(layers.intercepted(layer, _run_in_fp32))
             seen[id(layer)] = False
             return False
@@ -92,8 +94,9 @@ class Casting:
         return backend().tensors.cast(value, self.policy.dtype) if is_floating(value) else value
 
 
-def _is_norm(layer: Module) -> bool:
-    return any(_FP32_CLASS.search(kind.__name__) for kind in type(layer).__mro__)
+@functools.cache
+def _is_norm(kind: type) -> bool:
+    return any(_FP32_CLASS.search(base.__name__) for base in kind.__mro__)
 
 
 def _run_in_fp32(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

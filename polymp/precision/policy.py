@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
-from polymp.arrays import SHORT_NAMES, is_floating
+from polymp.arrays import SHORT_NAMES
 from polymp.errors import SetupError, check_choice
 from polymp.interfaces.fp8 import Fp8Kernels
-from polymp.interfaces.types import HALF_DTYPES, Tensor
+from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Tensor
 from polymp.registry import backend, require
 
 PRECISIONS = (*SHORT_NAMES, "fp8")
@@ -52,9 +52,13 @@ class Policy:
 
     def lower(self, value: Any) -> Any:
         """A floating tensor in this precision; anything else as it is."""
-        if not (self.is_half and is_floating(value)):
+        tensors = backend().tensors
+        if not (self.dtype in HALF_DTYPES and tensors.is_tensor(value)):
             return value
-        cast_to = backend().kernels.round_to if self.emulated else backend().tensors.cast
+        dtype = tensors.dtype(value)
+        if dtype not in FLOAT_DTYPES or (dtype == self.dtype and not self.emulated):
+            return value
+        cast_to = backend().kernels.round_to if self.emulated else tensors.cast
         result = cast_to(value, self.dtype)
         report_cast(value, result, self.lower)
         return result

@@ -10,6 +10,7 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.precision import LayerChoice
 from polymp.nn.module import Module
 from polymp.parallel.mesh import current_mesh
+from polymp.parallel.messages import check_same
 from polymp.parallel.replicas import average_buffers, copy_from_first_rank, floating_buffers
 from polymp.precision.casting import Casting
 from polymp.precision.fp8.recipe import FP8
@@ -60,6 +61,7 @@ class PrecisionWrapper(Module):
         self._casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8)
         self._group = group or mesh.dp_group
         self._buffers_may_differ = True
+        check_same(self._group, {"precision": precision, "sync_buffers": sync_buffers})
         copy_from_first_rank([slot.tensor for slot in layers.parameter_slots(module)], self._group)
 
     @property

@@ -93,6 +93,7 @@ class SharedBatch:
     counts: list[float]
     shares: list[Share]
     """By data rank."""
+    buffers_are_equal: bool
 
     @property
     def total(self) -> float:

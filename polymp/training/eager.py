@@ -19,6 +19,7 @@ from polymp.parallel.gradient_norm import clipping_factor, squared_norm
 from polymp.parallel.messages import exchange
 from polymp.parallel.pipeline import Pass, Pipeline, sum_over_stages_
 from polymp.parallel.summation import summation
+from polymp.parallel.zero.local_gradients import LocalGradients
 from polymp.parallel.zero.sharded_gradients import ShardedGradients
 from polymp.parallel.zero.sharded_weights import ShardedWeights
 from polymp.parallel.zero.store import Piece, Store
@@ -181,7 +182,8 @@ class EagerEngine:
         if not self._peers_checked:
             check_peers_agree(pieces, self._weights, self._job.mesh)
             self._peers_checked = True
-        self._updater.apply(pieces, lr, gradient_factor)
+        # Backwards, since the norm has left the last gradients in the cache.
+        self._updater.apply(reversed(pieces), lr, gradient_factor)
         self._store.publish()
 
 
@@ -194,11 +196,14 @@ def _read(scalars: list[Tensor]) -> list[float]:
 
 def _store(job: Job) -> Store:
     group, stages = job.mesh.dp_group, job.stages
-    stage, sums = job.zero if group.size > 1 else 0, summation(group, job.fp8_reduce)
+    stage = job.zero if group.size > 1 else 0
+    sums = summation(group, job.fp8_reduce, scatter=stage > 0)
     if stage == 3:
         return ShardedWeights([slot for slot in stages.slots if stages.is_own(slot.tensor)], sums)
     own = [weight.tensor for weight in job.weights if stages.is_own(weight.tensor)]
     tied = {id(tensor) for tensor in own if len(stages.holders(tensor)) > 1}
+    if group.size == 1 and not tied:
+        return LocalGradients(own)
     if stage == 2:
         return ShardedGradients(own, tied, sums)
     return WholeGradients(own, tied, sums, shards_updates=stage == 1)

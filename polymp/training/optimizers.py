@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TypeAlias
 
 from polymp.errors import SetupError, check_number
-from polymp.interfaces.types import Tensor
+from polymp.interfaces.kernels import Update
 from polymp.registry import backend
 
 
@@ -39,25 +39,17 @@ class AdamW:
     def moments(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
 
-    def update_(
-        self,
-        weight: Tensor,
-        gradient: Tensor,
-        moments: Sequence[Tensor],
-        step: int,
-        lr: float,
-        decays: bool,
-    ) -> None:
-        """`step` counts this weight's updates, from 1."""
+    def _apply(self, update: Update) -> None:
         tensors, kernels = backend().tensors, backend().kernels
-        decay = self.weight_decay if decays else 0.0
-        if kernels.fused_adamw_(weight, gradient, moments, step, lr, self.betas, self.eps, decay):
+        if kernels.fused_adamw_(update, self.betas, self.eps):
             return
-        (mean, square), (beta1, beta2) = moments, self.betas
-        tensors.copy_(mean, mean * beta1 + gradient * (1 - beta1))
-        tensors.copy_(square, square * beta2 + gradient * gradient * (1 - beta2))
-        size = kernels.elementwise("sqrt", square) / math.sqrt(1 - beta2**step) + self.eps
-        tensors.copy_(weight, weight * (1 - lr * decay) - mean / size * (lr / (1 - beta1**step)))
+        (beta1, beta2), step, lr = self.betas, update.step, update.lr
+        for weight, gradient, (mean, square) in update.each():
+            tensors.copy_(mean, mean * beta1 + gradient * (1 - beta1))
+            tensors.copy_(square, square * beta2 + gradient * gradient * (1 - beta2))
+            size = kernels.elementwise("sqrt", square) / math.sqrt(1 - beta2**step) + self.eps
+            change = mean / size * (lr / (1 - beta1**step))
+            tensors.copy_(weight, weight * (1 - lr * update.weight_decay) - change)
 
 
 @dataclass(frozen=True)
@@ -82,24 +74,17 @@ class SGD:
     def moments(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.momentum else ()
 
-    def update_(
-        self,
-        weight: Tensor,
-        gradient: Tensor,
-        moments: Sequence[Tensor],
-        step: int,
-        lr: float,
-        decays: bool,
-    ) -> None:
+    def _apply(self, update: Update) -> None:
         tensors = backend().tensors
-        if decays and self.weight_decay:
-            gradient = gradient + weight * self.weight_decay
-        if self.momentum:
-            (velocity,) = moments
-            tensors.scale_(velocity, self.momentum)
-            tensors.add_(velocity, gradient)
-            gradient = gradient + velocity * self.momentum if self.nesterov else velocity
-        tensors.add_(weight, gradient * -lr)
+        for weight, gradient, moments in update.each():
+            if update.weight_decay:
+                gradient = gradient + weight * update.weight_decay
+            if self.momentum:
+                (velocity,) = moments
+                tensors.scale_(velocity, self.momentum)
+                tensors.add_(velocity, gradient)
+                gradient = gradient + velocity * self.momentum if self.nesterov else velocity
+            tensors.add_(weight, gradient * -update.lr)
 
 
 Optimizer: TypeAlias = AdamW | SGD

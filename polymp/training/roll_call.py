@@ -24,9 +24,17 @@ def roll_call(mesh: Mesh, action: str, report: Any = None) -> list[Any]:
 
 
 def share_batch(
-    mesh: Mesh, action: str, tree: Any, micro_batch_size: int | None, count_fn: CountFunction | None
+    mesh: Mesh,
+    action: str,
+    tree: Any,
+    micro_batch_size: int | None,
+    count_fn: CountFunction | None,
+    buffers: int | None,
 ) -> SharedBatch:
-    """Weigh this rank's batch against the others'. All ranks raise if one's batch is bad."""
+    """Weigh this rank's batch against the others'. All ranks raise if one's batch is bad.
+
+    The checksum of the model's `buffers` travels along, since that may save a collective.
+    """
     try:
         own = Batch(tree, count_fn)
         micro_batches = own.split(micro_batch_size)
@@ -35,21 +43,22 @@ def share_batch(
         roll_call(mesh, action, str(error))
         raise
     has_peers = mesh.dp_size < mesh.world_size
-    share = [own.rows, counts, fingerprint(own.layout())]
-    reports = roll_call(mesh, action, [mesh.dp_rank, share, own.checksum() if has_peers else 0])
+    share, checksum = [own.rows, counts, fingerprint(own.layout())], has_peers and own.checksum()
+    reports = roll_call(mesh, action, [mesh.dp_rank, share, checksum, buffers])
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise SetupError(f"Rank {rank} has a bad batch: {report}")
     first: dict[int, int] = {}
     for rank, report in enumerate(reports):
         peer = first.setdefault(report[0], rank)
-        if report != reports[peer]:
+        if report[:-1] != reports[peer][:-1]:
             raise SetupError(
                 f"Ranks {peer} and {rank} hold parts of one model, so they must pass the same "
                 "batch. Choose a rank's share by mesh.dp_rank, not by mesh.rank."
             )
     shares = [Share(*reports[rank][1]) for rank in first.values()]
-    batch = SharedBatch(own, micro_batches, counts, shares)
+    are_equal = buffers is not None and all(report[-1] == buffers for report in reports)
+    batch = SharedBatch(own, micro_batches, counts, shares, are_equal)
     if not batch.total:
         raise SetupError("count_fn gives 0 for the whole batch, so it has no mean loss.")
     return batch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -23,7 +23,14 @@ from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
 from polymp.parallel.mesh import current_mesh
-from polymp.parallel.replicas import align_replicas, average_buffers, floating_buffers
+from polymp.parallel.messages import check_same
+from polymp.parallel.replicas import (
+    align_replicas,
+    average_buffers,
+    check_same_model,
+    checksum,
+    floating_buffers,
+)
 from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
 from polymp.precision.fp8.recipe import FP8
@@ -180,6 +187,7 @@ class Trainer:
             max_grad_norm=max_grad_norm,
             micro_batch_size=micro_batch_size,
         )
+        self._check_ranks_agree(precision, fp8, engine)
         self.model = model
         self._precision, self._count_fn = precision, count_fn
         self._progress = saving.Progress()
@@ -211,7 +219,6 @@ class Trainer:
         """Train on this rank's share of a batch: NumPy arrays or native tensors, in containers."""
         job = self._job
         shared = self._share(f"step {self.steps + 1}", batch)
-        self._sync_buffers()
         self._buffers_may_differ = True
         lr = job.optimizer.lr * job.schedule.factor(self._progress.updates)
         scale = job.scaler.value if job.scaler else 1.0
@@ -235,7 +242,6 @@ class Trainer:
     def evaluate(self, batch: Any) -> EvalResult:
         """The loss in evaluation mode, with the current weights and the training precision."""
         shared = self._share(f"an evaluation after step {self.steps}", batch)
-        self._sync_buffers()
         with layers.evaluating(self.model):
             outcome = self._on_engine(lambda engine: engine.evaluate(shared))
         return EvalResult(*_means(outcome, shared))
@@ -315,6 +321,7 @@ class Trainer:
             "sequence_parallel": job.mesh.sequence_parallel,
             "pp": job.mesh.pp_size,
             "zero": job.zero,
+            "transport": job.mesh.world_group.transport,
             "stage_layers": job.stages.own_layers if job.mesh.pp_size > 1 else [],
             "recompute": list(job.recompute),
             "fp8_layers": len(job.casting.fp8.layers) if job.casting.fp8 else 0,
@@ -324,9 +331,29 @@ class Trainer:
             "optimizer_bytes": held.optimizer,
         }
 
+    def _check_ranks_agree(self, precision: str, fp8: FP8 | None, engine: str | None) -> None:
+        job = self._job
+        plain = ("optimizer", "schedule", "zero", "fp8_reduce", "max_grad_norm", "auto_parallel")
+        settings = {
+            **{name: getattr(job, name) for name in (*plain, "micro_batch_size")},
+            "precision": precision,
+            "emulate": job.casting.policy.products_emulated,
+            "fp8": fp8 and replace(fp8, layers=None),
+            "loss_scale": job.scaler and (job.scaler.value, job.scaler.growth_interval),
+            "recompute": list(job.recompute),
+            "engine": engine,
+        }
+        check_same(job.mesh.world_group, settings)
+        check_same_model(job.model, job.mesh.world_group)
+
     def _share(self, action: str, batch: Any) -> SharedBatch:
         job = self._job
-        return share_batch(job.mesh, action, batch, job.micro_batch_size, self._count_fn)
+        compares = self._buffers_may_differ and job.mesh.dp_size > 1
+        buffers = checksum(floating_buffers(self.model)) if compares else None
+        shared = share_batch(job.mesh, action, batch, job.micro_batch_size, self._count_fn, buffers)
+        self._buffers_may_differ &= not shared.buffers_are_equal
+        self._sync_buffers()
+        return shared
 
     def _sync_buffers(self) -> None:
         if self._buffers_may_differ and self._job.mesh.dp_size > 1:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from polymp import layers
 from polymp.arrays import nbytes, to_numpy
 from polymp.errors import SetupError
+from polymp.interfaces.kernels import Update
 from polymp.interfaces.types import Tensor
 from polymp.parallel.gradient_norm import squared_norm
 from polymp.parallel.mesh import Mesh
@@ -34,6 +35,7 @@ class Updater:
 
     def apply(self, pieces: Iterable[Piece], lr: float, gradient_factor: float) -> None:
         tensors = backend().tensors
+        alike: dict[tuple[int, bool], list[tuple[Tensor, Tensor, list[Tensor]]]] = {}
         for piece in pieces:
             weight = self._weights[id(piece.parameter)]
             if weight.name not in self.states:
@@ -42,10 +44,13 @@ class Updater:
                 self.states[weight.name] = State(moments)
             state = self.states[weight.name]
             state.updates += 1
-            if gradient_factor != 1:
-                tensors.scale_(piece.gradient, gradient_factor)
-            self._optimizer.update_(
-                piece.values, piece.gradient, state.moments, state.updates, lr, weight.decays
+            held = piece.values, piece.gradient, state.moments
+            alike.setdefault((state.updates, weight.decays), []).append(held)
+        for (step, decays), rows in alike.items():
+            weights, gradients, own = zip(*rows, strict=True)
+            decay = self._optimizer.weight_decay if decays else 0.0
+            self._optimizer._apply(
+                Update(weights, gradients, own, step, lr, decay, gradient_factor)
             )
 
     def bytes_held(self) -> int:

@@ -1,10 +1,15 @@
 """`polymp train` and `polymp eval`."""
 
+import importlib
 import json
 import math
+import re
 
+import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import polymp
 from polymp import registry
 
 TINY = {
@@ -24,9 +29,9 @@ def folder(tmp_path):
 
 
 def test_train_learns_on_two_ranks_and_logs(run, tmp_path):
-    log = tmp_path / "log.jsonl"
+    log, board = tmp_path / "log.jsonl", ("--tensorboard", tmp_path / "board")
     flags = "--nproc 2 --precision fp16 --steps 15 --seq-len 16 --schedule cosine --warmup 2"
-    done = run("-m", "polymp", "train", *flags.split(), "--log", log)
+    done = run("-m", "polymp", "train", *flags.split(), "--log", log, *board)
     first, plan, *rest = map(json.loads, log.read_text().splitlines())
     assert list(first) == ["step", "loss", "lr", "grad_norm", "loss_scale", "skipped", "seconds"]
     assert [each["step"] for each in rest] == list(range(2, 16))
@@ -42,11 +47,17 @@ def test_train_learns_on_two_ranks_and_logs(run, tmp_path):
         "tp": 1,
         "pp": 1,
         "zero": 0,
+        "transport": "shared",
         "optimizer_bytes": 8 * 459_392,
     }
     assert plan["plan"].items() >= expected.items()
     assert len(done.stdout.splitlines()) == 1
     assert all(word in done.stderr for word in ("sha256", "tokens/s", "left"))
+    own_lines = r"Text: .*|Plan: .*|Rank 0 holds .*|\d+/15  loss .*"
+    assert all(re.fullmatch(own_lines, line) for line in done.stderr.splitlines()), done.stderr
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    logged = [(each["step"], pytest.approx(each["loss"])) for each in (first, *rest)]
+    assert [(each.step, each.value) for each in board.Scalars("loss")] == logged
 
 
 def test_eval_counts_every_token_once_at_any_layout(run, folder):
@@ -60,42 +71,25 @@ def test_eval_counts_every_token_once_at_any_layout(run, folder):
     assert alone["loss"] == pytest.approx(math.log(256), abs=0.5)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("train --precision bf61", "Did you mean 'bf16'"),
-        ("train --nproc 3 --tp 2", "multiple of 2 ranks"),
-        ("train --zero 4", "--zero is 4"),
-        ("train --pp 3", "has 2 layers"),
-        ("train --sp", "tp must be above 1"),
-        ("train --tp 2 --sp --seq-len 7", "multiple of --tp"),
-        ("train --nproc 4 --batch 3", "--batch is 3"),
-        ("train --lr nan", "--lr is nan"),
-        ("train --device tpu --nproc 2", "device is 'tpu'"),
-        ("train --data {0}/absent.txt", "absent.txt"),
-        ("train --data {0}/config.json --seq-len 999", "needs 1000"),
-        ("train --data {0}/config.json --log {0}/config.json", "also an input"),
-        ("train --log {0}/absent/log", "cannot be written"),
-        ("train --model {0} --tp 2", "sizes that work: 1, 3."),
-        ("train --model {0}/absent", "a folder"),
-        ("train --save-every 2", "needs --out"),
-        ("train --out {0}/config.json", "is a file"),
-        ("train --resume {0}", "no finished checkpoint"),
-        ("train --fp8-scaling current", "needs --precision fp8"),
-        ("convert {0}/config.json {0}/a.pt", "holds no weights"),
-        ("convert {0} a.txt", "Name the framework"),
-        ("convert {0} a.pt --to paddle", "must end in .pdparams"),
-        ("record {0}/absent.py", "not a file"),
-        ("compare {0}/config.json {0}/config.json", "not a trace"),
-        ("compare --backends torch", "at least two"),
-        ("compare --backends torch,padle", "Did you mean 'paddle'"),
-        ("eval", "either --text or --data"),
-        ("eval --text a", "at least 2"),
-        ("launch {0}/absent.py", "not a file"),
-    ],
-)
-def test_wrong_input_gets_one_line_before_any_rank_starts(run, folder, arguments, message):
-    done = run("-m", "polymp", *(each.format(folder) for each in arguments.split()), code=2)
-    (line,) = done.stderr.splitlines()
-    assert message in line
-    assert json.loads((folder / "config.json").read_text()) == TINY
+def test_batches_from_the_frameworks_own_data_loader():
+    polymp.init(seed=0)
+    framework = importlib.import_module(polymp.backend().name)
+    data = framework.io if polymp.backend().name == "paddle" else framework.utils.data
+    x = np.random.default_rng(0).standard_normal((5, 3))
+
+    class Rows(data.Dataset):
+        def __len__(self):
+            return len(x)
+
+        def __getitem__(self, index):
+            return {"x": x[index], "label": index % 2}
+
+    def losses(batches):
+        polymp.init(seed=0)
+        trainer = polymp.Trainer(
+            polymp.nn.Linear(3, 2), lambda m, b: polymp.ops.cross_entropy(m(b["x"]), b["label"])
+        )
+        return [trainer.step(batch).loss for batch in batches]
+
+    plain = [{"x": x[rows], "label": np.array(rows) % 2} for rows in ([0, 1], [2, 3], [4])]
+    assert losses(data.DataLoader(Rows(), batch_size=2)) == losses(plain)

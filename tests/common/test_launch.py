@@ -1,32 +1,38 @@
 """Starting and supervising ranks."""
 
+import json
 import os
-import signal
+import shutil
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 
+from polymp import registry
+from polymp.base.environment import free_port, usable_cores
+
 LAUNCH = ("-m", "polymp", "launch", "--nproc", "2")
 EXAMPLES = Path(__file__).parents[2] / "examples"
-WAITING = """
-    import os, pathlib, sys, time
+TRAINS = """
+    import json, pathlib, sys
+    import numpy as np
     import polymp
-    mesh = polymp.init()
-    mesh.world_group.barrier()
-    os.write(1, f"{mesh.rank} {os.getpid()}\\n".encode())
-    time.sleep(120)
+    mesh = polymp.init(timeout=60)
+    model = polymp.nn.Linear(1, 1, bias=False)
+    trainer = polymp.Trainer(model, lambda m, x: m(x).mean(), optimizer=polymp.SGD(1.0), zero=1)
+    before = polymp.to_numpy(model.weight).item()
+    trainer.step(np.float32([[mesh.rank]]))
+    change = round(before - polymp.to_numpy(model.weight).item(), 4)
+    neighbours = polymp.init(tp=2).tp_group
+    pathlib.Path(sys.argv[1]).mkdir(exist_ok=True)
+    outcome = json.dumps([mesh.world_group.transport, neighbours.transport, change])
+    pathlib.Path(sys.argv[1], f"{mesh.rank}.json").write_text(outcome)
 """
 
 
-def is_running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    try:
-        return stat.read_text().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+def outcomes(folder):
+    """By rank: the transport of all ranks and of two neighbours, and the mean gradient."""
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("?.json"))]
 
 
 def test_ranks_get_their_place_their_threads_and_the_arguments(run, script, monkeypatch):
@@ -37,66 +43,61 @@ def test_ranks_get_their_place_their_threads_and_the_arguments(run, script, monk
         os.write(1, f"{rank} {threads} {sys.argv[1:]}\\n".encode())
     """
     done = run(*LAUNCH, script(source), "--nproc", "a b", "--help")
-    threads = max(len(os.sched_getaffinity(0)) // 2, 1)
+    threads = max(usable_cores() // 2, 1)
     expected = [f"{rank} {threads} ['--nproc', 'a b', '--help']" for rank in range(2)]
     assert sorted(done.stdout.splitlines()) == expected
 
 
-@pytest.mark.parametrize("failure", ["raise KeyError('my own fault')", "sys.exit(3)"])
-def test_a_rank_that_fails_ends_the_run(run, script, failure):
-    source = f"""
-        import sys
-        import polymp
-        mesh = polymp.init()
-        if mesh.rank == 1:
-            {failure}
-        mesh.world_group.barrier()
-    """
-    done = run(*LAUNCH, script(source), code=1)
-    assert "polymp: rank 1 exited" in done.stderr
-    assert ("KeyError: 'my own fault'" in done.stderr) == failure.startswith("raise")
+def test_the_same_script_runs_under_the_frameworks_own_launcher(run, script, tmp_path):
+    port = free_port()
+    launcher = {
+        "torch": ["torch.distributed.run", "--nproc-per-node", 2, "--master-port", port],
+        "paddle": ["paddle.distributed.launch", "--nproc_per_node", 2, "--log_dir", tmp_path],
+        "oneflow": ["oneflow.distributed.launch", "--nproc_per_node", 2, "--master_port", port],
+    }[registry.selected().name]
+    run("-m", *launcher, script(TRAINS), tmp_path)
+    assert outcomes(tmp_path) == [["shared", "shared", 0.5]] * 2
 
 
-@pytest.mark.parametrize("victim", ["rank", "launcher"])
-def test_a_kill_leaves_no_process(script, victim):
-    command = [sys.executable, *LAUNCH, script(WAITING)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as launcher:
-        try:
-            pids = dict(map(int, launcher.stdout.readline().split()) for _ in range(2))
-            os.kill(pids[1] if victim == "rank" else launcher.pid, signal.SIGKILL)
-            _, errors = launcher.communicate(timeout=10)  # the ranks hold its pipes open too
-        finally:
-            launcher.kill()
-    assert launcher.returncode != 0
-    assert ("rank 1 was killed by SIGKILL" in errors) == (victim == "rank")
-    time.sleep(0.5)
-    assert not any(map(is_running, pids.values()))
+def test_two_runs_at_once_do_not_collide(start, script, tmp_path):
+    folders = [tmp_path / "a", tmp_path / "b"]
+    for process in [start(*LAUNCH, script(TRAINS), each) for each in folders]:
+        _, errors = process.communicate(timeout=120)
+        assert process.returncode == 0, errors
+    assert [outcomes(each) for each in folders] == [[["shared", "shared", 0.5]] * 2] * 2
 
 
-@pytest.mark.parametrize(
-    "step", ["trainer.step(x)", "model(x).sum().backward(); buffer.finish(); buffer.zero()"]
-)
-def test_ranks_with_three_and_two_batches_say_why_they_fail(run, script, step):
-    source = f"""
-        import polymp
-        mesh = polymp.init(timeout=8)
-        model, x = polymp.nn.Linear(2, 1), polymp.ops.ones([2, 2])
-        if {step.startswith("trainer")}:
-            trainer = polymp.Trainer(model, lambda model, x: model(x).mean())
-        else:
-            buffer = polymp.FusedAllReduceBuffer(model.parameters())
-        for _ in range(3 - mesh.rank):
-            {step}
-    """
-    assert "same number of batches" in run(*LAUNCH, script(source), code=1).stderr
+@pytest.fixture
+def hosts():
+    """Two network namespaces on one cable. Making them takes root, or CAP_NET_ADMIN."""
+    names = [f"polymp{os.getpid()}{side}" for side in "ab"]
+    if not shutil.which("ip") or subprocess.call(["ip", "netns", "add", names[0]]):
+        pytest.skip("This user cannot make network namespaces.")
+    commands = [f"netns add {names[1]}", "link add name va netns {} type veth peer vb netns {}"]
+    for number, (name, device) in enumerate(zip(names, ["va", "vb"], strict=True), 1):
+        settings = f"addr add 10.77.0.{number}/24 dev {device}", f"link set dev {device} up"
+        commands += [f"-n {name} {each}" for each in (*settings, "link set lo up")]
+    try:
+        for command in commands:
+            subprocess.run(["ip", *command.format(*names).split()], check=True)
+        yield [("ip", "netns", "exec", name) for name in names]
+    finally:
+        for name in names:
+            subprocess.call(["ip", "netns", "delete", name])
 
 
-def test_the_readme_example_runs(run, script):
-    source = (EXAMPLES.parent / "README.md").read_text().split("```python")[1].split("```")[0]
-    source = source.replace("print(result.loss)", "assert result.loss < 1.5")
-    assert "assert" in source
-    run(*LAUNCH, script(source))
+@pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_two_hosts_share_no_memory(start, script, hosts, tmp_path, nproc):
+    command = *LAUNCH[:-1], nproc, "--nnodes", 2, "--master-addr", "10.77.0.1"
+    nodes = [
+        start(*command, "--node-rank", rank, script(TRAINS), tmp_path, under=host)
+        for rank, host in enumerate(hosts)
+    ]
+    for node in nodes:
+        _, errors = node.communicate(timeout=180)
+        assert node.returncode == 0, errors
+    within = "shared" if nproc == 2 else "native"
+    assert outcomes(tmp_path) == [["native", within, nproc - 0.5]] * 2 * nproc
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)

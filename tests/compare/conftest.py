@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from polymp.training.text import read_text
+from polymp.data.text import default_text
 
 
 @pytest.fixture(params=["torch", "paddle", "oneflow"])
@@ -25,7 +25,7 @@ def run_on(run):
 def text(tmp_path_factory):
     """One file for all, since the default text differs between Python versions."""
     path = tmp_path_factory.mktemp("data") / "text.txt"
-    path.write_text(read_text(None), "utf-8")
+    path.write_text(default_text(), "utf-8")
     return path
 
 

@@ -8,9 +8,9 @@ import pytest
 RUN = "--steps 20 --seq-len 32"
 SAVE_START = """
 import sys, pathlib, polymp.models, torch
-from polymp.training.text import TrainingWindows
+from polymp.data.windows import TrainingWindows
 from polymp.models.hub import ModelFiles
-tokens = ModelFiles.find("tiny").encode(pathlib.Path(sys.argv[1]).read_text("utf-8"))
+tokens = ModelFiles.find("tiny").encoder()(pathlib.Path(sys.argv[1]).read_text("utf-8"))
 windows = TrainingWindows(tokens, 32, 0, "")
 batches = [[*map(torch.tensor, windows.batch(seen, 12).values())] for seen in range(0, 240, 12)]
 torch.save((polymp.models.load_llama("tiny").state_dict(), batches), sys.argv[2] + "/start.pt")

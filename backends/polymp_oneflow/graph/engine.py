@@ -12,6 +12,7 @@ from typing import Any
 import oneflow as flow
 
 from polymp import layers, tensor
+from polymp.errors import SetupError
 from polymp.interfaces.engine import BytesHeld, Observer, Outcome, Run, Saved
 from polymp.interfaces.types import Tensor
 from polymp.parallel.messages import exchange
@@ -25,6 +26,7 @@ from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.graph.state import TrainingState
 from polymp_oneflow.graph.step import DanglingCast, StepGraph
 from polymp_oneflow.graph.variables import Variables
+from polymp_oneflow.watchdog import Watchdog
 
 _GRAPHS_KEPT = 8
 
@@ -34,8 +36,8 @@ class GraphEngine:
 
     name = "graph"
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, watchdog: Watchdog) -> None:
+        self._job, self._watchdog = job, watchdog
         self._layout = Layout(job.mesh)
         self._variables = Variables(job, self._layout)
         self._scaling = GraphScaling(job, self._layout)
@@ -46,9 +48,7 @@ class GraphEngine:
         self, batch: SharedBatch, lr: float, loss_scale: float, observer: Observer | None
     ) -> Outcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
-        outputs, amax = self._run(feed, trains=True)
-        counters = {name: self.state.tensors[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
-        by_pass, read, amax_by_pass = self._read(outputs, counters, amax)
+        by_pass, amax_by_pass, read = self._run(feed, trains=True)
         self._scaling.observe(amax_by_pass)
         self._variables.count_batches(len(feed.shares))
         self._variables.update_model()
@@ -60,7 +60,7 @@ class GraphEngine:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         totals: Counter[Any] = Counter()
         for one_pass in feed.passes():  # only a training graph cuts its input by itself
-            (values,) = self._read(self._run(one_pass, trains=False)[0])
+            values, *_ = self._run(one_pass, trains=False)
             totals.update(_weighted(values, one_pass.shares))
         return Outcome(dict(totals))
 
@@ -79,7 +79,8 @@ class GraphEngine:
     def bytes_held(self) -> BytesHeld:
         return BytesHeld(self._variables.weight_bytes(), None, self.state.optimizer_bytes())
 
-    def _run(self, feed: Feed, trains: bool) -> tuple[dict[str, flow.Tensor], ...]:
+    def _run(self, feed: Feed, trains: bool) -> list[dict[str, list[float]]]:
+        """By pass, the loss with its metrics and the FP8 amax values; and the counters."""
         layout = self._layout
         weights = tensor(feed.shares)
         sbp = layout.by_rows if feed.is_split else layout.whole
@@ -88,14 +89,22 @@ class GraphEngine:
         keys = self._job.mesh.random.next_keys(len(feed.shares)) if trains else [0.5]
         weights, key = (layout.spread(x, layout.whole) for x in (weights, tensor(keys, "float64")))
         inputs = weights, key, scales, *arrays
-        graph = self.graphs.pop(self._signature(feed, trains), None)
+        signature = self._signature(feed, trains)
+        graph = self.graphs.pop(signature, None)
         if graph is None:
             with _patient_threads():
                 graph = self._compile(feed, inputs, trains)
-        self.graphs[self._signature(feed, trains)] = graph
-        outputs: tuple[dict[str, flow.Tensor], ...] = graph(*inputs)
-        private.synchronize()
-        return outputs
+        self.graphs[signature] = graph
+        names = (UPDATE_COUNT, GRADIENT_NORM) if trains else ()
+        with self._watchdog.timing("a step of the graph"):
+            *outputs, offenders = run_with_ranks(graph, inputs)
+            counters = {name: self.state.tensors[name] for name in names}
+            *results, found = self._read(*outputs, counters, offenders)
+        if complaint := graph.index_checks.complaint([max(x, key=abs) for x in found.values()]):
+            if trains:
+                self.state.set_counters(self.state.updates)  # the scaler took it for an overflow
+            raise SetupError(complaint)
+        return results
 
     def _read(self, *groups: dict[str, flow.Tensor]) -> list[dict[str, list[float]]]:
         """Small tensors' values on every rank, whichever ranks have them."""
@@ -149,6 +158,13 @@ class GraphEngine:
         private.compile_edited(graph, edit_job, *inputs)
         self.state.take_from(graph)
         return graph
+
+
+def run_with_ranks(graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> Any:
+    """The launcher knows by this name that a rank is waiting for others."""
+    outputs = graph(*inputs)
+    private.synchronize()
+    return outputs
 
 
 def _weighted(by_pass: dict[str, list[float]], shares: list[float]) -> dict[str, float]:

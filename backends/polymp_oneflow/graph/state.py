@@ -102,7 +102,7 @@ class TrainingState:
                     self._set(_name(each, role), self._variables.spread_like(each, local))
             for counter, values in counters:
                 backend().tensors.copy_(counter, tensor(values.reshape(counter.shape)))
-            self._set_counters(saved.updates)
+            self.set_counters(saved.updates)
 
         return commit
 
@@ -122,7 +122,7 @@ class TrainingState:
                 "updates than the rest."
             )
 
-    def _set_counters(self, updates: int) -> None:
+    def set_counters(self, updates: int) -> None:
         self.updates, scaler = updates, self._job.scaler
         counters: dict[str, Tensor] = {UPDATE_COUNT: tensor([updates])}
         if scaler:

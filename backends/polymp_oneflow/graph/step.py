@@ -9,6 +9,7 @@ from oneflow.nn.graph import GraphModule
 
 from polymp.errors import PolympError, SetupError
 from polymp.interfaces.engine import NotCompilable
+from polymp.ops._indices import DeferredIndexChecks
 from polymp.training.auto_parallel import AutoParallel
 from polymp.training.batches import Batch
 from polymp.training.job import Job, check_differentiable
@@ -28,7 +29,7 @@ class DanglingCast(Exception):
 class StepGraph(flow.nn.Graph):
     """Takes each pass's share and dropout key, any FP8 scales and the batch's arrays.
 
-    It returns each pass's loss and metrics, and its FP8 amax values.
+    It returns each pass's loss and metrics, its FP8 amax values, and any ids out of range.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class StepGraph(flow.nn.Graph):
         self.variables = variables.holder
         self._job, self._layout, self._variables = job, layout, variables
         self._scaling, self._batch, self._passes, self._trains = scaling, batch, passes, trains
+        self.index_checks = DeferredIndexChecks()
         self._fuse_cast_scale = trains and fuse_cast_scale
         private.keep_collectives_wide(self)
         private.silence(self)
@@ -63,11 +65,13 @@ class StepGraph(flow.nn.Graph):
 
     def build(
         self, share: flow.Tensor, key: flow.Tensor, scales: list[flow.Tensor], *arrays: flow.Tensor
-    ) -> tuple[dict[str, flow.Tensor], dict[str, flow.Tensor]]:
+    ) -> tuple[dict[str, flow.Tensor], ...]:
         trace = Trace(self, self._job, self._layout, self._variables)
         try:
             with flow.set_grad_enabled(self._trains), self._scaling.tracing(scales), keyed_by(key):
-                outputs, weighted = trace.on_stage("loss", -1, self._losses, trace, share, arrays)
+                outputs, offenders, weighted = trace.on_stage(
+                    "loss", -1, self._losses, trace, share, arrays
+                )
         except (PolympError, NotCompilable):
             raise
         except Exception as error:
@@ -79,16 +83,23 @@ class StepGraph(flow.nn.Graph):
             check_differentiable(weighted)
             weighted.backward()
             self._check_sbp_collector()
-        return outputs, self._scaling.outputs()
+        return outputs, self._scaling.outputs(), offenders
 
     def _losses(
         self, trace: Trace, share: flow.Tensor, arrays: tuple[flow.Tensor, ...]
-    ) -> tuple[dict[str, flow.Tensor], flow.Tensor]:
-        outputs = {
-            key: (value.to_global(sbp=self._layout.whole) if value.is_global else value).reshape(1)
-            for key, value in trace.loss(self._batch.with_arrays(arrays), self._passes).items()
-        }
-        return outputs, (outputs["loss"] * share).sum()
+    ) -> tuple[dict[str, flow.Tensor], dict[str, flow.Tensor], flow.Tensor]:
+        with self.index_checks.collecting():
+            values = trace.loss(self._batch.with_arrays(arrays), self._passes)
+        outputs = {key: self._whole(value) for key, value in values.items()}
+        offenders = {str(n): self._whole(x) for n, x in enumerate(self.index_checks.offenders)}
+        for offender in offenders.values():  # a share of infinity makes the scaler skip the step
+            share = share / (offender == 0).to(share.dtype)
+        return outputs, offenders, (outputs["loss"] * share).sum()
+
+    def _whole(self, scalar: flow.Tensor) -> flow.Tensor:
+        if scalar.is_global:
+            scalar = self._layout.moved(scalar.to_global(sbp=self._layout.whole), -1)
+        return scalar.reshape(1)
 
     def _add_regions(self) -> None:
         recomputed = self._job.recompute if self._trains else {}

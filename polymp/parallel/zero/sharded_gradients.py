@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from polymp.arrays import nbytes
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
-from polymp.parallel.reducer import used_anywhere, watch_gradients
+from polymp.parallel.reducer import SpentGradient, used_anywhere, watch_gradients
 from polymp.parallel.summation import Summation
 from polymp.parallel.zero.store import Piece, Shard, Store, step_buckets
 from polymp.registry import backend
@@ -30,7 +30,7 @@ class ShardedGradients(Store):
         self._missing: list[int] = []
         """By bucket, the gradients still to come. Empty outside a backward pass."""
         self._sent, self._counts = 0, True
-        self._spent: Tensor | None = None
+        self._spent = SpentGradient()
         watch_gradients(self._buckets, self._on_gradient)
 
     def begin(self, passes: int) -> None:
@@ -44,7 +44,7 @@ class ShardedGradients(Store):
         self._sent, self._counts = 0, counts
         run()
         self._missing = []
-        self._free_spent()
+        self._spent.free()
         while self._sent < len(self._buckets):
             self._send_next()
 
@@ -67,7 +67,7 @@ class ShardedGradients(Store):
 
     def end(self) -> None:
         self._land()
-        self._free_spent()
+        self._spent.free()
         self._sums, self._filling, self._missing = {}, {}, []
 
     def _on_gradient(self, number: int, index: int) -> None:
@@ -80,17 +80,10 @@ class ShardedGradients(Store):
                 self._filling[number] = bucket.allocate()
             backend().tensors.copy_(bucket.view(self._filling[number], index), gradient)
             self._used[number][index] = True
-        self._free_spent()
-        self._spent = bucket.members[index]
+        self._spent.hold(bucket.members[index])
         self._missing[number] -= 1
         while self._sent < len(self._buckets) and not self._missing[self._sent]:
             self._send_next()
-
-    def _free_spent(self) -> None:
-        """One hook late, since OneFlow crashes if a gradient is freed inside its own."""
-        if self._spent is not None:
-            backend().autograd.set_grad(self._spent, None)
-        self._spent = None
 
     def _send_next(self) -> None:
         self._land()

@@ -11,6 +11,7 @@ from polymp.arrays import numel
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
 from polymp.parallel.buckets import Bucket, plan_buckets
+from polymp.parallel.group import share_of
 from polymp.registry import backend
 
 
@@ -96,9 +97,7 @@ class Shard:
 
     def of(self, flat: Tensor) -> Tensor:
         """Its view of a flat tensor that has the bucket's layout."""
-        start = min(self.rank * self.length, self.bucket.size)
-        size = min(self.length, self.bucket.size - start)
-        return backend().tensors.view(flat, start if size else 0, [size])
+        return share_of(flat, self.rank, self.ranks)
 
     def pieces(self, gradient: Tensor, used: Sequence[bool]) -> list[Piece]:
         view = backend().tensors.view
@@ -109,11 +108,8 @@ class Shard:
         ]
 
     def publish(self, group: Collectives) -> None:
-        tensors = backend().tensors
-        own = tensors.full([self.length], 0, self.bucket.dtype, self.bucket.device)
-        for _, values, at in self._runs():
-            tensors.copy_(tensors.view(own, at, values.shape), values)
-        self.bucket.unpack_(group.all_gather(own))
+        shards = (Shard(self.bucket, rank, self.ranks) for rank in range(self.ranks))
+        group.gather_runs_([[values for _, values, _ in shard._runs()] for shard in shards])
 
     def spans(self) -> dict[int, range]:
         spans = {}
@@ -125,9 +121,9 @@ class Shard:
     def _runs(self) -> Iterator[tuple[int, Tensor, int]]:
         """Each member that it overlaps: its index, the overlap's view, and where that lies here."""
         first = self.rank * self.length
-        for index, member in enumerate(self.bucket.members):
-            offset = self.bucket.offsets[index]
-            start, stop = max(offset, first), min(offset + numel(member), first + self.length)
+        bucket, view, end = self.bucket, backend().tensors.view, first + self.length
+        for index, (offset, size) in enumerate(zip(bucket.offsets, bucket.sizes, strict=True)):
+            start, stop = max(offset, first), min(offset + size, end)
             if start < stop:
-                values = backend().tensors.view(member, start - offset, [stop - start])
+                values = view(bucket.members[index], start - offset, [stop - start])
                 yield index, values, start - first

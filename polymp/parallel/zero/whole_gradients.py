@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from polymp.arrays import nbytes
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
@@ -33,8 +33,13 @@ class WholeGradients(Store):
             # Each loss carries its share of the whole batch, so gradients are not averaged.
             self._reducer = GradientReducer(self._buckets, self._summation, divisor=1)
             self.gradient_bytes = sum(map(nbytes, self._reducer.flats))
-        self._reducer.zero()
+        self._reducer.clear()
         self._reducer.begin(passes)
+
+    def backward(self, run: Callable[[], None], counts: bool) -> None:
+        assert self._reducer is not None
+        run()
+        self._reducer.end_pass()
 
     def finish(self) -> list[Piece]:
         assert self._reducer is not None

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-import ml_dtypes
 import numpy as np
 
+from polymp.arrays import numpy_dtype
 from polymp.interfaces.fp8 import Format, Fp8Kernels
 from polymp.interfaces.types import Array, Tensor
 from polymp.registry import backend
@@ -41,7 +41,7 @@ class EmulatedFp8(Fp8Kernels):
 
     def pack(self, flat: Tensor, format: Format) -> Tensor:
         tensors = backend().tensors
-        codes = tensors.to_numpy(flat).astype(getattr(ml_dtypes, format.name))
+        codes = tensors.to_numpy(flat).astype(numpy_dtype(format.name))
         return tensors.from_numpy(codes.view(np.int32), tensors.device(flat))
 
     def unpack(self, words: Tensor, format: Format) -> Tensor:
@@ -57,5 +57,5 @@ def _times(x: Tensor, factor: Tensor) -> Tensor:
 
 @functools.cache
 def _values(format: Format) -> Array:
-    codes = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, format.name))
+    codes = np.arange(256, dtype=np.uint8).view(numpy_dtype(format.name))
     return np.asarray(codes, np.float32)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import torch
 
 import polymp
@@ -26,9 +28,9 @@ class Kernels(TorchKernels):
     def gelu(self, x):
         return self.functional.gelu(x, approximate="tanh" if FAULT == "the tanh GELU" else "none")
 
-    def fused_adamw_(self, weight, gradient, moments, step, *settings):
-        step = 10**6 if FAULT == "Adam without bias correction" else step
-        return super().fused_adamw_(weight, gradient, moments, step, *settings)
+    def fused_adamw_(self, update, *settings):
+        step = 10**6 if FAULT == "Adam without bias correction" else update.step
+        return super().fused_adamw_(dataclasses.replace(update, step=step), *settings)
 
 
 class Tensors(TorchTensors):

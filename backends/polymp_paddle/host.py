@@ -1,0 +1,134 @@
+"""The operators that Paddle's CPU build is slow at, run by NumPy on the tensors' own memory.
+
+NumPy's matmul is 2.5 times as fast as Paddle's on an AMD CPU. Paddle's oneDNN one is no faster than
+NumPy's, and is private.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from polymp.arrays import array_at
+from polymp.errors import UnsupportedError
+from polymp.interfaces.types import Array, Shape
+from polymp_paddle import private
+from polymp_paddle.tensors import AUTOGRAD
+
+# Below this many multiplications, the call costs more than it saves.
+_SMALL_PRODUCT = 2**18
+
+_quietly = functools.partial(np.errstate, all="ignore")  # an overflow is for the loss scaler
+
+
+def takes(*tensors: Tensor) -> bool:
+    return paddle.in_dynamic_mode() and all(
+        each.dtype == paddle.float32 and each.place.is_cpu_place() and 0 not in each.shape
+        for each in tensors
+    )
+
+
+def matmul(x: Tensor, y: Tensor, transpose_y: bool = False) -> Tensor:
+    fits = y.ndim == 2 and x.ndim >= 2 and x.shape[-1] == y.shape[transpose_y]
+    if not (fits and takes(x, y)) or math.prod(x.shape[:-1] + y.shape) < _SMALL_PRODUCT:
+        return paddle.matmul(x, y, transpose_y=transpose_y)
+    needs_x, needs_y = not x.stop_gradient, not y.stop_gradient
+
+    def forward(x: Tensor, y: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        matrix = _array(y).T if transpose_y else _array(y)
+        return _product(_rows(x), matrix, [*x.shape[:-1], matrix.shape[1]]), [x, y]
+
+    def backward(gradient: Tensor, x: Tensor, y: Tensor) -> list[Tensor | None]:
+        x_gradient = matmul(gradient, y, not transpose_y) if needs_x else None
+        if not needs_y:
+            return [x_gradient, None]
+        left, right = (gradient, x) if transpose_y else (x, gradient)
+        if paddle.is_grad_enabled():  # for a gradient of the gradient
+            return [x_gradient, paddle.matmul(left.flatten(0, -2), right.flatten(0, -2), True)]
+        return [x_gradient, _product(_rows(left).T, _rows(right), y.shape)]
+
+    return AUTOGRAD.custom_function(forward, backward, x, y)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> Tensor:
+    needed = [not each.stop_gradient for each in (query, key, value)]
+    batch, heads, length, _ = query.shape
+
+    def grouped(of_queries: Array) -> Array:
+        """The heads that share a key become more rows."""
+        return of_queries.reshape(batch, key.shape[1], -1, of_queries.shape[-1])
+
+    @_quietly()
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        weights, scores = _new([batch, heads, length, k.shape[2]])
+        np.matmul(grouped(_array(q) * scale), _array(k).swapaxes(2, 3), out=grouped(scores))
+        if causal:
+            scores += np.triu(np.full(scores.shape[2:], -np.inf, np.float32), 1)
+        scores -= scores.max(-1, keepdims=True)
+        np.exp(scores, out=scores)
+        scores /= scores.sum(-1, keepdims=True)
+        result = _product(grouped(scores), _array(v), [batch, heads, length, v.shape[3]])
+        return result, [*map(_packed, (q, k, v)), weights]
+
+    @_quietly()
+    def backward(gradient: Tensor, *kept: Tensor) -> list[Tensor | None]:
+        if paddle.is_grad_enabled():
+            raise UnsupportedError("As in PyTorch, fused attention has no second derivative.")
+        q, k, v, weights = map(_array, kept)
+        outer, weights = grouped(_array(gradient)), grouped(weights)
+        scores = outer @ v.swapaxes(2, 3)
+        scores -= np.einsum("...i,...i", scores, weights)[..., None]
+        scores *= weights
+        scores *= scale
+        factors = (scores, k), (scores.swapaxes(2, 3), grouped(q)), (weights.swapaxes(2, 3), outer)
+        return [
+            _product(*pair, like.shape) if is_needed else None
+            for pair, like, is_needed in zip(factors, (q, k, v), needed, strict=True)
+        ]
+
+    return AUTOGRAD.custom_function(forward, backward, query, key, value)
+
+
+@_quietly()
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    result, values = _new(x.shape)
+    (a, b), cosines, sines = np.split(_array(x), 2, -1), _array(cos), _array(sin)
+    np.concatenate([b, a], -1, out=values)
+    values *= np.hstack([-sines, sines])
+    values += _array(x) * np.hstack([cosines, cosines])
+    return result
+
+
+@_quietly()
+def _product(a: Array, b: Array, shape: Shape) -> Tensor:
+    result, values = _new(shape)
+    np.matmul(a, b, out=values.reshape(*a.shape[:-1], b.shape[-1]))
+    return result
+
+
+def _new(shape: Shape) -> tuple[Tensor, Array]:
+    tensor = private.empty_on_cpu(shape)
+    return tensor, _array(tensor)
+
+
+def _packed(x: Tensor) -> Tensor:
+    if x.is_contiguous():
+        return x
+    copy, values = _new(x.shape)
+    values[...] = _array(x)
+    return copy
+
+
+def _rows(x: Tensor) -> Array:
+    return _array(x).reshape(-1, x.shape[-1])
+
+
+def _array(x: Tensor) -> Array:
+    """With its strides, since Paddle is also slow to make a tensor contiguous."""
+    strides = tuple(4 * stride for stride in x.strides)
+    return array_at(x.data_ptr(), tuple(x.shape), "<f4", x, strides)

@@ -1,0 +1,1 @@
+"""Text and tokens for the language-model commands."""

@@ -1,0 +1,64 @@
+"""Refusing a model that cannot fit, before the system's out-of-memory killer does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from polymp.errors import SetupError
+from polymp.models.config import LlamaConfig
+
+_LAYER_OBJECT_BYTES = 2**15
+_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A layout's least use of memory on a CPU. Real runs need more."""
+
+    ranks_here: int = 1
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    zero: int = 0
+    trains: bool = False
+    tokens_a_pass: int = 0
+
+    def check(self, config: LlamaConfig) -> None:
+        count = parameter_count(config)
+        weights = 4 * count // self.tp  # every rank builds all stages first
+        shards = [self.dp if self.zero >= stage else 1 for stage in (3, 2, 1, 1)]
+        state = sum(weights // (self.pp * each) for each in shards) if self.trains else 0
+        logits = 4 * self.tokens_a_pass * config.vocab_size // (self.tp * self.pp)
+        objects = _LAYER_OBJECT_BYTES * config.num_hidden_layers
+        needed, present = self.ranks_here * (max(weights, state) + logits + objects), _memory()
+        if needed > present:
+            raise SetupError(
+                f"A model of {count:,} parameters needs at least {needed // 2**20:,} MiB in this "
+                f"run, but the machine has {present // 2**20:,}. Use a smaller model or "
+                "micro-batch, fewer ranks on a machine, or ZeRO."
+            )
+
+
+def parameter_count(config: LlamaConfig) -> int:
+    """Of the matrices."""
+    heads = 2 * (config.num_attention_heads + config.key_value_heads)
+    layer = heads * config.head_width + 3 * config.intermediate_size
+    tables = config.vocab_size * (1 if config.tie_word_embeddings else 2)
+    return config.hidden_size * (config.num_hidden_layers * layer + tables)
+
+
+def is_surely_cpu(device: str | None) -> bool:
+    """Without loading a framework."""
+    has_driver = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
+    return device == "cpu" or (device is None and not has_driver)
+
+
+def _memory() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
