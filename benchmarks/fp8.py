@@ -10,10 +10,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from timing import hardware, report, turn_about
-
 import polymp
 from polymp import nn
+from timing import hardware, report, turn_about
 
 LAYERS = 200
 # Tokens, input features, output features.

@@ -19,12 +19,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from peers import Step, Work
-from timing import hardware, report, turn_about
 
 import polymp
+from peers import Step, Work
 from polymp import models, registry
 from polymp.launch import launch
+from timing import hardware, report, turn_about
 
 SMALL = models.LlamaConfig(4096, 384, 1024, 6, 6)
 LARGE = models.LlamaConfig(32768, 1024, 2816, 12, 16)
@@ -94,11 +94,16 @@ def compare_training(title: str, row: Row, device: str, rounds: int) -> None:
     steps = {"polymp": ours} | {name: getattr(peers, name)(work) for name in row.peers}
     losses: dict[str, list[float]] = {name: [] for name in steps}
 
-    def take_turn(name: str) -> None:
-        # Tokens from a tenth of the vocabulary, so that there is something to learn.
-        data = np.random.default_rng([mesh.dp_rank, len(losses[name])])
+    def batch(step: int) -> dict[str, Any]:
+        """From a tenth of the vocabulary, so that there is something to learn."""
+        data = np.random.default_rng([mesh.dp_rank, step])
         rows = data.integers(0, row.config.vocab_size // 10, (row.batch[0], row.batch[1] + 1))
-        losses[name].append(steps[name]({"tokens": rows[:, :-1], "targets": rows[:, 1:]}))
+        return {"tokens": rows[:, :-1], "targets": rows[:, 1:]}
+
+    def take_turn(name: str) -> None:
+        losses[name].append(steps[name](batch(len(losses[name]))))
+        if device == "cuda":  # the loss is ready before the update has run
+            peers.torch.cuda.synchronize()
 
     seconds = turn_about({name: functools.partial(take_turn, name) for name in steps}, rounds)
     last = polymp.tensor([each[-1] for each in losses.values()])
@@ -107,6 +112,9 @@ def compare_training(title: str, row: Row, device: str, rounds: int) -> None:
         report(title, seconds)
         ends = ", ".join(f"{loss:.4f}" for loss in means.values())
         print(f"  loss from {losses['polymp'][0]:.4f} to {ends}", flush=True)
+    if device == "cuda":
+        waits = peers.host_synchronisations(lambda: ours(batch(0)))
+        print(f"  host synchronisations in polymp's step: {waits}")
     if not np.ptp(list(means.values())) < LOSS_TOLERANCE[row.precision]:
         sys.exit(f"The losses differ: {means}")
 

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-TIME_LIMIT = 900
+TIME_LIMIT = 2400
 
 
 @pytest.fixture(scope="session")

@@ -142,6 +142,10 @@ class TorchRuntime(Runtime):
             return GlooTransport(own)
         return HostStagedTransport(own) if self._shares_card else TorchTransport(own)
 
+    def connect_hosts(self, partition: Sequence[Sequence[int]]) -> Transport:
+        groups = [list(ranks) for ranks in partition]
+        return GlooTransport(dist.new_subgroups_by_enumeration(groups, self._timeout, "gloo")[0])
+
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 

@@ -11,10 +11,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from polymp.base.torch_like import TorchLikeAutograd, TorchLikeTensors
-from polymp.interfaces.types import Shape
+from polymp.interfaces.types import Array, Shape
 
 
 class TorchTensors(TorchLikeTensors):
+    def from_numpy(self, array: Array, device: str) -> torch.Tensor:
+        return torch.from_numpy(array.copy()).to(device, non_blocking=device != "cpu")
+
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -64,6 +66,15 @@ def dtensor(work: Work) -> Step:
         "layers.*.mlp.down_proj": RowwiseParallel(),
     }
     return _loop(parallelize_module(_model(work), _mesh(work), plan), work)
+
+
+def host_synchronisations(run: Callable[[], object]) -> int:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        run()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(each.message) for each in caught)
 
 
 def _mesh(work: Work) -> Any:

@@ -107,7 +107,7 @@ class Spy:
     def __init__(self, group):
         self._group, self.calls = group, []
         self.rank, self.size, self.device = group.rank, group.size, group.device
-        self.allocate = group.allocate
+        self.allocate, self.on_host = group.allocate, group.on_host
 
     def __getattr__(self, name):
         def call(tensor, *arguments):

@@ -28,6 +28,10 @@ class Collectives(Protocol):
     def device(self) -> str: ...
 
     @property
+    def on_host(self) -> Collectives:
+        """The same ranks, for messages that must not wait for a card."""
+
+    @property
     def transport(self) -> str | None:
         """Whether tensors travel through "shared" memory or the "native" engine; None if alone."""
 

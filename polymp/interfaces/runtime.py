@@ -67,6 +67,10 @@ class Runtime(ABC):
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
         """Called by every rank with the same groups; returns the transport of the caller's."""
 
+    def connect_hosts(self, partition: Sequence[Sequence[int]]) -> Transport | None:
+        """As `connect`, for the CPU tensors of ranks on cards. Else each message stalls a card."""
+        return None
+
     @abstractmethod
     def seed(self, seed: int) -> None: ...
 

@@ -23,6 +23,8 @@ class _Container(Module):
 
 
 class ModuleList(_Container):
+    """Layers by index."""
+
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         super().__init__()
         for module in modules:
@@ -46,6 +48,8 @@ class ModuleList(_Container):
 
 
 class Sequential(ModuleList):
+    """Layers that run one after the other."""
+
     def __init__(self, *modules: Module) -> None:
         super().__init__(modules)
 
@@ -59,6 +63,8 @@ class Sequential(ModuleList):
 
 
 class ModuleDict(_Container):
+    """Layers by name."""
+
     def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
         super().__init__()
         for name, module in (modules or {}).items():

@@ -97,6 +97,8 @@ class _Convolution(Layer):
 
 
 class Conv1d(_Convolution):
+    """A convolution over `[batch, channels, length]`."""
+
     _dims = 1
 
     def forward(self, x: Tensor) -> Tensor:
@@ -105,6 +107,8 @@ class Conv1d(_Convolution):
 
 
 class Conv2d(_Convolution):
+    """A convolution over `[batch, channels, height, width]`."""
+
     _dims = 2
 
     def forward(self, x: Tensor) -> Tensor:

@@ -50,6 +50,8 @@ class _FeatureNorm(Layer):
 
 
 class LayerNorm(_FeatureNorm):
+    """`ops.layer_norm`, with a weight and a bias."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -69,6 +71,8 @@ class LayerNorm(_FeatureNorm):
 
 
 class RMSNorm(_FeatureNorm):
+    """`ops.rms_norm`, with a weight."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -115,8 +119,12 @@ class _BatchNorm(Layer):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Over `[batch, channels]` or `[batch, channels, length]`, with this rank's statistics."""
+
     _ndims = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """Over `[batch, channels, height, width]`, with this rank's statistics."""
+
     _ndims = (4,)

@@ -18,58 +18,72 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 
 def abs(x: Tensor) -> Tensor:
+    """Elementwise absolute value."""
     return backend().kernels.elementwise("abs", x)
 
 
 def exp(x: Tensor) -> Tensor:
+    """Elementwise e to the power of `x`."""
     return _apply("exp", x)
 
 
 def log(x: Tensor) -> Tensor:
+    """Elementwise natural logarithm."""
     return _apply("log", x)
 
 
 def sqrt(x: Tensor) -> Tensor:
+    """Elementwise square root."""
     return _apply("sqrt", x)
 
 
 def rsqrt(x: Tensor) -> Tensor:
+    """Elementwise `1 / sqrt(x)`."""
     return _apply("rsqrt", x)
 
 
 def sin(x: Tensor) -> Tensor:
+    """Elementwise sine."""
     return _apply("sin", x)
 
 
 def cos(x: Tensor) -> Tensor:
+    """Elementwise cosine."""
     return _apply("cos", x)
 
 
 def tanh(x: Tensor) -> Tensor:
+    """Elementwise hyperbolic tangent."""
     return _apply("tanh", x)
 
 
 def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return _apply("sigmoid", x)
 
 
 def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`."""
     return _apply("relu", x)
 
 
 def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
     return _apply("silu", x)
 
 
 def isfinite(x: Tensor) -> Tensor:
+    """False for an infinity or a NaN."""
     return _apply("isfinite", x)
 
 
 def isnan(x: Tensor) -> Tensor:
+    """True for a NaN."""
     return _apply("isnan", x)
 
 
 def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """The exact form, unless `approximate` is "tanh"."""
     check_choice("approximate", approximate, ("none", "tanh"))
     if approximate == "none":
         return backend().kernels.gelu(x)
@@ -77,6 +91,7 @@ def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `x * negative_slope` elsewhere."""
     return where(x > 0, x, x * negative_slope)
 
 
@@ -91,6 +106,7 @@ def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    """`x` where the condition holds, and `y` elsewhere. Either may be a number."""
     tensors = backend().tensors
     dtypes = {tensors.dtype(each) for each in (x, y) if not isinstance(each, (int, float))}
     floating = any(isinstance(each, float) or is_floating(each) for each in (x, y))
@@ -126,14 +142,17 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest values; over all dimensions by default."""
     return _reduce("amax", x, dim, keepdim)
 
 
 def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The smallest values; over all dimensions by default."""
     return _reduce("amin", x, dim, keepdim)
 
 
 def argmax(x: Tensor, dim: int = -1) -> Tensor:
+    """The index of the largest value along `dim`."""
     return backend().kernels.argmax(x, checked_dim(x, dim))
 
 

@@ -44,11 +44,13 @@ def cross_entropy(
 
 
 def mse_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "mean") -> Tensor:
+    """The squared error. The shapes must be equal."""
     prediction, target = _matched("mse_loss", prediction, target)
     return _reduce(backend().kernels.elementwise("square", prediction - target), reduction)
 
 
 def l1_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "mean") -> Tensor:
+    """The absolute error. The shapes must be equal."""
     prediction, target = _matched("l1_loss", prediction, target)
     return _reduce(arithmetic.abs(prediction - target), reduction)
 
@@ -56,6 +58,7 @@ def l1_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "m
 def binary_cross_entropy_with_logits(
     logits: Tensor, target: Tensor, *, reduction: LossReduction = "mean"
 ) -> Tensor:
+    """For targets from 0 to 1, in the shape of the logits."""
     x, target = _matched("binary_cross_entropy_with_logits", logits, target)
     # max(x, 0) as (x + |x|) / 2, which has the right gradient at 0.
     size = arithmetic.abs(x)

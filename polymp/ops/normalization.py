@@ -23,6 +23,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalise over the trailing dimensions, in float32."""
     dims = _trailing_dims("layer_norm", x, normalized_shape)
     return _affine(backend().kernels.layer_norm(widen(x), len(dims), eps), weight, bias)
 
@@ -33,6 +34,7 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float = FLOAT32_EPS,
 ) -> Tensor:
+    """Divide by the root mean square over the trailing dimensions, in float32."""
     dims, x = _trailing_dims("rms_norm", x, normalized_shape), widen(x)
     if (fused := backend().kernels.fused_rms_norm(x, len(dims), widen(weight), eps)) is not None:
         return fused
@@ -62,6 +64,7 @@ def batch_norm(
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`."""
     check_number("p", p, 0, 1, bounds="[]")
     if not training or p == 0 or not current_mesh().random.drops:
         return x

@@ -17,6 +17,7 @@ Size: TypeAlias = int | Sequence[int]
 def max_pool2d(
     x: Tensor, kernel_size: Size, stride: Size | None = None, padding: Size = 0
 ) -> Tensor:
+    """The stride is `kernel_size` by default."""
     return backend().kernels.max_pool2d(_image(x), *_window(kernel_size, stride, padding))
 
 
@@ -28,6 +29,7 @@ def avg_pool2d(
 
 
 def adaptive_avg_pool2d(x: Tensor, output_size: Size) -> Tensor:
+    """Average an image down to `output_size`."""
     return backend().kernels.adaptive_avg_pool2d(_image(x), pair("output_size", output_size))
 
 

@@ -18,6 +18,7 @@ _MASKED = -1e30  # finite, so that a row with nothing to attend to does not beco
 
 
 def matmul(x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y`, in the precision in force."""
     return lower(backend().kernels.matmul(lower(x), lower(y)))
 
 
@@ -64,6 +65,7 @@ def conv2d(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Tensor:
+    """Over `[batch, channels, height, width]`."""
     if x.ndim != 4 or x.shape[1] != weight.shape[1] * groups:
         raise SetupError(
             f"conv2d got an input of shape {shape_of(x)}, but needs "
@@ -82,6 +84,7 @@ def conv1d(
     dilation: int = 1,
     groups: int = 1,
 ) -> Tensor:
+    """Over `[batch, channels, length]`."""
     image, kernel = tensors.unsqueeze(x, 2), tensors.unsqueeze(weight, 2)
     result = conv2d(image, kernel, bias, (1, stride), (0, padding), (1, dilation), groups)
     return tensors.squeeze(result, 2)

@@ -30,6 +30,7 @@ class Group:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self._transport = transport
         self.device = device
+        self.on_host = self
 
     @property
     def transport(self) -> str | None:

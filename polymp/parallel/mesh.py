@@ -12,6 +12,7 @@ from polymp import stalls
 from polymp.base import environment
 from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.runtime import Transport
 from polymp.interfaces.types import Array
 from polymp.parallel.group import Group
 from polymp.parallel.messages import check_same
@@ -85,14 +86,21 @@ class _Process:
         key = tuple(tuple(row) for row in partition.tolist())
         if key not in self.groups:
             ranks = next(row for row in key if self.rank in row)
-            transport = backend().runtime.connect(key) if len(ranks) > 1 else None
-            group = Group(ranks, ranks.index(self.rank), transport, self.device)
-            if transport and not self.groups:  # before anything that a version may do its own way
-                check_same(group, {"polymp's version": polymp.__version__})
-            if transport and (shared := connect_shared(group, self.timeout)):
-                group = Group(ranks, group.rank, shared, self.device)
+            runtime, is_alone = backend().runtime, len(ranks) == 1
+            group = self._over(None if is_alone else runtime.connect(key), ranks, self.device)
+            if self.device != "cpu" and not is_alone and (hosts := runtime.connect_hosts(key)):
+                group.on_host = self._over(hosts, ranks, "cpu")
             self.groups[key] = group
         return self.groups[key]
+
+    def _over(self, transport: Transport | None, ranks: tuple[int, ...], device: str) -> Group:
+        group = Group(ranks, ranks.index(self.rank), transport, device)
+        if transport is None:
+            return group
+        if not self.groups:  # before anything that another version may do its own way
+            check_same(group, {"polymp's version": polymp.__version__})
+        shared = connect_shared(group, self.timeout)
+        return Group(ranks, group.rank, shared, device) if shared else group
 
 
 _process: _Process | None = None

@@ -19,7 +19,7 @@ _USUAL_BYTES = 512
 
 def exchange(value: Any, group: Collectives) -> list[Any]:
     """Every rank's value, which JSON must be able to hold. Short ones take one collective."""
-    text = json.dumps(value).encode()
+    text, group = json.dumps(value).encode(), group.on_host
     if group.size == 1:
         return [json.loads(text)]
     rows = _gather(text, _USUAL_BYTES, group)
@@ -53,13 +53,14 @@ def together(group: Collectives) -> Iterator[None]:
 
 
 def send(value: Any, target: int, group: Collectives) -> None:
-    text = json.dumps(value).encode()
+    text, group = json.dumps(value).encode(), group.on_host
     group.send(_words(text, _USUAL_BYTES, group), target)
     if len(text) > _USUAL_BYTES:
         group.send(_words(text, len(text), group), target)
 
 
 def receive(source: int, group: Collectives) -> Any:
+    group = group.on_host
     words = backend().tensors.to_numpy(group.receive([1 + _USUAL_BYTES // 8], "int64", source))
     if (length := int(words[0])) > _USUAL_BYTES:
         words = backend().tensors.to_numpy(group.receive([1 + -(-length // 8)], "int64", source))

@@ -168,8 +168,8 @@ def used_anywhere(used: list[list[bool]], group: Collectives) -> list[list[bool]
     flags = [flag for bucket in used for flag in bucket]
     if group.size == 1 or not flags:
         return used
-    counts = group.all_reduce(tensor(flags, "int32"))
-    if all(flags):  # then the answer is known without waiting for the device
+    counts = group.on_host.all_reduce(tensor(flags, "int32", group.on_host.device))
+    if all(flags):  # then the answer is known without waiting for a card
         return used
     answers = iter((to_numpy(counts) > 0).tolist())
     return [[next(answers) for _ in bucket] for bucket in used]

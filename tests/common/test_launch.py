@@ -104,3 +104,21 @@ def test_two_hosts_share_no_memory(start, script, hosts, tmp_path, nproc):
 def test_examples_learn(run, example):
     losses = [float(line.split()[-1]) for line in run(*LAUNCH, example).stdout.splitlines()]
     assert losses[-1] < losses[0] / 5
+
+
+def test_the_manuals_python_runs(run, script, tmp_path):
+    """A page's blocks make one script. Those that import PyTorch are for that backend."""
+    source = """
+        import os, pathlib, re, sys
+        import polymp
+        root = pathlib.Path(sys.argv[1])
+        os.chdir(sys.argv[2])
+        for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
+            code = "\\n".join(re.findall(r"```python\\n(.*?)```", page.read_text(), re.S))
+            if code and (polymp.backend().name == "torch" or "import torch" not in code):
+                polymp.init()
+                exec(compile(code, page.name, "exec"), {})
+                print("ran", page.name)
+    """
+    done = run(*LAUNCH, script(source), EXAMPLES.parent, tmp_path)
+    assert done.stdout.count("ran") >= 2 * 6

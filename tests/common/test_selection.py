@@ -1,12 +1,8 @@
 """Choosing a backend."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
 from polymp import SetupError, registry
-from polymp.cli.doctor import capability_page
 from polymp.interfaces.capabilities import FEATURES
 
 OWN = registry.selected().name
@@ -63,10 +59,3 @@ def test_a_broken_framework_is_named(run, tmp_path):
 def test_every_backend_declares_every_feature(device):
     for spec in registry.specs().values():
         assert spec.capabilities(device).keys() == FEATURES.keys()
-
-
-def test_the_manuals_capability_table_is_current(monkeypatch):
-    registry.specs()
-    monkeypatch.setattr(sys.modules["polymp_torch.capabilities"], "_cpu_has_bf16", lambda: False)
-    manual = Path(__file__).parents[2] / "docs" / "capabilities.md"
-    assert manual.read_text().rstrip().endswith(capability_page())

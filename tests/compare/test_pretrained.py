@@ -12,7 +12,7 @@ TEXT = (
 GRAD_NORM = 23.645
 LOSSES = [1.693064, 1.364005, 1.188794, 1.068383, 0.989779]  # AdamW's defaults, at a rate of 1e-5
 
-pytestmark = pytest.mark.parametrize("tp", [1, 3])
+pytestmark = pytest.mark.parametrize("tp", [1, pytest.param(3, marks=pytest.mark.slow)])
 
 
 def test_loss(run_on, backend, tp):

@@ -39,9 +39,10 @@ def largest_difference(steps, expected, key="loss"):
     "layout",
     [
         "--nproc 1",
-        "--nproc 3 --micro-batch 2",
         "--tp 2 --sp",
-        "--nproc 4 --pp 2 --zero 2 --recompute --micro-batch 3",
+        *slow(
+            ["--nproc 3 --micro-batch 2", "--nproc 4 --pp 2 --zero 2 --recompute --micro-batch 3"]
+        ),
         *slow(["--nproc 2", "--nproc 3", "--micro-batch 2", "--nproc 2 --micro-batch 2"]),
         *slow(["--tp 2", "--tp 2 --nproc 4"]),
     ],
@@ -52,7 +53,7 @@ def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
     assert largest_difference(steps, expected, "grad_norm") < 1e-3
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", *slow(["fp16"])])
 @pytest.mark.parametrize("layout", ["--nproc 2", *slow(TENSOR_PARALLEL)])
 def test_half_precision_stays_near_fp32(train, expected, backend, layout, precision):
     steps, plan = train(backend, f"{RUN} {layout} --precision {precision}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from polymp.arrays import nbytes, numel
 from polymp.interfaces.types import Tensor
-from polymp.parallel.zero.store import Piece, Store
+from polymp.parallel.zero.store import Piece, Store, whole_pieces
 from polymp.registry import backend
 
 
@@ -20,12 +20,7 @@ class LocalGradients(Store):
         self.end()
 
     def finish(self) -> list[Piece]:
-        grad = backend().autograd.grad
-        pieces = [
-            Piece(each, _flat(each), _flat(gradient))
-            for each in self._parameters
-            if (gradient := grad(each)) is not None
-        ]
+        pieces = whole_pieces(self._parameters)
         self.gradient_bytes = sum(nbytes(piece.gradient) for piece in pieces)
         return pieces
 
@@ -35,9 +30,3 @@ class LocalGradients(Store):
 
     def spans(self) -> dict[int, range]:
         return {id(each): range(numel(each)) for each in self._parameters}
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    tensors = backend().tensors
-    packed = tensor if tensors.is_contiguous(tensor) else tensors.clone(tensor)
-    return tensors.view(packed, 0, [numel(packed)])

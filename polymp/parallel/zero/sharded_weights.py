@@ -13,7 +13,7 @@ from polymp import layers
 from polymp.arrays import is_floating, nbytes, numel
 from polymp.interfaces.types import Shape, Tensor
 from polymp.parallel.summation import Summation
-from polymp.parallel.zero.store import Piece, Store
+from polymp.parallel.zero.store import Piece, Store, whole_pieces
 from polymp.precision.policy import watching_casts
 from polymp.registry import backend
 
@@ -78,12 +78,7 @@ class ShardedWeights(Store):
         self._recent.clear()
 
     def finish(self) -> list[Piece]:
-        view, grad = backend().tensors.view, backend().autograd.grad
-        pieces = [
-            Piece(each, view(each, 0, each.shape), gradient)
-            for each in self._parameters
-            if (gradient := grad(each)) is not None
-        ]
+        pieces = whole_pieces(self._parameters)
         self.gradient_bytes = sum(nbytes(piece.gradient) for piece in pieces)
         return pieces
 

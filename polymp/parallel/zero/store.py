@@ -73,6 +73,21 @@ class Store(ABC):
         """The elements of each parameter that this rank's pieces cover, by its `id`."""
 
 
+def whole_pieces(parameters: Sequence[Tensor]) -> list[Piece]:
+    """One for each parameter that has a gradient."""
+    tensors, grad = backend().tensors, backend().autograd.grad
+
+    def flat(tensor: Tensor) -> Tensor:
+        packed = tensor if tensors.is_contiguous(tensor) else tensors.clone(tensor)
+        return tensors.view(packed, 0, [numel(packed)])
+
+    return [
+        Piece(each, flat(each), flat(gradient))
+        for each in parameters
+        if (gradient := grad(each)) is not None
+    ]
+
+
 def step_buckets(parameters: Sequence[Tensor], tied: Collection[int], limit: int) -> list[Bucket]:
     """In the order of the backward pass.
 
