@@ -123,7 +123,7 @@ def compare_all_reduce(title: str, rounds: int) -> None:
     import torch
 
     group = polymp.init(device="cpu").world_group
-    bucket: Any = group.allocate(64 * 10**6 // 4)
+    bucket: Any = group.allocate([64 * 10**6 // 4])[0]
     flat, copy = torch.ones_like(bucket.fill_(1)), torch.ones_like(bucket)
     cases: dict[str, Callable[[], object]] = {
         "polymp, a bucket": lambda: group.start_sum_(bucket)(),

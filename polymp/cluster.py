@@ -45,6 +45,12 @@ class Cluster:
             host = socket.gethostbyname(self.address or _LOOPBACK)
         except (OSError, UnicodeError) as error:
             raise SetupError(f"--master-addr is {self.address!r}, which has no address.") from error
+        is_name = self.address not in (host, "localhost")
+        if self.nodes > 1 and is_name and ipaddress.ip_address(host).is_loopback:
+            raise SetupError(
+                f"--master-addr is {self.address}, which here means {host}. Give an address that "
+                "the other nodes can reach."
+            )
         port = self.port or (_DEFAULT_PORT if self.nodes > 1 else 0)
         with socket.socket() as claim:
             if self.node_rank == 0:

@@ -79,18 +79,49 @@ class PaddleTensors(TorchLikeTensors):
         private.share_memory(target, source)
 
 
+class _Anchor(paddle.autograd.PyLayer):
+    """Depends on its inputs, and gives them no gradient."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: paddle.Tensor) -> paddle.Tensor:
+        context.count = len(inputs)
+        return private.empty_on_cpu([1])
+
+    @staticmethod
+    def backward(context: Any, gradient: paddle.Tensor) -> tuple[None, ...]:
+        return (None,) * context.count
+
+
+class _Function(paddle.autograd.PyLayer):
+    """Takes its inputs as one list, behind an anchor that depends on them all.
+
+    Under `paddle.grad`, a PyLayer must not return a gradient that was not asked for, and is not
+    told which those are. Of a list, Paddle checks only the first, and the anchor is always needed.
+    """
+
+    @staticmethod
+    def forward(context: Any, anchored: list[paddle.Tensor], rules: Any) -> paddle.Tensor:
+        forward, context.rule = rules
+        result, kept = forward(*anchored[1:])
+        # Recomputation gives a saved tensor back without its strides, and so with other values.
+        context.save_for_backward(*(x if x.is_contiguous() else x.contiguous() for x in kept))
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: paddle.Tensor) -> list[paddle.Tensor | None]:
+        return [None, *context.rule(gradient, *context.saved_tensor())]
+
+
 class PaddleAutograd(TorchLikeAutograd):
     _saving: Any = None
 
     def input_gradients(self, *gradients: paddle.Tensor | None) -> Any:
         return gradients
 
-    def keepable(self, tensor: paddle.Tensor) -> paddle.Tensor:
-        """Recomputation gives a saved tensor back without its strides, and so with other values."""
-        return tensor if tensor.is_contiguous() else tensor.contiguous()
-
-    def kept(self, context: Any) -> Any:
-        return context.saved_tensor()
+    def custom_function(
+        self, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: paddle.Tensor
+    ) -> paddle.Tensor:
+        return _Function.apply([_Anchor.apply(*inputs), *inputs], (forward, backward))
 
     def distinct(self, result: paddle.Tensor, given: paddle.Tensor) -> paddle.Tensor:
         return private.alias(given) if result is given else result

@@ -16,7 +16,7 @@ from polymp.interfaces.types import Array, Shape
 
 class TorchTensors(TorchLikeTensors):
     def from_numpy(self, array: Array, device: str) -> torch.Tensor:
-        return torch.from_numpy(array.copy()).to(device, non_blocking=device != "cpu")
+        return super().from_numpy(array, "cpu").to(device, non_blocking=device != "cpu")
 
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -111,21 +111,14 @@ class TorchLikeAutograd(Autograd):
             def forward(context: Any, *arguments: Any) -> Any:
                 *inputs, (forward, context.rule) = arguments
                 result, kept = forward(*inputs)
-                context.save_for_backward(*map(self.keepable, kept))
+                context.save_for_backward(*kept)
                 return result
 
             @staticmethod
             def backward(context: Any, gradient: Any) -> Any:
-                return self.input_gradients(*context.rule(gradient, *self.kept(context)))
+                return self.input_gradients(*context.rule(gradient, *context.saved_tensors))
 
         self._custom_gradient, self._custom_function = CustomGradient, CustomFunction
-
-    def keepable(self, tensor: Any) -> Any:
-        return tensor
-
-    def kept(self, context: Any) -> Sequence[Any]:
-        kept: Sequence[Any] = context.saved_tensors
-        return kept
 
     def input_gradients(self, *gradients: Any) -> Any:
         """What a custom function's backward returns, for its tensors and one other argument."""

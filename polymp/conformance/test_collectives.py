@@ -107,7 +107,7 @@ def test_collectives_of_any_length(length):
     assert_equal(group.all_gather(own), everyone.reshape(-1))
     assert_equal(group.broadcast(own, group.size - 1), everyone[-1])
     for scatter in False, True:
-        bucket = group.allocate(length)
+        _, bucket = group.allocate([3, length])
         tensors.copy_(bucket, own)
         flats = bucket, tensors.clone(own)
         for wait in [group.start_sum_(each, scatter=scatter) for each in flats]:

@@ -38,7 +38,7 @@ class Collectives(Protocol):
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
         """Half formats are summed in float32, and a NaN on any rank survives "max" and "min"."""
 
-    def allocate(self, length: int) -> Tensor:
+    def allocate(self, lengths: Sequence[int]) -> list[Tensor]:
         """Flat float32 zeros, in the memory that `start_sum_` is fastest on."""
 
     def start_sum_(self, flat: Tensor, divisor: float = 1, scatter: bool = False) -> Wait:

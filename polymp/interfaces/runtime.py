@@ -29,7 +29,7 @@ class Transport(ABC):
     def all_gather(self, tensor: Tensor) -> Tensor:
         """The flat tensors of all ranks, end to end."""
 
-    def allocate(self, length: int) -> Tensor | None:
+    def allocate(self, lengths: Sequence[int]) -> list[Tensor] | None:
         """Collective: float32 zeros that it can sum faster than others, if there are any."""
         return None
 

@@ -59,10 +59,12 @@ class Group:
             flat = -shift - self._maximum(-shift - flat)
         return _like(flat, tensor)
 
-    def allocate(self, length: int) -> Tensor:
-        with self._explained("an allocation"):
-            own = self._transport.allocate(length) if self._transport and length else None
-        return backend().tensors.full([length], 0, "float32", self.device) if own is None else own
+    def allocate(self, lengths: Sequence[int]) -> list[Tensor]:
+        if self._transport and lengths and all(lengths):
+            with self._explained("an allocation"):
+                if shared := self._transport.allocate(lengths):
+                    return shared
+        return [backend().tensors.full([length], 0, "float32", self.device) for length in lengths]
 
     def start_sum_(self, flat: Tensor, divisor: float = 1, scatter: bool = False) -> Wait:
         tensors = backend().tensors

@@ -30,12 +30,9 @@ class GradientReducer:
         self._moves, self._spent = False, SpentGradient()
         self._summation, self._divisor = summation, divisor
         group = summation.group
-        self.flats = [
-            group.allocate(bucket.size)
-            if (bucket.dtype, bucket.device) == ("float32", group.device)
-            else bucket.allocate()
-            for bucket in buckets
-        ]
+        usual = [each for each in buckets if (each.dtype, each.device) == ("float32", group.device)]
+        fast = dict(zip(usual, group.allocate([each.size for each in usual]), strict=True))
+        self.flats = [fast[each] if each in fast else each.allocate() for each in buckets]
         self._views = [
             [bucket.view(flat, index) for index in range(len(bucket.members))]
             for bucket, flat in zip(buckets, self.flats, strict=True)

@@ -70,7 +70,7 @@ def test_a_killed_launcher_leaves_no_process_and_no_memory(start, script):
     source = """
         import os, subprocess, time
         import polymp
-        bucket = polymp.init().world_group.allocate(2**20)
+        bucket = polymp.init().world_group.allocate([2**20])
         os.write(1, f"{os.getpid()} {subprocess.Popen(['sleep', '120']).pid}\\n".encode())
         time.sleep(120)
     """
@@ -117,7 +117,7 @@ def test_a_bucket_that_shared_memory_cannot_hold_is_still_summed(run, script):
         group = polymp.init().world_group
         if group.rank == 1:
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, 2**24))
-        bucket = group.allocate(2**23)
+        (bucket,) = group.allocate([2**23])
         bucket += 1 + group.rank
         group.start_sum_(bucket)()
         assert (polymp.to_numpy(bucket) == 3).all()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from polymp.parallel.shared.rounds import shares_of
 
 # With three ranks or more, a partial sum stays in the cache from one term to the next.
 _CHUNK = 2**17
+_ALIGNMENT = 64
 
 
 class SharedBuckets:
@@ -21,15 +23,20 @@ class SharedBuckets:
         self._by_address: dict[int, tuple[int, dict[int, Array]]] = {}
         """Each of this rank's buckets: its number, and the peers' for as long as it lives."""
 
-    def allocate(self, length: int) -> Array | None:
-        """Collective; float32 zeros."""
-        if (memory := self._peers.share(4 * length)) is None:
+    def allocate(self, lengths: Sequence[int]) -> list[Array] | None:
+        """Collective; float32 zeros. They share one mapping, since each costs a descriptor."""
+        padded = (4 * length + -4 * length % _ALIGNMENT for length in lengths)
+        *starts, total = itertools.accumulate(padded, initial=0)
+        if (memory := self._peers.share(total)) is None:
             return None
-        own = memory[self._peers.rank]
-        theirs = {peer: memory[peer].view(np.float32) for peer in self._peers.others}
-        self._by_address[own.ctypes.data] = next(self._numbers), theirs
-        weakref.finalize(own, self._by_address.pop, own.ctypes.data)
-        return own.view(np.float32)
+        buckets = []
+        for start, length in zip(starts, lengths, strict=True):
+            views = [each[start : start + 4 * length].view(np.float32) for each in memory]
+            buckets.append(own := views[self._peers.rank])
+            theirs = {peer: views[peer] for peer in self._peers.others}
+            self._by_address[own.ctypes.data] = next(self._numbers), theirs
+            weakref.finalize(own, self._by_address.pop, own.ctypes.data)
+        return buckets
 
     def holds(self, flat: Array) -> bool:
         _, theirs = self._by_address.get(flat.ctypes.data, (0, {}))

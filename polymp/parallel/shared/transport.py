@@ -46,10 +46,10 @@ class SharedTransport(Transport):
         self._worker = Worker()
         self.dtypes = [*filter(_is_viewable, FLOAT_DTYPES), "int64", "int32"]
 
-    def allocate(self, length: int) -> Tensor | None:
+    def allocate(self, lengths: Sequence[int]) -> list[Tensor] | None:
         self._worker.run(lambda: None)  # what has been started comes first
-        array = self._buckets.allocate(length)
-        return None if array is None else backend().tensors.over_host(array)
+        arrays = self._buckets.allocate(lengths)
+        return None if arrays is None else [backend().tensors.over_host(each) for each in arrays]
 
     def all_reduce_(self, tensor: Tensor, op: Literal["sum", "max"]) -> Wait:
         flat = _view(tensor)
