@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import socket
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,7 +73,22 @@ def dense_gradient(embedding: paddle.nn.Embedding) -> Iterator[None]:
 
 def open_store(host: str, port: int, is_server: bool, timeout: float) -> Any:
     """`new_group` over one shared store often hangs at four ranks; a store each is reliable."""
-    return core.TCPStore(host, port, is_server, 0, max(round(timeout), 1))
+    before = set(_connections(port))
+    store = core.TCPStore(host, port, is_server, 0, max(round(timeout), 1))
+    for descriptor in set(_connections(port)) - before:
+        # A request is several small writes, which would wait 40 ms for an acknowledgement.
+        with socket.socket(fileno=os.dup(descriptor)) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return store
+
+
+def _connections(port: int) -> Iterator[int]:
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as connection:
+                    if connection.getpeername()[1:2] == (port,):
+                        yield descriptor
 
 
 def gloo_group(store: Any, rank: int, size: int, number: int) -> Any:

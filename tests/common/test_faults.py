@@ -176,10 +176,11 @@ def test_twenty_kills_lose_no_finished_checkpoint(start, run, tmp_path):
         launcher = start(*train, "--resume", tmp_path, "--steps", 9999, "--save-every", 1)
         resumed = next(line for line in launcher.stderr if line.startswith("Resumed"))
         assert int(re.search(r"step (\d+)", resumed)[1]) >= finished
-        time.sleep(moments.uniform(0, 0.7))
+        first = next(line for line in launcher.stderr if line.startswith("Saved"))
+        time.sleep(moments.uniform(0, 0.4))
         ranks = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()[1:]
         os.kill(moments.choice([launcher.pid, *map(int, ranks)]), signal.SIGKILL)
-        saved = re.findall(r"Saved step (\d+)", launcher.stderr.read())
+        saved = re.findall(r"Saved step (\d+)", first + launcher.stderr.read())
         finished = max([finished, *map(int, saved)])
     assert finished > 20
     for step, checkpoint in folders.checkpoints(tmp_path).items():
