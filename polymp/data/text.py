@@ -88,7 +88,8 @@ def _records(file: TextIO, path: Path) -> Iterator[str]:
             if isinstance(text, str):
                 text.encode()  # JSON can spell half a surrogate pair, which is no text
         except (ValueError, RecursionError) as error:
-            raise SetupError(f"{where} is not valid JSON text: {error}.") from error
+            reason = getattr(error, "msg", error)
+            raise SetupError(f"{where} is not valid JSON text: {reason}.") from error
         if not isinstance(text, str):
             keys = f" Its keys: {list(record)[:12]}." if isinstance(record, dict) else ""
             raise SetupError(f'{where} has no string under "text".{keys}')
