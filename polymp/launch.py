@@ -54,7 +54,7 @@ def launch(
     if passed and code in (-passed[0], 128 + passed[0]):
         return 128 + passed[0]
     how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
-    if stalls.culprit is not None:
+    if stalls.culprit is not None and stalls.culprit != rank:
         rank, how = stalls.culprit, "stalled"
     print(f"polymp: rank {rank} {how}, so the run has ended.", file=sys.stderr)
     return 2 if code == 2 else 1

@@ -19,8 +19,7 @@ from collections.abc import Sequence
 _VARIABLE = "POLYMP_STACK_FILE"
 _ASK = signal.SIGURG  # ignored by a process that does not listen
 _ANSWER_SECONDS = 0.5
-# A rank that has failed should be seen to end first, and not the peers that it left behind.
-_HEAD_START_SECONDS = 3 * _ANSWER_SECONDS
+_EXIT_SECONDS = 3.0  # a framework may take this long to unload, after its connections have closed
 _WAITING = (" in run_with_ranks", os.path.join("parallel", "group.py"))
 
 _stack_file: int | None = None
@@ -35,10 +34,10 @@ def listen() -> None:
 
 
 def report_waiting() -> None:
-    """In a rank that is about to fail because of another."""
+    """In a rank that is about to fail because of another, which should be seen to end first."""
     if _stack_file is not None:
         faulthandler.dump_traceback(_stack_file)
-    time.sleep(_HEAD_START_SECONDS)
+    time.sleep(_EXIT_SECONDS + 2 * _ANSWER_SECONDS)
 
 
 class Stalls(contextlib.ExitStack):
@@ -47,7 +46,7 @@ class Stalls(contextlib.ExitStack):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._files = [self.enter_context(tempfile.TemporaryFile()) for _ in range(count)]  # noqa: SIM115
-        self._is_reported = False
+        self._is_reported, self._since = False, 0.0
         self.culprit: int | None = None
 
     def environment(self, index: int) -> dict[str, str]:
@@ -57,8 +56,10 @@ class Stalls(contextlib.ExitStack):
         """Once a rank has given up waiting, name those that are not waiting themselves."""
         if self._is_reported or not any(map(self._stack, range(len(ranks)))):
             return
+        self._since = self._since or time.monotonic()
+        if time.monotonic() - self._since < _EXIT_SECONDS:
+            return
         self._is_reported = True
-        time.sleep(_ANSWER_SECONDS)
         if any(rank.poll() is not None for rank in ranks):
             return
         for index, rank in enumerate(ranks):

@@ -27,7 +27,7 @@ def empty_on_cpu(shape: Sequence[int]) -> paddle.Tensor:
 
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:
     """The same memory under a new version counter, so that a pending backward accepts a write."""
-    other = paddle.Tensor()
+    other = paddle._C_ops.empty([0], paddle.float32, tensor.place)  # `paddle.Tensor()` leaks
     other.get_tensor()._share_data_with(tensor.get_tensor())
     return other
 
@@ -73,10 +73,17 @@ def dense_gradient(embedding: paddle.nn.Embedding) -> Iterator[None]:
 
 def open_store(host: str, port: int, is_server: bool, timeout: float) -> Any:
     """`new_group` over one shared store often hangs at four ranks; a store each is reliable."""
+    return core.TCPStore(host, port, is_server, 0, max(round(timeout), 1))
+
+
+def open_prompt_store(host: str, port: int, timeout: float) -> Any:
+    """A request is several small writes, which would wait 40 ms for an acknowledgement.
+
+    Not for making gloo groups, whose ranks then at times fail to connect.
+    """
     before = set(_connections(port))
-    store = core.TCPStore(host, port, is_server, 0, max(round(timeout), 1))
+    store = open_store(host, port, False, timeout)
     for descriptor in set(_connections(port)) - before:
-        # A request is several small writes, which would wait 40 ms for an acknowledgement.
         with socket.socket(fileno=os.dup(descriptor)) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return store

@@ -86,10 +86,11 @@ class GlooTransport(PaddleTransport):
     """Paddle's gloo calls block but release the GIL, so a thread lets them overlap other work."""
 
     def __init__(
-        self, open_store: Callable[[], Any], rank: int, size: int, number: int, timeout: float
+        self, address: tuple[str, int], rank: int, size: int, number: int, timeout: float
     ) -> None:
         """It takes the `size * size` group numbers from `number` on."""
-        store, self._arrivals = open_store(), _Arrivals(open_store(), timeout)
+        store = private.open_store(*address, False, timeout)
+        self._arrivals = _Arrivals(private.open_prompt_store(*address, timeout), timeout)
         self._arrivals.gather("all", size)
         super().__init__(private.gloo_group(store, rank, size, number), size)
         self._store, self._rank, self._number, self._timeout = store, rank, number, timeout
@@ -206,11 +207,9 @@ class PaddleRuntime(Runtime):
         shared = paddle.to_tensor(ports)
         dist.all_reduce(shared)
         index, ranks = next(each for each in enumerate(partition) if rank in each[1])
-        store = functools.partial(
-            private.open_store, host, int(shared[index]), False, self._timeout
-        )
+        address = host, int(shared[index])
         number, self._next_number = self._next_number, self._next_number + len(ranks) ** 2
-        return GlooTransport(store, ranks.index(rank), len(ranks), number, self._timeout)
+        return GlooTransport(address, ranks.index(rank), len(ranks), number, self._timeout)
 
 
 def _end_quietly_on_sigterm() -> None:
