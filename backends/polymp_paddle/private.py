@@ -13,11 +13,12 @@ import paddle
 from paddle.base import core
 
 from polymp.interfaces.kernels import Update
+from polymp.interfaces.types import Array
 
 
 def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     """Public slices are views only while a global flag says so."""
-    return tensor.detach().reshape([-1])._slice(start, stop)
+    return _around(tensor.detach().reshape([-1]).get_tensor()._slice(start, stop), tensor)
 
 
 def empty_on_cpu(shape: Sequence[int]) -> paddle.Tensor:
@@ -25,11 +26,23 @@ def empty_on_cpu(shape: Sequence[int]) -> paddle.Tensor:
     return paddle._C_ops.empty(list(shape), paddle.float32, paddle.CPUPlace())
 
 
+def from_numpy(array: Array) -> paddle.Tensor:
+    """On the CPU. `to_tensor` leaks, as the constructor does."""
+    tensor = empty_on_cpu([0])
+    tensor.get_tensor().set(array, paddle.CPUPlace())
+    return tensor
+
+
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:
     """The same memory under a new version counter, so that a pending backward accepts a write."""
-    other = paddle._C_ops.empty([0], paddle.float32, tensor.place)  # `paddle.Tensor()` leaks
-    other.get_tensor()._share_data_with(tensor.get_tensor())
-    return other
+    return _around(tensor.get_tensor(), tensor)
+
+
+def _around(memory: Any, like: paddle.Tensor) -> paddle.Tensor:
+    """Each call of the constructor `paddle.Tensor` leaks 100 bytes."""
+    tensor = paddle._C_ops.empty([0], paddle.float32, like.place)
+    tensor.get_tensor()._share_data_with(memory)
+    return tensor
 
 
 def share_memory(target: paddle.Tensor, source: paddle.Tensor) -> None:

@@ -32,7 +32,11 @@ class PaddleTensors(TorchLikeTensors):
         return "cpu" if tensor.place.is_cpu_place() else f"cuda:{tensor.place.gpu_device_id()}"
 
     def from_numpy(self, array: Array, device: str) -> paddle.Tensor:
-        return paddle.to_tensor(array, place=place(device))
+        return (
+            private.from_numpy(array)
+            if device == "cpu"
+            else paddle.to_tensor(array, place=place(device))
+        )
 
     def to_numpy(self, tensor: paddle.Tensor) -> Array:
         return tensor.contiguous().numpy()
