@@ -1,5 +1,6 @@
 """The collectives, for every dtype."""
 
+import functools
 import sys
 
 import numpy as np
@@ -9,15 +10,38 @@ import polymp
 from polymp import ops, tensor
 from polymp.conformance.samples import assert_close, assert_equal
 from polymp.interfaces.types import DTYPES
+from polymp.parallel.group import Group
 from polymp.parallel.messages import exchange
 from polymp.parallel.shared.transport import chosen_transport
 
 pytestmark = pytest.mark.ranks(1, 2, 3)
 
 
+@functools.cache
+def over_the_frameworks_transport():
+    """On one host, shared memory would leave that untested."""
+    mesh = polymp.current_mesh()
+    ranks = tuple(range(mesh.world_size))
+    transport = polymp.backend().runtime.connect([ranks]) if len(ranks) > 1 else None
+    return Group(ranks, mesh.rank, transport, mesh.device)
+
+
+@pytest.fixture(params=["chosen", "native"])
+def transport(request):
+    return request.param
+
+
+def world(transport):
+    return (
+        over_the_frameworks_transport()
+        if transport == "native"
+        else polymp.current_mesh().world_group
+    )
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_collectives_of_strided_tensors(dtype):
-    group = polymp.current_mesh().world_group
+def test_collectives_of_strided_tensors(dtype, transport):
+    group = world(transport)
     everyone = np.random.default_rng(0).integers(
         0, 2 if dtype == "bool" else 40, (group.size, 6, 2)
     )
@@ -57,8 +81,8 @@ def test_collectives_average_fp16_without_overflow():
         group.all_reduce(tensor([1]), "mean")
 
 
-def test_collectives_keep_a_nan_from_any_rank():
-    group = polymp.current_mesh().world_group
+def test_collectives_keep_a_nan_from_any_rank(transport):
+    group = world(transport)
     own = tensor([np.nan if index == group.rank else 1.0 for index in range(group.size + 1)])
     for op in ("max", "min", "mean"):
         assert_close(group.all_reduce(own, op), [np.nan] * group.size + [1])
@@ -99,9 +123,9 @@ def test_collectives_use_shared_memory_where_they_can():
 
 
 @pytest.mark.parametrize("length", [1, 2, 2**20 + 3 * 2**19 + 1])
-def test_collectives_of_any_length(length):
+def test_collectives_of_any_length(length, transport):
     """From fewer elements than ranks, to several windows of shared memory."""
-    group, tensors = polymp.current_mesh().world_group, polymp.backend().tensors
+    group, tensors = world(transport), polymp.backend().tensors
     everyone = np.arange(length, dtype=np.float32) + np.arange(group.size, dtype="f")[:, None]
     own, total = tensor(everyone[group.rank]), everyone.sum(0)
     assert_equal(group.all_gather(own), everyone.reshape(-1))

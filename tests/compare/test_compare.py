@@ -101,6 +101,7 @@ def test_a_missing_backend_or_a_script_that_does_not_train_is_no_pass(
     )
 
 
+@pytest.mark.slow
 def test_two_layouts_and_two_precisions(run, record, text):
     train = "-m", "polymp", "train", "--data", text, "--steps", 4, "--seq-len", 16
     plain, half = record("torch", *train), record("paddle", *train, "--precision", "bf16")

@@ -32,6 +32,7 @@ def test_the_manuals_commands_run(text, tmp_path):
     (tmp_path / "net.py").write_text(NET)
     subprocess.run([os.environ["POLYMP_PYTHON_TORCH"], "-c", SAVE_NET], cwd=tmp_path, check=True)
     manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in PAGES)
+    manual = "".join(re.findall(r"```sh\n(.*?)```", manual, re.S))
     # tox itself installs polymp and runs the conformance suite.
     commands = re.findall(r"^(?:POLYMP_BACKEND=\w+ )?polymp (?!conformance).*", manual, re.M)
     assert len(commands) > 10
