@@ -18,7 +18,8 @@ from polymp.interfaces.types import Array
 
 def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     """Public slices are views only while a global flag says so."""
-    return _around(tensor.detach().reshape([-1]).get_tensor()._slice(start, stop), tensor)
+    flat = tensor.detach().reshape([-1])  # named, since `get_tensor` does not keep it alive
+    return _around(flat.get_tensor()._slice(start, stop), flat)
 
 
 def empty_on_cpu(shape: Sequence[int]) -> paddle.Tensor:

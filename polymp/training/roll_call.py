@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from polymp.errors import CollectiveError, SetupError
 from polymp.parallel.mesh import Mesh
-from polymp.parallel.messages import exchange
-from polymp.parallel.replicas import fingerprint
+from polymp.parallel.messages import check_same, exchange
+from polymp.parallel.replicas import check_same_model, fingerprint
+from polymp.precision.fp8.recipe import FP8
 from polymp.training.batches import Batch, CountFunction, Share, SharedBatch
+from polymp.training.job import Job
+
+
+def check_same_job(job: Job, precision: str, fp8: FP8 | None, engine: str | None) -> None:
+    """All ranks raise if their settings or their models differ."""
+    plain = ("optimizer", "schedule", "zero", "fp8_reduce", "max_grad_norm", "auto_parallel")
+    settings = {
+        **{name: getattr(job, name) for name in (*plain, "micro_batch_size")},
+        "precision": precision,
+        "emulate": job.casting.policy.products_emulated,
+        "fp8": fp8 and dataclasses.replace(fp8, layers=None),
+        "loss_scale": job.scaler and (job.scaler.value, job.scaler.growth_interval),
+        "recompute": list(job.recompute),
+        "engine": engine,
+    }
+    check_same(job.mesh.world_group, settings)
+    check_same_model(job.model, job.mesh.world_group)
 
 
 def roll_call(mesh: Mesh, action: str, report: Any = None) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -23,11 +23,9 @@ from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
 from polymp.parallel.mesh import current_mesh
-from polymp.parallel.messages import check_same
 from polymp.parallel.replicas import (
     align_replicas,
     average_buffers,
-    check_same_model,
     checksum,
     floating_buffers,
 )
@@ -46,7 +44,7 @@ from polymp.training.job import Job, LossFunction, master_weights
 from polymp.training.optimizers import SGD, AdamW, Optimizer
 from polymp.training.recompute import choose_layers
 from polymp.training.resuming import Checkpoint, Resumption
-from polymp.training.roll_call import roll_call, share_batch
+from polymp.training.roll_call import check_same_job, roll_call, share_batch
 from polymp.training.schedules import Schedule
 
 # As many skips in a row as the default loss scale needs to fall to 1.
@@ -187,7 +185,7 @@ class Trainer:
             max_grad_norm=max_grad_norm,
             micro_batch_size=micro_batch_size,
         )
-        self._check_ranks_agree(precision, fp8, engine)
+        check_same_job(self._job, precision, fp8, engine)
         self.model = model
         self._precision, self._count_fn = precision, count_fn
         self._progress = saving.Progress()
@@ -330,21 +328,6 @@ class Trainer:
             "gradient_bytes": held.gradients,
             "optimizer_bytes": held.optimizer,
         }
-
-    def _check_ranks_agree(self, precision: str, fp8: FP8 | None, engine: str | None) -> None:
-        job = self._job
-        plain = ("optimizer", "schedule", "zero", "fp8_reduce", "max_grad_norm", "auto_parallel")
-        settings = {
-            **{name: getattr(job, name) for name in (*plain, "micro_batch_size")},
-            "precision": precision,
-            "emulate": job.casting.policy.products_emulated,
-            "fp8": fp8 and replace(fp8, layers=None),
-            "loss_scale": job.scaler and (job.scaler.value, job.scaler.growth_interval),
-            "recompute": list(job.recompute),
-            "engine": engine,
-        }
-        check_same(job.mesh.world_group, settings)
-        check_same_model(job.model, job.mesh.world_group)
 
     def _share(self, action: str, batch: Any) -> SharedBatch:
         job = self._job
