@@ -18,7 +18,7 @@ import numpy as np
 
 import polymp
 from polymp import nn, ops
-from polymp.launch import launch
+from polymp.launch.supervisor import launch
 from timing import hardware, turn_about
 
 STACKS = {"base": (20, 512), "10 x parameters": (20, 1620), "10 x tensors": (200, 162)}

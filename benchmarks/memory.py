@@ -24,7 +24,7 @@ import numpy as np
 
 import polymp
 from polymp import models, registry
-from polymp.launch import started_ranks
+from polymp.launch.supervisor import started_ranks
 
 CONFIG = models.LlamaConfig(8192, 640, 1728, 8, 10)
 STEPS = 3  # the moments exist from the second on

@@ -23,7 +23,7 @@ import numpy as np
 import polymp
 from peers import Step, Work
 from polymp import models, registry
-from polymp.launch import launch
+from polymp.launch.supervisor import launch
 from timing import hardware, report, turn_about
 
 SMALL = models.LlamaConfig(4096, 384, 1024, 6, 6)

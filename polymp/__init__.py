@@ -3,27 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 from polymp import nn, ops
-from polymp.arrays import tensor, to_numpy
+from polymp._version import __version__ as __version__
+from polymp.distributed.mesh import Mesh, current_mesh, init
+from polymp.engine.auto_parallel import AutoParallel
+from polymp.engine.resuming import Checkpoint
 from polymp.errors import CheckpointError, CollectiveError, NonFiniteError, PolympError, SetupError
 from polymp.interfaces.types import Tensor
+from polymp.native.arrays import tensor, to_numpy
+from polymp.numerics.fp8_recipe import FP8
+from polymp.optim.optimizers import SGD, AdamW
+from polymp.optim.schedules import Schedule
 from polymp.parallel.gradient_norm import clip_grad_norm
-from polymp.parallel.mesh import Mesh, current_mesh, init
-from polymp.parallel.plan import parallelize
+from polymp.parallel.parallelize import parallelize
 from polymp.porting.load import load_weights
 from polymp.porting.report import WeightReport
-from polymp.porting.rules import register_rule
 from polymp.porting.save import save_weights
-from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
+from polymp.recording.loops import record
 from polymp.registry import backend, set_backend
-from polymp.tracing.loops import record
-from polymp.training.auto_parallel import AutoParallel
-from polymp.training.optimizers import SGD, AdamW
-from polymp.training.resuming import Checkpoint
-from polymp.training.schedules import Schedule
 from polymp.training.trainer import EvalResult, StepResult, Trainer
-
-__version__ = "0.1.0"
+from polymp.weights.rules import register_rule
 
 __all__ = [
     "FP8",

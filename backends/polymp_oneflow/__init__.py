@@ -21,6 +21,7 @@ SPEC = BackendSpec(
     ),
     priority=3,
     weight_format="polymp_oneflow.files:OneFlowFormat",
+    graph_engine="polymp_oneflow.graph.engine:GraphEngine",
     rank_environment=_rank_environment,
     rank_zero_first=True,  # a rank that finds no server sleeps for 10 s
 )

@@ -10,10 +10,7 @@ os.environ.setdefault("GLOG_minloglevel", "3")
 import oneflow as flow
 
 from polymp.base.backend import BaseBackend
-from polymp.interfaces.engine import Engine
-from polymp.training.job import Job
 from polymp_oneflow import SPEC
-from polymp_oneflow.graph.engine import GraphEngine
 from polymp_oneflow.kernels import OneFlowKernels
 from polymp_oneflow.modules import OneFlowModules
 from polymp_oneflow.randomness import Randomness
@@ -32,6 +29,3 @@ class OneFlowBackend(BaseBackend):
     modules = OneFlowModules(flow.nn.Module, flow.nn.Linear)
     runtime: OneFlowRuntime = OneFlowRuntime(_randomness)
     tensor_parallel = OneFlowTensorParallel()
-
-    def graph_engine(self, job: Job) -> Engine:
-        return GraphEngine(job, self.runtime.watchdog)

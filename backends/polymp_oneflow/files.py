@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from polymp.arrays import numpy_dtype
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
+from polymp.native.arrays import numpy_dtype
 from polymp.porting import pickles
 
 _PICKLE = "pickled_data"

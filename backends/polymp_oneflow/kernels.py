@@ -10,7 +10,7 @@ from oneflow import Tensor
 from oneflow.nn import functional
 
 from polymp.base.torch_like import TorchLikeKernels
-from polymp.parallel.mesh import current_mesh
+from polymp.distributed.mesh import current_mesh
 from polymp_oneflow import private
 from polymp_oneflow.graph.noise import traced_noise
 from polymp_oneflow.randomness import Randomness

@@ -9,9 +9,10 @@ from typing import Any
 
 import oneflow as flow
 
-from polymp import layers, ops
+from polymp import ops
 from polymp.base.torch_like import TorchLikeModules
 from polymp.interfaces.types import Module
+from polymp.native import patching, walking
 from polymp.ops.products import checked_ids
 
 
@@ -19,11 +20,15 @@ class OneFlowModules(TorchLikeModules):
     @contextlib.contextmanager
     def adapted(self, model: Module) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for layer in layers.distinct_layers(model):
+            for layer in walking.distinct_layers(model):
                 if isinstance(layer, flow.nn.Dropout):
-                    stack.enter_context(layers.intercepted(layer, functools.partial(_drop, layer)))
+                    stack.enter_context(
+                        patching.intercepted(layer, functools.partial(_drop, layer))
+                    )
                 elif type(layer) is flow.nn.Embedding:
-                    stack.enter_context(layers.intercepted(layer, functools.partial(_embed, layer)))
+                    stack.enter_context(
+                        patching.intercepted(layer, functools.partial(_embed, layer))
+                    )
             yield
 
 

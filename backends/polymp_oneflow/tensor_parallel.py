@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import oneflow as flow
 
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.tensor_parallel import ShardedTensorParallel
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
-from polymp.interfaces.tensor_parallel import Spread
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.tensor_parallel import ShardedTensorParallel
+from polymp.interfaces.tensor_parallel import Placement
 from polymp_oneflow import private
 
 
@@ -18,7 +18,12 @@ class OneFlowTensorParallel(ShardedTensorParallel):
     """A global tensor's last SBP axis is the tensor group's. Local ones take the core's way."""
 
     def redistribute(
-        self, x: flow.Tensor, group: Collectives, source: Spread, target: Spread, gradient: Spread
+        self,
+        x: flow.Tensor,
+        group: Collectives,
+        source: Placement,
+        target: Placement,
+        gradient: Placement,
     ) -> flow.Tensor:
         if not x.is_global:
             return super().redistribute(x, group, source, target, gradient)
@@ -53,7 +58,7 @@ class OneFlowTensorParallel(ShardedTensorParallel):
         return whole if x.is_global else super().share_of(x, whole, dim, group)
 
 
-def _sbp(spread: Spread) -> flow.sbp.sbp:
+def _sbp(spread: Placement) -> flow.sbp.sbp:
     if isinstance(spread, int):
         return flow.sbp.split(spread)
     return flow.sbp.broadcast if spread == "whole" else flow.sbp.partial_sum

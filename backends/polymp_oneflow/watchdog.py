@@ -12,8 +12,8 @@ from typing import NoReturn
 
 import oneflow as flow
 
-from polymp import stalls
-from polymp.parallel.group import UNEVEN_RANKS
+from polymp.distributed import stalls
+from polymp.distributed.group import UNEVEN_RANKS
 
 
 class Watchdog:

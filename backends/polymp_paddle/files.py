@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from polymp.arrays import numpy_dtype
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
+from polymp.native.arrays import numpy_dtype
 from polymp.porting import pickles
 
 _INTERNAL_NAMES = "StructuredToParameterName@@"

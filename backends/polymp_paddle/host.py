@@ -14,9 +14,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from polymp.arrays import array_at
 from polymp.errors import UnsupportedError
 from polymp.interfaces.types import Array, Shape
+from polymp.native.arrays import array_at
 from polymp_paddle import private
 from polymp_paddle.tensors import AUTOGRAD
 

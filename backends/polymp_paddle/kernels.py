@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from polymp.base.torch_like import TorchLikeKernels
-from polymp.interfaces.kernels import Elementwise, Pair, Reduction, Update
+from polymp.interfaces.kernels import Elementwise, OptimizerUpdate, Pair, Reduction
 from polymp.interfaces.types import Shape
 from polymp_paddle import host, private
 from polymp_paddle.tensors import AUTOGRAD, cast_values, place
@@ -127,6 +127,6 @@ class PaddleKernels(TorchLikeKernels):
             return host.rotate(x, cos, sin)
         return super().rotate(x, cos, sin)
 
-    def fused_adamw_(self, update: Update, betas: tuple[float, float], eps: float) -> bool:
+    def fused_adamw_(self, update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> bool:
         private.adamw_(update, betas, eps)
         return True

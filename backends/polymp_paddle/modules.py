@@ -9,8 +9,8 @@ from typing import Any
 
 import paddle
 
-from polymp import layers
 from polymp.base.torch_like import TorchLikeModules
+from polymp.native import patching, walking
 from polymp_paddle import host, private
 from polymp_paddle.tensors import place
 
@@ -36,9 +36,9 @@ class PaddleModules(TorchLikeModules):
     @contextlib.contextmanager
     def adapted(self, model: paddle.nn.Layer) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for layer in layers.distinct_layers(model):
+            for layer in walking.distinct_layers(model):
                 if type(layer) is paddle.nn.Linear and "forward" not in vars(layer):
-                    stack.enter_context(layers.intercepted(layer, partial(_linear, layer)))
+                    stack.enter_context(patching.intercepted(layer, partial(_linear, layer)))
                 elif isinstance(layer, paddle.nn.Embedding):
                     stack.enter_context(private.dense_gradient(layer))
             yield

@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from polymp.interfaces.kernels import Update
+from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.interfaces.types import Array
 
 
@@ -64,7 +64,7 @@ def on_grad(parameter: paddle.Tensor, callback: Callable[[], None]) -> None:
     parameter._register_backward_hook(callback)
 
 
-def adamw_(update: Update, betas: tuple[float, float], eps: float) -> None:
+def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> None:
     """The kernel of `paddle.optimizer.AdamW`, which itself only takes whole parameters."""
     rate = paddle.full([1], update.lr, "float32")
     powers = [paddle.full([1], beta**update.step, "float32") for beta in betas]

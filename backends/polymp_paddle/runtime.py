@@ -19,7 +19,7 @@ from typing import Any, Literal
 import paddle
 import paddle.distributed as dist
 
-from polymp.base import environment
+from polymp.distributed import environment
 from polymp.interfaces.runtime import Runtime, Transport, Wait
 from polymp_paddle import private, rank_environment
 from polymp_paddle.tensors import place

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from polymp.arrays import numpy_dtype
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
+from polymp.native.arrays import numpy_dtype
 from polymp.porting import pickles
 from polymp.porting.pickles import Call, Named, Persistent
 

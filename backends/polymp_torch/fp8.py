@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from polymp.interfaces.fp8 import Format
-from polymp.precision.fp8.emulation import EmulatedFp8
+from polymp.numerics.fp8_emulation import EmulatedFp8
 from polymp_torch import private
 
 _EXPONENT_BITS = 0x7F800000

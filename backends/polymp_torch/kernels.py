@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from polymp.base.torch_like import TorchLikeKernels
-from polymp.interfaces.kernels import Update
+from polymp.interfaces.kernels import OptimizerUpdate
 from polymp_torch import private
 
 # Up to this length, a CPU's bf16 attention is slower than casting and its float32 one.
@@ -55,6 +55,6 @@ class TorchKernels(TorchLikeKernels):
     def sum_of_squares(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.stack(private.norms(tensors)).double().square().sum(0, keepdim=True)
 
-    def fused_adamw_(self, update: Update, betas: tuple[float, float], eps: float) -> bool:
+    def fused_adamw_(self, update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> bool:
         private.adamw_(update, betas, eps)
         return True

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from polymp.interfaces.kernels import Update
+from polymp.interfaces.kernels import OptimizerUpdate
 
 
-def adamw_(update: Update, betas: tuple[float, float], eps: float) -> None:
+def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> None:
     """The kernel of `AdamW(fused=True)`, whose public wrappers import the whole compiler."""
     weights: list[torch.Tensor] = list(update.weights)
     factor = update.gradient_factor

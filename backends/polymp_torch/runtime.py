@@ -11,9 +11,9 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from polymp.base import environment
+from polymp.distributed import environment
+from polymp.distributed.group import share_of
 from polymp.interfaces.runtime import Runtime, Transport, Wait
-from polymp.parallel.group import share_of
 
 _ByPeer = Mapping[int, Sequence[torch.Tensor]]
 _SWAP_TAG = 1  # apart from plain sends
@@ -65,7 +65,7 @@ class GlooTransport(TorchTransport):
 
         return finish
 
-    def gather_runs_(self, runs: Sequence[Sequence[torch.Tensor]]) -> bool:
+    def all_gather_shards_(self, runs: Sequence[Sequence[torch.Tensor]]) -> bool:
         own, others = runs[self._group.rank()], self._others()
         self._swap(dict.fromkeys(others, own), {peer: runs[peer] for peer in others})()
         return True

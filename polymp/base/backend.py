@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from polymp.distributed.tensor_parallel import ShardedTensorParallel
 from polymp.interfaces.all_reduce import FusedAllReduceBuffer
 from polymp.interfaces.backend import Backend
 from polymp.interfaces.fp8 import Fp8Kernels, ScalingState
 from polymp.interfaces.precision import PrecisionWrapper
+from polymp.numerics.fp8_emulation import EmulatedFp8
 from polymp.parallel import all_reduce
-from polymp.parallel.tensor_parallel import ShardedTensorParallel
 from polymp.precision.fp8 import state
-from polymp.precision.fp8.emulation import EmulatedFp8
 
 
 class BaseBackend(Backend):

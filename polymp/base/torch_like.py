@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from polymp.arrays import array_at
 from polymp.interfaces.autograd import Autograd
 from polymp.interfaces.kernels import Elementwise, Kernels, Pair, Reduction
 from polymp.interfaces.modules import Modules, Table
 from polymp.interfaces.tensors import Tensors
 from polymp.interfaces.types import DTYPES, Array, Shape
+from polymp.native.arrays import array_at
 
 
 class TorchLikeTensors(Tensors):

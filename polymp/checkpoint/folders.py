@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from polymp import storage
 from polymp.checkpoint import manifest
 from polymp.errors import SetupError
+from polymp.support import storage
 
 _FINISHED = re.compile(r"step-(\d+)")
 _LEFT_OVER = re.compile(r"\.(step-\d+)\.[0-9a-f]{8}\.(partial|replaced|expired)")

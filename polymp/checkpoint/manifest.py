@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from polymp import storage
 from polymp.errors import SetupError
 from polymp.interfaces.types import DTYPES
+from polymp.support import storage
 
 NAME = "manifest.json"
 FORMAT, VERSION = "polymp-checkpoint", 1

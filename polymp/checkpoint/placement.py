@@ -13,7 +13,7 @@ import numpy as np
 
 from polymp.checkpoint.reader import LazyTensor
 from polymp.interfaces.types import Array, Shape
-from polymp.porting.entries import Held
+from polymp.weights.entries import ModelEntry
 
 
 def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
@@ -37,7 +37,7 @@ def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[tuple[list[int
 
 
 def to_boxes(
-    held: Held, local_shape: Shape, start: int, run: Array
+    held: ModelEntry, local_shape: Shape, start: int, run: Array
 ) -> Iterator[tuple[Shape, Array]]:
     """The run's values without any padding, with their offsets."""
     for offset, values in _views(held, local_shape, start, run):
@@ -45,7 +45,9 @@ def to_boxes(
             yield offset, values
 
 
-def read_run(held: Held, local_shape: Shape, start: int, length: int, stored: LazyTensor) -> Array:
+def read_run(
+    held: ModelEntry, local_shape: Shape, start: int, length: int, stored: LazyTensor
+) -> Array:
     """The inverse of `to_boxes`. Padding is zero."""
     run = np.zeros(length, stored.dtype)
     for offset, values in to_boxes(held, local_shape, start, run):
@@ -55,7 +57,9 @@ def read_run(held: Held, local_shape: Shape, start: int, length: int, stored: La
     return run
 
 
-def _views(held: Held, local_shape: Shape, start: int, run: Array) -> Iterator[tuple[Shape, Array]]:
+def _views(
+    held: ModelEntry, local_shape: Shape, start: int, run: Array
+) -> Iterator[tuple[Shape, Array]]:
     shape, split, at = held.shape if held.own.flattened else local_shape, held.slot.split, 0
     for offset, sizes in boxes_of_run(shape, start, min(start + len(run), math.prod(shape))):
         values = run[at : at + math.prod(sizes)].reshape(sizes)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from polymp import storage
-from polymp.arrays import numpy_dtype
 from polymp.checkpoint.manifest import NAME, Manifest, Part, damaged
 from polymp.interfaces.types import Array
+from polymp.native.arrays import numpy_dtype
+from polymp.support import storage
 
 
 class CheckpointReader:

@@ -9,11 +9,11 @@ from typing import Any
 
 from safetensors.numpy import save
 
-from polymp import storage
-from polymp.arrays import contiguous
 from polymp.checkpoint.manifest import Part, StoredTensor
 from polymp.checkpoint.reader import checksum
 from polymp.interfaces.types import Array, Shape
+from polymp.native.arrays import contiguous
+from polymp.support import storage
 
 # A file's tensors wait on the host until it is written.
 _FILE_BYTES = 256 * 2**20

@@ -13,8 +13,8 @@ import polymp
 from polymp.checkpoint import folders
 from polymp.checkpoint.manifest import Manifest
 from polymp.cli.options import check_folder
+from polymp.distributed.messages import all_gather_json
 from polymp.errors import SetupError, check_integer
-from polymp.parallel.messages import exchange
 
 # The flags that decide what is learnt. Those of the layout do not, and are given anew.
 REMEMBERED = (
@@ -65,7 +65,7 @@ class Saver:
             signal.signal(number, self._note)
 
     def after_step(self, trainer: polymp.Trainer, extra: dict[str, Any]) -> Path | None:
-        self.stopped_by = max(exchange(self._signal, polymp.current_mesh().world_group))
+        self.stopped_by = max(all_gather_json(self._signal, polymp.current_mesh().world_group))
         is_due = self._every and trainer.steps % self._every == 0
         if not (is_due or self.stopped_by or trainer.steps == self._last_step):
             return None

@@ -13,13 +13,14 @@ import typer
 from rich.console import Console
 from typer.core import TyperCommand
 
-from polymp import registry, storage
+from polymp import registry
 from polymp.cli import interpreters, options
 from polymp.cli.record import DROPOUT_NOTICE, check_command
 from polymp.data.text import default_text
 from polymp.errors import PolympError, SetupError, check_number
-from polymp.tracing import comparison, page, recorder, reports
-from polymp.tracing.trace import Trace
+from polymp.recording import comparison, page, recorder, reports
+from polymp.recording.trace import Trace
+from polymp.support import storage
 
 _BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--data")
 
@@ -73,7 +74,7 @@ def compare(
         print(*map(reports.printable, [*result.notes, result.verdict]), sep="\n", end="\n\n")
     for path, content in (junit, reports.junit), (html, lambda each: page.page(each).encode()):
         if path:
-            with storage.drafted(path, overwrite=True) as draft:
+            with storage.atomic_output(path, overwrite=True) as draft:
                 draft.write_bytes(content(results))
     if any(result.first_difference for result in results):
         raise typer.Exit(1)

@@ -10,15 +10,17 @@ from typing import Annotated, Any
 import typer
 
 import polymp
-from polymp import registry, storage
+from polymp import registry
 from polymp.errors import SetupError
 from polymp.models import export, hub
+from polymp.native import walking
 from polymp.porting import files
 from polymp.porting.convert import entries_of
 from polymp.porting.load import load_file
 from polymp.porting.report import WeightReport
-from polymp.porting.rules import NEUTRAL
 from polymp.porting.save import converted
+from polymp.support import storage
+from polymp.weights.rules import NEUTRAL
 
 _HUGGING_FACE = ("hf", "huggingface")
 Patterns = list[str] | None
@@ -91,7 +93,7 @@ def _build(factory: str) -> Any:
     if not callable(defined.get(name)):
         raise SetupError(f"{path} defines no function {name!r}.")
     model = defined[name]()
-    polymp.layers.check_module(model)
+    walking.check_module(model)
     return model
 
 

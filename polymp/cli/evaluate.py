@@ -15,11 +15,11 @@ from polymp.cli import options
 from polymp.cli.launch import become_ranks, count_ranks, ranks_here
 from polymp.data.corpus import Corpus
 from polymp.data.windows import evaluation_batches
+from polymp.distributed.mesh import check_device, check_layout
 from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer
 from polymp.models.hub import ModelFiles
 from polymp.models.memory import Footprint, is_surely_cpu
-from polymp.parallel.mesh import check_device, check_layout
-from polymp.precision.policy import PRECISIONS
+from polymp.numerics.policy import PRECISIONS
 
 
 def evaluate(

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from polymp import launch as launcher
 from polymp import registry
-from polymp.base import environment
-from polymp.cluster import Cluster
 from polymp.data.corpus import Corpus
+from polymp.distributed import environment
+from polymp.distributed.shared_memory.transport import chosen_transport
 from polymp.errors import SetupError, check_integer
-from polymp.parallel.shared.transport import chosen_transport
+from polymp.launch import supervisor
+from polymp.launch.cluster import Cluster
 
 
 def launch(
@@ -36,7 +36,7 @@ def launch(
         raise SetupError(f"The script {script} is not a file.")
     command = [sys.executable, *["-m"] * module, script, *(arguments or ())]
     check_start()
-    raise typer.Exit(launcher.launch(command, nproc, cluster))
+    raise typer.Exit(supervisor.launch(command, nproc, cluster))
 
 
 def check_start() -> None:
@@ -64,4 +64,4 @@ def become_ranks(count: int, corpus: Corpus) -> None:
     check_start()
     if count > 1 and environment.world_size() == 1:
         command = [sys.executable, "-m", "polymp", *sys.argv[1:]]
-        raise typer.Exit(launcher.launch(command, count, pass_fd=corpus.hand_down()))
+        raise typer.Exit(supervisor.launch(command, count, pass_fd=corpus.hand_down()))

@@ -9,11 +9,13 @@ from typing import Annotated
 
 import typer
 
-from polymp import launch, registry, storage
+from polymp import registry
 from polymp.cli import options
 from polymp.errors import SetupError, check_integer
-from polymp.tracing import recorder
-from polymp.tracing.trace import Trace
+from polymp.launch import supervisor
+from polymp.recording import recorder
+from polymp.recording.trace import Trace
+from polymp.support import storage
 
 DROPOUT_NOTICE = "polymp: Dropout is turned off, since no two backends draw the same masks."
 
@@ -34,13 +36,13 @@ def record(
     registry.selected()
     if out.is_dir():
         raise SetupError(f"--out is {out}, a folder. Name a file.")
-    with storage.drafted(out, overwrite) as draft:
+    with storage.atomic_output(out, overwrite) as draft:
         draft.touch()
         os.environ[recorder.PATH], os.environ[recorder.STEPS] = str(draft.resolve()), str(steps)
         os.environ[recorder.DROPOUT] = "1" * dropout
         if not (dropout or quiet):
             print(DROPOUT_NOTICE, file=sys.stderr, flush=True)
-        code = launch.launch([sys.executable, *command], nproc)
+        code = supervisor.launch([sys.executable, *command], nproc)
         if not draft.stat().st_size:
             if code:
                 raise typer.Exit(code)

@@ -19,12 +19,12 @@ from polymp.cli.launch import become_ranks, count_ranks, ranks_here
 from polymp.cli.report import Report
 from polymp.data.corpus import Corpus
 from polymp.data.windows import TrainingWindows
+from polymp.distributed.mesh import check_device, check_layout
+from polymp.distributed.messages import check_same
 from polymp.errors import SetupError, check_choice, check_integer, check_number, import_extra
 from polymp.models.hub import ModelFiles
 from polymp.models.memory import Footprint, is_surely_cpu
-from polymp.parallel.mesh import check_device, check_layout
-from polymp.parallel.messages import check_same
-from polymp.precision.policy import PRECISIONS
+from polymp.numerics.policy import PRECISIONS
 
 # Nodes may be given different flags. The trainer compares its own settings.
 _ON_EVERY_RANK = ("steps", "batch", "seq_len", "seed", "save_every")
@@ -136,7 +136,7 @@ def train(
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
     shared = {f"--{name}".replace("_", "-"): context.params[name] for name in _ON_EVERY_RANK}
     check_same(mesh.world_group, {**shared, "the text's sha256": corpus.digest, "--out": bool(out)})
-    with mesh.random.undrawn() if resume else contextlib.nullcontext():
+    with mesh.random.without_initial_weights() if resume else contextlib.nullcontext():
         llama = models.load_llama(files)
     trainer = polymp.Trainer(
         llama,

@@ -18,7 +18,7 @@ import pytest
 
 import polymp
 from polymp.errors import UnsupportedError
-from polymp.launch import started_ranks
+from polymp.launch.supervisor import started_ranks
 
 TEST_SECONDS = 240
 

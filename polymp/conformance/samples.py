@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp import layers, nn, ops, registry
+from polymp import nn, ops, registry
+from polymp.native import walking
 
 
 def framework():
@@ -16,7 +17,7 @@ def framework():
 def native_layer(name, *arguments, **options):
     known = framework().nn
     layer = (getattr(known, name, None) or getattr(known, name[:-1] + "D"))(*arguments, **options)
-    layers.move_(layer, polymp.current_mesh().device)
+    walking.move_(layer, polymp.current_mesh().device)
     return layer
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 INTERFACES = (
     "precision", "scaling", "all_reduce", "parallel_linear", "operator", "layer", "collectives",
-    "trainer", "checkpoint", "porting", "tracing", "capability",
+    "trainer", "checkpoint", "porting", "recording", "capability",
 )  # fmt: skip
 _OUTCOMES = ("passed", "failed", "skipped")
 

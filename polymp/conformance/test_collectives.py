@@ -9,10 +9,10 @@ import pytest
 import polymp
 from polymp import ops, tensor
 from polymp.conformance.samples import assert_close, assert_equal
+from polymp.distributed.group import Group
+from polymp.distributed.messages import all_gather_json
+from polymp.distributed.shared_memory.transport import chosen_transport
 from polymp.interfaces.types import DTYPES
-from polymp.parallel.group import Group
-from polymp.parallel.messages import exchange
-from polymp.parallel.shared.transport import chosen_transport
 
 pytestmark = pytest.mark.ranks(1, 2, 3)
 
@@ -99,7 +99,7 @@ def test_collectives_of_scalars_and_empty_tensors():
 def test_collectives_exchange_messages_of_any_length():
     group = polymp.current_mesh().world_group
     messages = [{"text": "é" * 300 * rank} for rank in range(group.size)]
-    assert exchange(messages[group.rank], group) == messages
+    assert all_gather_json(messages[group.rank], group) == messages
 
 
 @pytest.mark.ranks(4)
@@ -141,7 +141,7 @@ def test_collectives_of_any_length(length, transport):
         for flat in flats:
             assert_equal(polymp.to_numpy(flat)[part], total[part])
     runs = [[tensors.clone(own) for _ in range(rank)] for rank in range(group.size)]
-    group.gather_runs_(runs)
+    group.all_gather_shards_(runs)
     for rank, held in enumerate(runs):
         for run in held:
             assert_equal(run, everyone[rank])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp import layers, models, nn, ops, tensor, to_numpy
+from polymp import models, nn, ops, tensor, to_numpy
 from polymp.conformance import reference as ref
 from polymp.conformance.samples import (
     Spy,
@@ -21,7 +21,8 @@ from polymp.conformance.samples import (
     normal,
     own_share,
 )
-from polymp.parallel.splits import gathered
+from polymp.native import walking
+from polymp.native.splits import gathered
 
 with_and_without_sp = pytest.mark.parametrize("sp", [False, True], ids=["tp", "sp"])
 SEQUENCE, FEATURES = 1, 2
@@ -94,11 +95,11 @@ def own_part(whole, dim):
 
 def whole_gradients(model):
     gradient = polymp.backend().autograd.grad
-    return {s.name: gathered(gradient(s.tensor), s.split) for s in layers.parameter_slots(model)}
+    return {s.name: gathered(gradient(s.tensor), s.split) for s in walking.parameter_slots(model)}
 
 
 def whole_weights(model):
-    return arrays({s.name: gathered(s.tensor, s.split) for s in layers.parameter_slots(model)})
+    return arrays({s.name: gathered(s.tensor, s.split) for s in walking.parameter_slots(model)})
 
 
 @with_and_without_sp

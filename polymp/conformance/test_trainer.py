@@ -24,6 +24,7 @@ from polymp.conformance.samples import (
     normal,
     own_share,
 )
+from polymp.native import walking
 
 BIASES = ("0.bias", "2.bias")
 OPTIMIZERS = {
@@ -329,7 +330,7 @@ def test_trainer_takes_a_native_model_unchanged():
     start = {name: layout(from_every_rank(value)[0]) for name, value in model.state_dict().items()}
     batches = [mlp_batch(n) for n in range(3)]
     _, expected = ref.train_mlp(start, batches, ref.adamw(), [1e-3] * 3)
-    polymp.layers.move_(model, "cpu")  # where a plain script leaves it
+    walking.move_(model, "cpu")  # where a plain script leaves it
     trainer = Trainer(model, mse)
     for batch in batches:
         trainer.step(own_share(batch))

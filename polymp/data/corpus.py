@@ -17,7 +17,7 @@ import numpy as np
 from polymp.data.text import default_text, text_pieces
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
-from polymp.storage import reason_of
+from polymp.support.storage import reason_of
 
 Encode: TypeAlias = Callable[[str], Array]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from polymp.errors import SetupError
-from polymp.storage import reason_of
+from polymp.support.storage import reason_of
 
 _PIECE = 2**18
 _LINE_CHARACTERS = 2**26

@@ -5,12 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from polymp.interfaces.all_reduce import FusedAllReduceBuffer
 from polymp.interfaces.autograd import Autograd
 from polymp.interfaces.capabilities import Capabilities
-from polymp.interfaces.engine import Engine
 from polymp.interfaces.fp8 import Fp8Kernels, ScalingState
 from polymp.interfaces.kernels import Kernels
 from polymp.interfaces.modules import Modules
@@ -19,9 +17,6 @@ from polymp.interfaces.runtime import Runtime
 from polymp.interfaces.tensor_parallel import TensorParallel
 from polymp.interfaces.tensors import Tensors
 from polymp.interfaces.weights import LayerLayout
-
-if TYPE_CHECKING:
-    from polymp.training.job import Job
 
 
 @dataclass(frozen=True)
@@ -49,6 +44,8 @@ class BackendSpec:
     """The kinds of stock layer whose tensors differ from PyTorch's."""
     weight_format: str | None = None
     """The `WeightFormat` of the framework's own files, as "module:Class"."""
+    graph_engine: str | None = None
+    """With the capability "graph": an `Engine` that is made from a `Job`, as "module:Class"."""
 
 
 class Backend(ABC):
@@ -85,7 +82,3 @@ class Backend(ABC):
     def has_kernels(self, precision: str, device: str) -> bool:
         """Whether the framework can multiply in "bf16", "fp16" or "fp8" there, however slowly."""
         return device != "cpu" and precision != "fp8"
-
-    def graph_engine(self, job: Job) -> Engine:
-        """Needed only if the capability "graph" is supported."""
-        raise NotImplementedError

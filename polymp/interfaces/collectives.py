@@ -47,7 +47,7 @@ class Collectives(Protocol):
         With `scatter`, only this rank's share of `ceil(length / size)` elements need be right.
         """
 
-    def gather_runs_(self, runs: Sequence[Sequence[Tensor]]) -> None:
+    def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> None:
         """Give the flat float32 tensors `runs[r]` the values that they have on rank r."""
 
     def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:

@@ -19,7 +19,7 @@ Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin"]
 
 
 @dataclass(frozen=True)
-class Update:
+class OptimizerUpdate:
     """An optimizer's step for flat tensors that share their settings."""
 
     weights: Sequence[Tensor]
@@ -174,6 +174,6 @@ class Kernels(ABC):
     def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         """Of float32 tensors that have no `host_view`, as a float64 tensor of shape `[1]`."""
 
-    def fused_adamw_(self, update: Update, betas: tuple[float, float], eps: float) -> bool:
+    def fused_adamw_(self, update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> bool:
         """Update in place, or return False without a fused kernel."""
         return False

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module
-
-if TYPE_CHECKING:
-    from polymp.precision.fp8.recipe import FP8
 
 LayerChoice: TypeAlias = "str | type | Module"
 """A pattern for a layer's name, such as "layers.*.mlp", a layer class, or a layer."""
@@ -28,7 +25,7 @@ class PrecisionWrapper(Protocol):
         precision: str = "bf16",
         *,
         keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
-        fp8: FP8 | None = None,
+        fp8: Any | None = None,
         fp32_outputs: bool = True,
         emulate: bool | None = None,
         sync_buffers: bool = True,

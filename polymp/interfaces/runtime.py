@@ -37,7 +37,7 @@ class Transport(ABC):
         """Start summing each rank's `share_of` a flat tensor, or None to have it all-reduced."""
         return None
 
-    def gather_runs_(self, runs: Sequence[Sequence[Tensor]]) -> bool:
+    def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> bool:
         """Give the flat `runs[r]` rank r's values, or False to have them packed and gathered."""
         return False
 

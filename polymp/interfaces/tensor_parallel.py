@@ -10,7 +10,7 @@ from typing import Literal, Protocol, TypeAlias
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
 
-Spread: TypeAlias = int | Literal["whole", "partial"]
+Placement: TypeAlias = int | Literal["whole", "partial"]
 """How a group holds a tensor: split along a dimension, all of it each, or as terms of a sum."""
 
 
@@ -40,7 +40,12 @@ class TensorParallel(ABC):
 
     @abstractmethod
     def redistribute(
-        self, x: Tensor, group: Collectives, source: Spread, target: Spread, gradient: Spread
+        self,
+        x: Tensor,
+        group: Collectives,
+        source: Placement,
+        target: Placement,
+        gradient: Placement,
     ) -> Tensor:
         """`x`, held as `source`, now held as `target`. Its gradient will come as `gradient`."""
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from polymp.lazy import attribute_loader
 from polymp.models.config import LlamaConfig
+from polymp.support.lazy import attribute_loader
 
 if TYPE_CHECKING:
     from polymp.models.llama import Llama, count_tokens, next_token_loss

@@ -12,7 +12,7 @@ import numpy as np
 
 from polymp.errors import SetupError, check_choice, check_integer, check_number
 from polymp.interfaces.types import Array
-from polymp.parallel.splits import check_divisible
+from polymp.native.splits import check_divisible
 
 _ROPE_SETTINGS = {
     "default": (),

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from polymp import storage
-from polymp.arrays import contiguous
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.models.hub import COMPANIONS
+from polymp.native.arrays import contiguous
 from polymp.porting.files import write_safetensors
+from polymp.support import storage
 
 LAYER_KINDS = {"*_proj": "linear", "embed_tokens": "embedding"}
 
@@ -32,7 +32,7 @@ def export_llama(
     weights = {name: contiguous(array) for name, array in arrays.items() if name != left_out}
     dtype = next(iter(weights.values())).dtype.name
     is_empty = folder.is_dir() and not any(folder.iterdir())
-    with storage.drafted(folder, overwrite or is_empty) as draft:
+    with storage.atomic_output(folder, overwrite or is_empty) as draft:
         draft.mkdir()
         write_safetensors(draft / "model.safetensors", weights, {})
         settings = {**config, "dtype": dtype, "torch_dtype": dtype}

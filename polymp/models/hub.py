@@ -18,7 +18,7 @@ from polymp.errors import SetupError, import_extra
 from polymp.interfaces.types import Array
 from polymp.models.config import LlamaConfig
 from polymp.porting.files import weight_files
-from polymp.storage import read_json
+from polymp.support.storage import read_json
 
 COMPANIONS = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 
+from polymp.distributed.mesh import current_mesh
 from polymp.models.hub import ModelFiles
 from polymp.models.llama import Llama
 from polymp.models.memory import Footprint
-from polymp.parallel.mesh import current_mesh
 from polymp.porting.files import joined
 from polymp.porting.load import load_file
 
@@ -21,7 +21,11 @@ def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
     files = source if isinstance(source, ModelFiles) else ModelFiles.find(source)
     if current_mesh().device == "cpu":
         Footprint(tp=current_mesh().tp_size).check(files.config)
-    with current_mesh().random.undrawn() if files.weights else contextlib.nullcontext():
+    with (
+        current_mesh().random.without_initial_weights()
+        if files.weights
+        else contextlib.nullcontext()
+    ):
         model = Llama(files.config)
     model.origin = files.source, files.settings
     if files.weights:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from polymp.lazy import attribute_loader
+from polymp.support.lazy import attribute_loader
 
 if TYPE_CHECKING:
     from polymp.nn.attention import Attention

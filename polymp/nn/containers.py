@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from polymp import layers
+from polymp.native import walking
 from polymp.nn.module import Module
 from polymp.registry import backend
 
@@ -18,7 +18,7 @@ class _Container(Module):
         return dict(backend().modules.children(self))
 
     def _add(self, name: str, module: Module) -> None:
-        layers.check_module(module)
+        walking.check_module(module)
         self.add_module(name, module)
 
 

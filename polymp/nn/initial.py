@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from polymp.arrays import dtype_name, tensor
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_choice, check_integer
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import FLOAT_DTYPES, Array, Shape, Tensor
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.splits import own_shard
+from polymp.native.arrays import dtype_name, tensor
+from polymp.native.splits import own_shard
 from polymp.registry import backend
 
 

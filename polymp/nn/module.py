@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from polymp import ops
-from polymp.arrays import tensor
 from polymp.interfaces.types import Tensor
+from polymp.native.arrays import tensor
 from polymp.registry import backend
 
 if TYPE_CHECKING:

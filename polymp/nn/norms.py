@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from polymp import ops
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.tensor_parallel import shared_by_positions
 from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.types import Tensor
 from polymp.nn.initial import parameter
 from polymp.nn.module import Layer
 from polymp.ops.normalization import FLOAT32_EPS
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.tensor_parallel import shared_by_positions
 from polymp.registry import backend
 
 

@@ -12,17 +12,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from polymp import ops
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.tensor_parallel import redistribute, shared_by_positions
 from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
-from polymp.interfaces.tensor_parallel import Split, Spread
+from polymp.interfaces.tensor_parallel import Placement, Split
 from polymp.interfaces.types import Tensor
+from polymp.native.splits import check_divisible, even_split
 from polymp.nn import initial
 from polymp.nn.module import Layer, Module
+from polymp.numerics.policy import downcast, upcast
 from polymp.ops.parallel import SEQUENCE_DIM
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.splits import check_divisible, even_split
-from polymp.parallel.tensor_parallel import redistribute, shared_by_positions
-from polymp.precision.policy import lower, widen
 from polymp.registry import backend
 
 
@@ -48,7 +48,7 @@ class ParallelLayer(Layer):
         return redistribute(x, self.group, self._outside, "whole", gradient="partial")
 
     @property
-    def _outside(self) -> Spread:
+    def _outside(self) -> Placement:
         """How the ranks hold the activations between a row layer and the next column layer."""
         return SEQUENCE_DIM if self.sequence_parallel else "whole"
 
@@ -156,8 +156,8 @@ class RowParallelLinear(ParallelLayer):
             x = redistribute(x, self.group, "whole", -1)
         y = self._reduced(self._product(x, self.weight, None))
         if self.bias is not None:  # after the sum, so that it is added once
-            y = y + lower(shared_by_positions(self.bias, self.group, self.sequence_parallel))
-        return lower(y)
+            y = y + downcast(shared_by_positions(self.bias, self.group, self.sequence_parallel))
+        return downcast(y)
 
 
 class RewardModelLinear(ParallelLayer):
@@ -238,7 +238,7 @@ def _scale_gradient(weight: Tensor, scale: float) -> Tensor:
         return weight
     restore = functools.partial(ops.astype, dtype=ops.dtype(weight))
     return backend().autograd.custom_gradient(
-        weight, lambda w: w, lambda gradient: restore(widen(gradient) * scale)
+        weight, lambda w: w, lambda gradient: restore(upcast(gradient) * scale)
     )
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from polymp import ops
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.tensor_parallel import redistribute
 from polymp.errors import SetupError, check_integer
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Tensor
+from polymp.native.splits import own_shard
 from polymp.nn import initial
 from polymp.nn.parallel import ParallelLayer
+from polymp.numerics.policy import downcast, upcast
 from polymp.ops.products import checked_ids, without_gradient_at
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.splits import own_shard
-from polymp.parallel.tensor_parallel import redistribute
-from polymp.precision.policy import lower, widen
 from polymp.registry import backend
 
 _IMPOSSIBLE = -1e30
@@ -50,7 +50,7 @@ class VocabParallelEmbedding(ParallelLayer):
         rows = backend().tensor_parallel.embedding(ids, self.weight, self.group)
         if self.padding_idx is not None:
             rows = without_gradient_at(rows, ids == self.padding_idx % self.num_embeddings)
-        return self._reduced(lower(rows))
+        return self._reduced(downcast(rows))
 
 
 class VocabParallelHead(ParallelLayer):
@@ -97,7 +97,7 @@ class VocabParallelHead(ParallelLayer):
         if split.size == split.padded_size:
             return logits
         mask = ops.astype(ops.arange(split.padded_size) >= split.size, "float32") * _IMPOSSIBLE
-        return widen(logits) + backend().tensor_parallel.share_of(logits, mask, -1, self.group)
+        return upcast(logits) + backend().tensor_parallel.share_of(logits, mask, -1, self.group)
 
 
 def _vocabulary_split(size: int, group: Collectives) -> Split:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from polymp.arrays import is_floating
 from polymp.errors import check_choice
 from polymp.interfaces.kernels import Elementwise, Reduction
 from polymp.interfaces.types import Operand, Tensor
+from polymp.native.arrays import is_floating
+from polymp.numerics.policy import upcast
 from polymp.ops._checks import checked_dim
-from polymp.precision.policy import widen
 from polymp.registry import backend
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -97,12 +97,12 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """Computed in float32 for a half-precision input."""
-    return backend().kernels.softmax(widen(x), checked_dim(x, dim))
+    return backend().kernels.softmax(upcast(x), checked_dim(x, dim))
 
 
 def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
     """Computed in float32 for a half-precision input."""
-    return backend().kernels.log_softmax(widen(x), checked_dim(x, dim))
+    return backend().kernels.log_softmax(upcast(x), checked_dim(x, dim))
 
 
 def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
@@ -132,13 +132,13 @@ def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tens
 
 def sum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Booleans and integers are summed as int64."""
-    counted = widen(x) if is_floating(x) else backend().tensors.cast(x, "int64")
+    counted = upcast(x) if is_floating(x) else backend().tensors.cast(x, "int64")
     return _reduce("sum", counted, dim, keepdim)
 
 
 def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Booleans and integers are averaged as float32."""
-    return _reduce("mean", widen(_floating(x)), dim, keepdim)
+    return _reduce("mean", upcast(_floating(x)), dim, keepdim)
 
 
 def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Literal, TypeAlias, get_args
 
 from polymp.errors import SetupError, check_choice, check_number
 from polymp.interfaces.types import Tensor
+from polymp.numerics.policy import upcast
 from polymp.ops import arithmetic, tensors
 from polymp.ops._checks import shape_of
 from polymp.ops._indices import checked_indices
-from polymp.precision.policy import widen
 from polymp.registry import backend
 
 LossReduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -34,7 +34,7 @@ def cross_entropy(
             "cross_entropy needs logits [rows, classes, ...] and labels [rows, ...], but got "
             f"{shape} and {shape_of(labels)}. For sequences, flatten batch and length first."
         )
-    rows = tensors.flatten(tensors.permute(widen(logits), (0, *range(2, len(shape)), 1)), 0, -2)
+    rows = tensors.flatten(tensors.permute(upcast(logits), (0, *range(2, len(shape)), 1)), 0, -2)
     classes, counted = class_labels(labels, ignore_index, shape[1])
     losses = backend().kernels.cross_entropy(rows, classes)
     if label_smoothing:
@@ -90,7 +90,7 @@ def _matched(loss: str, prediction: Tensor, target: Tensor) -> tuple[Tensor, Ten
         raise SetupError(
             f"{loss} needs equal shapes, but got {shape_of(prediction)} and {shape_of(target)}."
         )
-    prediction = widen(prediction)
+    prediction = upcast(prediction)
     return prediction, tensors.astype(target, tensors.dtype(prediction))
 
 

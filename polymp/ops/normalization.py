@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polymp.arrays import numel
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_number
 from polymp.interfaces.types import Tensor
+from polymp.native.arrays import numel
+from polymp.numerics.policy import upcast
 from polymp.ops import arithmetic
 from polymp.ops._checks import shape_of
-from polymp.parallel.mesh import current_mesh
-from polymp.precision.policy import widen
 from polymp.registry import backend
 
 FLOAT32_EPS = 2.0**-23
@@ -25,7 +25,7 @@ def layer_norm(
 ) -> Tensor:
     """Normalise over the trailing dimensions, in float32."""
     dims = _trailing_dims("layer_norm", x, normalized_shape)
-    return _affine(backend().kernels.layer_norm(widen(x), len(dims), eps), weight, bias)
+    return _affine(backend().kernels.layer_norm(upcast(x), len(dims), eps), weight, bias)
 
 
 def rms_norm(
@@ -35,8 +35,8 @@ def rms_norm(
     eps: float = FLOAT32_EPS,
 ) -> Tensor:
     """Divide by the root mean square over the trailing dimensions, in float32."""
-    dims, x = _trailing_dims("rms_norm", x, normalized_shape), widen(x)
-    if (fused := backend().kernels.fused_rms_norm(x, len(dims), widen(weight), eps)) is not None:
+    dims, x = _trailing_dims("rms_norm", x, normalized_shape), upcast(x)
+    if (fused := backend().kernels.fused_rms_norm(x, len(dims), upcast(weight), eps)) is not None:
         return fused
     mean_square = arithmetic.mean(backend().kernels.elementwise("square", x), dims, True)
     return _affine(x * arithmetic.rsqrt(mean_square + eps), weight, None)
@@ -59,7 +59,7 @@ def batch_norm(
     if training and numel(x) <= channels:
         raise SetupError(f"batch_norm cannot train on one value per channel: got {shape_of(x)}.")
     return backend().kernels.batch_norm(
-        widen(x), running_mean, running_var, weight, bias, training, momentum, eps
+        upcast(x), running_mean, running_var, weight, bias, training, momentum, eps
     )
 
 
@@ -79,5 +79,5 @@ def _trailing_dims(operator: str, x: Tensor, shape: int | Sequence[int]) -> rang
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * widen(weight)
-    return x if bias is None else x + widen(bias)
+    x = x if weight is None else x * upcast(weight)
+    return x if bias is None else x + upcast(bias)

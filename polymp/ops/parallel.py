@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.tensor_parallel import redistribute
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
+from polymp.numerics.policy import upcast
 from polymp.ops._checks import shape_of
 from polymp.ops.losses import LossReduction, class_labels, cross_entropy, reduce_counted
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.tensor_parallel import redistribute
-from polymp.precision.policy import widen
 from polymp.registry import backend
 
 SEQUENCE_DIM = -2
@@ -56,5 +56,5 @@ def vocab_parallel_cross_entropy(
         return cross_entropy(logits, labels, ignore_index=ignore_index, reduction=reduction)
     mesh.random.select(split=False)
     classes, counted = class_labels(labels, ignore_index, logits.shape[1] * group.size)
-    losses = backend().tensor_parallel.cross_entropy(widen(logits), classes, group)
+    losses = backend().tensor_parallel.cross_entropy(upcast(logits), classes, group)
     return reduce_counted(losses, counted, labels, reduction)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
+from polymp.numerics.policy import upcast
 from polymp.ops._checks import shape_of
-from polymp.precision.policy import widen
 from polymp.registry import backend
 
 
@@ -20,7 +20,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             "rotary needs x [..., length, 2 * half] and tables [length, half], but got "
             f"{shape_of(x)}, {table} and {shape_of(sin)}."
         )
-    x, cos, sin = widen(x), widen(cos), widen(sin)
+    x, cos, sin = upcast(x), upcast(cos), upcast(sin)
     autograd, rotate = backend().autograd, backend().kernels.rotate
     if backend().runtime.is_tracing() or autograd.requires_grad(cos) or autograd.requires_grad(sin):
         return rotate(x, cos, sin)

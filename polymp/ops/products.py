@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
+from polymp.numerics.policy import downcast, upcast
 from polymp.ops import arithmetic, tensors
 from polymp.ops._checks import pair, shape_of
 from polymp.ops._indices import checked_indices
 from polymp.ops.normalization import dropout as drop
-from polymp.precision.policy import lower, widen
 from polymp.registry import backend
 
 _MASKED = -1e30  # finite, so that a row with nothing to attend to does not become NaN
@@ -19,13 +19,13 @@ _MASKED = -1e30  # finite, so that a row with nothing to attend to does not beco
 
 def matmul(x: Tensor, y: Tensor) -> Tensor:
     """`x @ y`, in the precision in force."""
-    return lower(backend().kernels.matmul(lower(x), lower(y)))
+    return downcast(backend().kernels.matmul(downcast(x), downcast(y)))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, with a weight of shape `[out, in]`."""
     check_linear(x, weight)
-    return lower(backend().kernels.linear(lower(x), lower(weight), lower(bias)))
+    return downcast(backend().kernels.linear(downcast(x), downcast(weight), downcast(bias)))
 
 
 def check_linear(x: Tensor, weight: Tensor) -> None:
@@ -42,7 +42,7 @@ def embedding(ids: Tensor, weight: Tensor, padding_idx: int | None = None) -> Te
     rows = backend().kernels.embedding(ids, weight)
     if padding_idx is not None:
         rows = without_gradient_at(rows, ids == padding_idx % weight.shape[0])
-    return lower(rows)
+    return downcast(rows)
 
 
 def checked_ids(ids: Tensor, count: int) -> Tensor:
@@ -72,7 +72,9 @@ def conv2d(
             f"[batch, {weight.shape[1] * groups}, height, width]."
         )
     geometry = pair("stride", stride), pair("padding", padding, 0), pair("dilation", dilation)
-    return lower(backend().kernels.conv2d(lower(x), lower(weight), lower(bias), *geometry, groups))
+    return downcast(
+        backend().kernels.conv2d(downcast(x), downcast(weight), downcast(bias), *geometry, groups)
+    )
 
 
 def conv1d(
@@ -113,12 +115,12 @@ def attention(
             f"{shape_of(value)}."
         )
     kernels = backend().kernels
-    query, key, value = lower(query), lower(key), lower(value)
+    query, key, value = downcast(query), downcast(key), downcast(value)
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     if mask is None and not dropout:
         fused = kernels.fused_attention(query, key, value, causal, scale)
         if fused is not None:
-            return lower(fused)
+            return downcast(fused)
 
     batch, heads, length, _ = query.shape
 
@@ -127,16 +129,16 @@ def attention(
         rows = tensors.reshape(x, (batch, y.shape[1], -1, x.shape[-1]))
         return tensors.reshape(kernels.matmul(rows, y), (batch, heads, length, -1))
 
-    scores = widen(grouped_product(query * scale, tensors.transpose(key, 2, 3)))
+    scores = upcast(grouped_product(query * scale, tensors.transpose(key, 2, 3)))
     weights = drop(_masked_softmax(scores, mask, causal), dropout)
-    return lower(grouped_product(tensors.astype(weights, tensors.dtype(value)), value))
+    return downcast(grouped_product(tensors.astype(weights, tensors.dtype(value)), value))
 
 
 def _masked_softmax(scores: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     bias = None
     if mask is not None:
         is_boolean = tensors.dtype(mask) == "bool"
-        bias = arithmetic.where(mask, 0.0, _MASKED) if is_boolean else widen(mask)
+        bias = arithmetic.where(mask, 0.0, _MASKED) if is_boolean else upcast(mask)
         bias = arithmetic.clamp(bias, min=_MASKED)
     if causal:
         rows, columns = (tensors.arange(size) for size in shape_of(scores)[2:])

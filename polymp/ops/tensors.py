@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from polymp.arrays import dtype_name, numel
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_integer
 from polymp.interfaces.types import Shape, Tensor
+from polymp.native.arrays import dtype_name, numel
+from polymp.numerics.policy import upcast
 from polymp.ops._checks import checked_dim, shape_of
-from polymp.parallel.mesh import current_mesh
-from polymp.precision.policy import widen
 from polymp.registry import backend
 
 
@@ -130,7 +130,7 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join along `dim`. Half formats that are mixed with others become float32."""
     if len({dtype(x) for x in tensors}) > 1:
-        tensors = [widen(x) for x in tensors]
+        tensors = [upcast(x) for x in tensors]
     return backend().kernels.concat(tensors, checked_dim(tensors[0], dim))
 
 

@@ -1,1 +1,1 @@
-"""Ranks, their collectives, and the ways to spread a model and its gradients over them."""
+"""Spreading a model and its gradients over ranks: the all-reduce buffer, ZeRO and pipelines."""

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.messages import check_same
 from polymp.errors import PolympError, SetupError, check_integer
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import HALF_DTYPES, Tensor
-from polymp.parallel.buckets import plan_buckets
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.messages import check_same
+from polymp.native.buckets import plan_buckets
+from polymp.native.replicas import copy_from_first_rank
+from polymp.native.walking import distinct_parameters
 from polymp.parallel.reducer import GradientReducer
-from polymp.parallel.replicas import copy_from_first_rank
 from polymp.parallel.summation import summation
 from polymp.registry import backend, require
 
@@ -113,17 +113,3 @@ class FusedAllReduceBuffer:
         if self._open is None:
             raise PolympError("This FusedAllReduceBuffer is closed.")
         return self._open
-
-
-def distinct_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
-    is_tensor = backend().tensors.is_tensor
-    given: list[Any] = (
-        [parameters] if isinstance(parameters, backend().modules.base) else [*parameters]
-    )
-    for each in given:
-        if not is_tensor(each):
-            raise SetupError(
-                f"Expected tensors of the {backend().name} backend, but got a "
-                f"{type(each).__name__}. Pass model.parameters()."
-            )
-    return list({id(each): each for each in given}.values())

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from polymp import layers
-from polymp.arrays import to_numpy
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
-from polymp.parallel.mesh import current_mesh
+from polymp.native import walking
+from polymp.native.arrays import to_numpy
 from polymp.registry import backend
 
 # One float32 sum over ten million squares is off by 1 to 2%.
@@ -25,10 +25,10 @@ def clip_grad_norm(model: Module, max_norm: float) -> float:
     For hand-written loops, after the gradients are averaged and unscaled. Unlike a framework's own
     function, it is right for tensor-parallel layers, with which it is collective.
     """
-    layers.check_module(model)
+    walking.check_module(model)
     check_number("max_norm", max_norm, bounds="(]")
     by_group: dict[Collectives | None, list[Tensor]] = {}
-    for slot in layers.parameter_slots(model):
+    for slot in walking.parameter_slots(model):
         held = by_group.setdefault(slot.split.group if slot.split else None, [])
         if (gradient := backend().autograd.grad(slot.tensor)) is not None:
             held.append(gradient)

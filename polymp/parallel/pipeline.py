@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polymp import layers
+from polymp.distributed import messages
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
-from polymp.parallel import messages
+from polymp.native import patching
 from polymp.parallel.stages import Stages
 from polymp.registry import backend
 
@@ -21,7 +21,7 @@ CALL_ONCE = "Under pipeline parallel, loss_fn must call the model exactly once."
 
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatch:
     forward: Callable[[], Tensor]
     """Calls the model, and returns what to differentiate."""
     backward: Callable[[Callable[[], None]], None]
@@ -48,21 +48,21 @@ class Pipeline:
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._group.size > 1:
-                stack.enter_context(layers.intercepted(self._model, self._run_stage))
+                stack.enter_context(patching.intercepted(self._model, self._run_stage))
             yield
 
-    def evaluate(self, passes: Sequence[Pass]) -> None:
+    def evaluate(self, passes: Sequence[MicroBatch]) -> None:
         for each in passes:
             self._forward(each, self._receive_activations())
 
-    def train(self, passes: Sequence[Pass]) -> None:
+    def train(self, passes: Sequence[MicroBatch]) -> None:
         """At most as many passes are alive as there are stages from this one on.
 
         Sends may block. Two neighbours always agree on which of them sends next, because a stage
         takes its next input before it returns a gradient.
         """
         ahead = self._group.size - 1 - self._group.rank
-        alive: deque[tuple[Pass, Any, Any]] = deque()
+        alive: deque[tuple[MicroBatch, Any, Any]] = deque()
         inputs = self._receive_activations() if passes else None
         for number, each in enumerate(passes, 1):
             alive.append((each, inputs, self._forward(each, inputs)))
@@ -72,7 +72,7 @@ class Pipeline:
         while alive:
             self._send_gradients(self._backward(*alive.popleft()))
 
-    def _forward(self, one_pass: Pass, inputs: Any) -> Any:
+    def _forward(self, one_pass: MicroBatch, inputs: Any) -> Any:
         self._received, self._calls = inputs, 0
         try:
             loss = one_pass.forward()
@@ -98,7 +98,7 @@ class Pipeline:
             raise _StageEnd(outputs)
         return outputs
 
-    def _backward(self, one_pass: Pass, inputs: Any, outputs: Any) -> Any:
+    def _backward(self, one_pass: MicroBatch, inputs: Any, outputs: Any) -> Any:
         if self._is_last:
             one_pass.backward(outputs.backward)
             return inputs

@@ -6,12 +6,12 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 
-from polymp.arrays import tensor, to_numpy
 from polymp.errors import PolympError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
-from polymp.parallel.buckets import Bucket
+from polymp.native.arrays import tensor, to_numpy
+from polymp.native.buckets import Bucket
 from polymp.parallel.summation import Summation
 from polymp.registry import backend
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from polymp import layers
-from polymp.arrays import numel
+from polymp.distributed.mesh import Mesh
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module, Tensor
-from polymp.parallel.mesh import Mesh
-from polymp.parallel.splits import gathered, whole_shape
+from polymp.native import walking
+from polymp.native.arrays import numel
+from polymp.native.splits import gathered, whole_shape
 from polymp.registry import backend
+from polymp.support import listing
 
 
 class Stages:
@@ -28,25 +29,25 @@ class Stages:
     def __init__(self, model: Module, mesh: Mesh) -> None:
         self.count, self._mesh = mesh.pp_size, mesh
         self.chains = _chains(model, self.count) if self.count > 1 else [[model]]
-        self.slots = layers.slots(model)
+        self.slots = walking.slots(model)
         self._holders: dict[int, list[int]] = {}
         for stage, chain in enumerate(self.chains):
-            held = layers.distinct(slot for layer in chain for slot in layers.slots(layer))
+            held = walking.distinct(slot for layer in chain for slot in walking.slots(layer))
             for slot in held:
                 self._holders.setdefault(id(slot.tensor), []).append(stage)
         if left := [slot.name for slot in self.slots if id(slot.tensor) not in self._holders]:
-            raise SetupError(f"pipeline_stages() puts {layers.abridged(left)} on no stage.")
+            raise SetupError(f"pipeline_stages() puts {listing.abridged(left)} on no stage.")
         self._holders_by_name = {slot.name: self.holders(slot.tensor) for slot in self.slots}
         self.shapes = {slot.name: tuple(slot.tensor.shape) for slot in self.slots}
         """Those of this tensor rank's parts, before anything is sharded or released."""
-        names = {id(layer): name for name, layer in layers.walk(model)}
+        names = {id(layer): name for name, layer in walking.walk(model)}
         self.own_layers = [names.get(id(layer), "") for layer in self.chains[mesh.pp_rank]]
 
     def holders(self, tensor: Tensor) -> list[int]:
         """The stages that use a tensor: several for a weight that is tied across them."""
         return self._holders[id(tensor)]
 
-    def holders_of(self, slot: layers.Slot) -> list[int]:
+    def holders_of(self, slot: walking.Slot) -> list[int]:
         """Also for a buffer that its layer has since replaced with another tensor."""
         return self._holders_by_name[slot.name]
 
@@ -61,7 +62,7 @@ class Stages:
         return result
 
     def release_foreign_weights(self) -> None:
-        for slot in layers.distinct(self.slots):
+        for slot in walking.distinct(self.slots):
             if slot.is_parameter and not self.is_own(slot.tensor):
                 release(slot)
 
@@ -84,10 +85,10 @@ class Stages:
         return state
 
 
-def release(slot: layers.Slot) -> None:
+def release(slot: walking.Slot) -> None:
     """Free a parameter's memory. Using it afterwards fails, where a stale copy would mislead."""
     tensors, parameter = backend().tensors, slot.tensor
-    layers.mark_sharded(slot.owner)
+    walking.mark_sharded(slot.owner)
     backend().autograd.set_grad(parameter, None)
     nothing = tensors.full([0], 0, tensors.dtype(parameter), tensors.device(parameter))
     tensors.set_storage_(parameter, nothing)
@@ -108,7 +109,7 @@ def _chains(model: Module, count: int) -> list[list[Module]]:
         sizes = [len(chain) for chain in chains]
         raise SetupError(f"pipeline_stages({count}) must fill {count} stages, but gave {sizes}.")
     for layer in itertools.chain(*chains):
-        layers.check_module(layer)
+        walking.check_module(layer)
     return chains
 
 

@@ -9,7 +9,7 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.fp8 import E4M3
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
-from polymp.precision.fp8.recipe import FP8, inverse_of, scales_from
+from polymp.numerics.fp8_recipe import FP8, inverse_of, scales_from
 from polymp.registry import backend
 
 _BYTES_A_WORD = 4

@@ -6,17 +6,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from polymp import layers
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
-from polymp.porting import names, rules
-from polymp.porting.entries import COUNTER, Entry, Form
+from polymp.native import selecting
+from polymp.porting import names
 from polymp.porting.files import WeightFile
+from polymp.support import listing
+from polymp.weights import rules
+from polymp.weights.entries import COUNTER, Entry, StoredForm
 
 
 def entries_of(
     file: WeightFile, target: str, patterns: Mapping[str, str]
-) -> list[tuple[Entry, Form | None, Array]]:
+) -> list[tuple[Entry, StoredForm | None, Array]]:
     """`patterns` gives kinds for the names of layers or tensors, where the file has none."""
     prefix = names.wrapper_prefix(file.tensors)
     given = {name.removeprefix(prefix): name for name in file.tensors}
@@ -24,7 +26,7 @@ def entries_of(
         if not any(_matches(name, pattern) for name in given):
             raise SetupError(f"{pattern!r} matches nothing in {file.origin}.")
     statistic = rules.layout_of("batch_norm", file.framework).names.get("running_mean")
-    found: list[tuple[Entry, Form | None, Array]] = []
+    found: list[tuple[Entry, StoredForm | None, Array]] = []
     for name, stored in given.items():
         key = name.rpartition(".")[2]
         layer, array = name.removesuffix(key), file.tensors[stored][...]
@@ -37,18 +39,18 @@ def entries_of(
         key = next((ours for ours, theirs in layout.names.items() if theirs == key), key)
         transposed = key in layout.transposed
         entry = Entry(layer + key, array.shape[:: -1 if transposed else 1], kind)
-        found.append((entry, Form(stored, transposed), array))
+        found.append((entry, StoredForm(stored, transposed), array))
         if key == "running_mean" and COUNTER in layout.absent:
             found.append((Entry(layer + COUNTER, (), kind), None, np.zeros((), np.int64)))
     doubtful = [entry.name for entry, _, _ in found if entry.kind is None and len(entry.shape) == 2]
     if doubtful and not rules.agree(file.framework, target):
         raise SetupError(
             f"{file.origin} does not say which of these matrices belong to linear layers, and "
-            f"shapes cannot tell: {layers.abridged(doubtful)}. Give --model, or cover each with "
+            f"shapes cannot tell: {listing.abridged(doubtful)}. Give --model, or cover each with "
             "--linear or --keep."
         )
     return found
 
 
 def _matches(name: str, pattern: str) -> bool:
-    return layers.matches(name, pattern) or layers.matches(name.rpartition(".")[0], pattern)
+    return selecting.matches(name, pattern) or selecting.matches(name.rpartition(".")[0], pattern)

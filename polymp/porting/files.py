@@ -13,14 +13,15 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from polymp import registry, storage
-from polymp.arrays import contiguous, numpy_dtype
+from polymp import registry
 from polymp.checkpoint import folders
 from polymp.checkpoint.reader import CheckpointReader
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Shape
 from polymp.interfaces.weights import WeightFormat
-from polymp.porting.rules import NEUTRAL
+from polymp.native.arrays import contiguous, numpy_dtype
+from polymp.support import storage
+from polymp.weights.rules import NEUTRAL
 
 SAFETENSORS = ".safetensors"
 _LAYOUT, _KINDS = "polymp.layout", "polymp.layers"
@@ -143,7 +144,7 @@ def write_weights(
     format = None if path.suffix.lower() == SAFETENSORS else formats()[framework]
     if path.is_dir() and any(path.iterdir()) and not (format and format.recognises(path)):
         raise SetupError(f"{path} is a folder with other things in it. Choose another name.")
-    with storage.drafted(path, overwrite) as draft:
+    with storage.atomic_output(path, overwrite) as draft:
         if format:
             format.write(draft, arrays)
         else:

@@ -10,17 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from polymp import layers, registry
-from polymp.arrays import exact_array, is_float_dtype, tensor
+from polymp import registry
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module
-from polymp.parallel.splits import own_shard
-from polymp.porting import entries, names
-from polymp.porting.entries import Form, Held
+from polymp.native import walking
+from polymp.native.arrays import exact_array, is_float_dtype, tensor
+from polymp.native.splits import own_shard
+from polymp.porting import names
 from polymp.porting.files import Stored, WeightFile, open_weights, weights_in
 from polymp.porting.names import Renames
 from polymp.porting.report import WeightReport
 from polymp.registry import backend
+from polymp.support import listing
+from polymp.weights import entries
+from polymp.weights.entries import ModelEntry, StoredForm
 
 
 def load_weights(
@@ -45,7 +48,7 @@ def load_weights(
             a function. None drops a tensor. A leading "module." goes by itself.
         strict: Refuse missing and unexpected tensors, and matrices of unknown layer types.
     """
-    layers.check_module(model)
+    walking.check_module(model)
     if isinstance(weights, Mapping):
         file = WeightFile("The state dict", dict(weights_in(_as_arrays(weights), "The state dict")))
     else:
@@ -57,8 +60,8 @@ def load_weights(
 
 @dataclass(frozen=True)
 class _Match:
-    held: Held
-    form: Form
+    held: ModelEntry
+    form: StoredForm
     stored: Stored
 
     def neutral(self) -> Array:
@@ -74,7 +77,7 @@ class _Match:
 def load_file(
     model: Module, file: WeightFile, rename: Renames | None = None, strict: bool = True
 ) -> WeightReport:
-    layers.check_whole(model, "Load weights before making the Trainer, or use trainer.load.")
+    walking.check_whole(model, "Load weights before making the Trainer, or use trainer.load.")
     held, tensors = entries.describe(model), backend().tensors
     report = WeightReport(without_rule=entries.unknown_layers(held, file.framework, strict))
     prefix = names.wrapper_prefix([each.name for each in held])
@@ -113,7 +116,7 @@ def load_file(
     report.unexpected = sorted(unused[name] for name in _unexpected(unused, model, held))
     if strict:
         problems = {"missing": report.missing, "unexpected": report.unexpected, **problems}
-    if listed := layers.listed_problems(problems):
+    if listed := listing.listed_problems(problems):
         raise SetupError(
             f"{file.origin}, read as {file.framework}'s, does not fit the model.{listed}"
         )
@@ -126,16 +129,16 @@ def load_file(
     return report
 
 
-def _absent(held: Held, matches: Mapping[int, _Match], report: WeightReport) -> list[str]:
+def _absent(held: ModelEntry, matches: Mapping[int, _Match], report: WeightReport) -> list[str]:
     """The list for a tensor that the file does not have."""
     if id(held.slot.tensor) in matches:
         return report.tied
     return report.counters if held.is_counter else report.missing
 
 
-def _unexpected(unused: Iterable[str], model: Module, held: list[Held]) -> list[str]:
+def _unexpected(unused: Iterable[str], model: Module, held: list[ModelEntry]) -> list[str]:
     """Older files hold buffers that a model now computes, and Paddle's repeat recurrent weights."""
-    known = {slot.name for slot in layers.slots(model)}
+    known = {slot.name for slot in walking.slots(model)}
     recurrent = tuple(e.name.removesuffix(e.key) for e in held if e.kind == "recurrent")
     return [n for n in unused if n not in known and not (n.startswith(recurrent) and ".cell" in n)]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
 
-from polymp import layers
+from polymp.support import listing
 
 
 @dataclass
@@ -38,5 +38,5 @@ class WeightReport:
         for each in fields(self)[1:]:
             if names := getattr(self, each.name):
                 title = each.name.replace("_", " ")
-                lines.append(f"  {len(names)} {title}: {layers.abridged(names, 3)}")
+                lines.append(f"  {len(names)} {title}: {listing.abridged(names, 3)}")
         return "\n".join(lines)

@@ -8,18 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from polymp import layers
-from polymp.arrays import dtype_name, exact_array, is_float_dtype, numpy_dtype
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.messages import failing_together
 from polymp.errors import check_choice
 from polymp.interfaces.types import FLOAT_DTYPES, Array, Module
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.messages import together
-from polymp.parallel.splits import gathered
-from polymp.porting import entries, files, names
-from polymp.porting.entries import Entry, Form
+from polymp.native import walking
+from polymp.native.arrays import dtype_name, exact_array, is_float_dtype, numpy_dtype
+from polymp.native.splits import gathered
+from polymp.porting import files, names
 from polymp.porting.names import Renames
 from polymp.porting.report import WeightReport
 from polymp.registry import backend
+from polymp.weights import entries
+from polymp.weights.entries import Entry, StoredForm
 
 
 def save_weights(
@@ -45,28 +46,28 @@ def save_weights(
         rename: As for `load_weights`, from the target's names to those in the file.
         strict: Refuse matrices of unknown layer types.
     """
-    layers.check_module(model)
-    layers.check_whole(model, "Use trainer.save, and then `polymp convert`.")
+    walking.check_module(model)
+    walking.check_whole(model, "Use trainer.save, and then `polymp convert`.")
     while isinstance(model, backend().precision_wrapper):
         model = model.module
     path = Path(path).expanduser()
     framework, held = files.framework_for(path, target), entries.describe(model)
     report = WeightReport(without_rule=entries.unknown_layers(held, framework, strict))
-    tensors: list[tuple[Entry, Form | None, Array]] = [
+    tensors: list[tuple[Entry, StoredForm | None, Array]] = [
         (each, each.own, exact_array(gathered(each.slot.tensor, each.slot.split))) for each in held
     ]
     for name, layer in entries.carried_counters(held).items():
         tensors.append((Entry(name, (), "batch_norm"), None, entries.carried(layer)))
     arrays, kinds = converted(tensors, framework, report, dtype, rename)
     mesh = current_mesh()
-    with together(mesh.world_group):
+    with failing_together(mesh.world_group):
         if mesh.rank == 0:
             files.write_weights(path, arrays, framework, kinds, overwrite)
     return report
 
 
 def converted(
-    tensors: Iterable[tuple[Entry, Form | None, Array]],
+    tensors: Iterable[tuple[Entry, StoredForm | None, Array]],
     framework: str,
     report: WeightReport,
     dtype: str | None = None,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from polymp.arrays import to_numpy
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import NonFiniteError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
-from polymp.parallel.all_reduce import distinct_parameters
-from polymp.parallel.mesh import current_mesh
-from polymp.precision.policy import widen
+from polymp.native.arrays import to_numpy
+from polymp.native.walking import distinct_parameters
+from polymp.numerics.policy import upcast
 from polymp.registry import backend
 
 
@@ -44,7 +44,7 @@ class LossScaler:
         self._group = group
 
     def scale(self, loss: Tensor) -> Tensor:
-        return widen(loss) * self.value
+        return upcast(loss) * self.value
 
     def unscale(self, parameters: Iterable[Tensor]) -> bool:
         """Divide the gradients by the scale, and update the scale. Every rank calls it once a step.

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from polymp import layers
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.messages import check_same
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.precision import LayerChoice
+from polymp.native import walking
+from polymp.native.replicas import average_buffers, copy_from_first_rank, floating_buffers
 from polymp.nn.module import Module
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.messages import check_same
-from polymp.parallel.replicas import average_buffers, copy_from_first_rank, floating_buffers
+from polymp.numerics.fp8_recipe import FP8
+from polymp.numerics.policy import Policy
 from polymp.precision.casting import Casting
-from polymp.precision.fp8.recipe import FP8
-from polymp.precision.policy import Policy
 
 
 class PrecisionWrapper(Module):
@@ -52,9 +52,9 @@ class PrecisionWrapper(Module):
         group: Collectives | None = None,
     ) -> None:
         super().__init__()
-        layers.check_module(module)
+        walking.check_module(module)
         mesh = current_mesh()
-        policy = Policy.resolve(precision, emulate, layers.device_of(module) or mesh.device)
+        policy = Policy.resolve(precision, emulate, walking.device_of(module) or mesh.device)
         self.module, self.precision = module, precision
         self.training = module.training
         self.sync_buffers = sync_buffers
@@ -62,7 +62,7 @@ class PrecisionWrapper(Module):
         self._group = group or mesh.dp_group
         self._buffers_may_differ = True
         check_same(self._group, {"precision": precision, "sync_buffers": sync_buffers})
-        copy_from_first_rank([slot.tensor for slot in layers.parameter_slots(module)], self._group)
+        copy_from_first_rank([slot.tensor for slot in walking.parameter_slots(module)], self._group)
 
     @property
     def emulated(self) -> bool:

@@ -1,1 +1,1 @@
-"""The trainer, its eager engine, and what configures them."""
+"""`Trainer`, the public front of the engines."""

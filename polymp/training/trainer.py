@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from polymp import layers, registry
+from polymp import registry
+from polymp.distributed.mesh import current_mesh
+from polymp.engine import saving
+from polymp.engine.auto_parallel import AutoParallel
+from polymp.engine.batches import CountFunction, GlobalBatch
+from polymp.engine.contract import Engine, NotCompilable, Observer, StepOutcome
+from polymp.engine.eager import EagerEngine
+from polymp.engine.job import Job, LossFunction, master_weights
+from polymp.engine.recompute import choose_layers
+from polymp.engine.resuming import Checkpoint, Resumption
+from polymp.engine.roll_call import check_same_job, roll_call, share_batch
 from polymp.errors import (
     NonFiniteError,
     SetupError,
@@ -18,34 +29,25 @@ from polymp.errors import (
     check_integer,
     check_number,
 )
-from polymp.interfaces.engine import Engine, NotCompilable, Observer, Outcome
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
-from polymp.parallel.mesh import current_mesh
-from polymp.parallel.replicas import (
+from polymp.native import patching, walking
+from polymp.native.replicas import (
     align_replicas,
     average_buffers,
     checksum,
     floating_buffers,
 )
+from polymp.numerics.fp8_recipe import FP8
+from polymp.numerics.policy import Policy
+from polymp.optim.optimizers import SGD, AdamW, Optimizer
+from polymp.optim.schedules import Schedule
 from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
-from polymp.precision.fp8.recipe import FP8
 from polymp.precision.loss_scale import LossScaler
-from polymp.precision.policy import Policy
-from polymp.tracing.recorder import requested
-from polymp.tracing.steps import StepRecorder
-from polymp.training import saving
-from polymp.training.auto_parallel import AutoParallel
-from polymp.training.batches import CountFunction, SharedBatch
-from polymp.training.eager import EagerEngine
-from polymp.training.job import Job, LossFunction, master_weights
-from polymp.training.optimizers import SGD, AdamW, Optimizer
-from polymp.training.recompute import choose_layers
-from polymp.training.resuming import Checkpoint, Resumption
-from polymp.training.roll_call import check_same_job, roll_call, share_batch
-from polymp.training.schedules import Schedule
+from polymp.recording.recorder import requested
+from polymp.recording.steps import StepRecorder
 
 # As many skips in a row as the default loss scale needs to fall to 1.
 _SKIPS_ALLOWED = 16
@@ -127,7 +129,7 @@ class Trainer:
         auto_parallel: bool | AutoParallel = False,
         engine: Literal["graph", "eager"] | None = None,
     ) -> None:
-        layers.check_module(model)
+        walking.check_module(model)
         _check_type("loss_fn", loss_fn, Callable, "a function of the model and a batch")
         _check_type("count_fn", count_fn, Callable | None, "a function of a batch")
         _check_type("optimizer", optimizer, AdamW | SGD | None, "polymp.AdamW() or polymp.SGD()")
@@ -164,7 +166,7 @@ class Trainer:
             registry.require("graph", mesh.device)
         optimizer = optimizer or AdamW()
         policy = Policy.resolve(precision, emulate, mesh.device)
-        layers.move_(model, mesh.device)
+        walking.move_(model, mesh.device)
         if not isinstance(loss_scale, LossScaler):
             wanted = precision == "fp16" if loss_scale is None else loss_scale
             loss_scale = LossScaler() if wanted else None
@@ -203,7 +205,7 @@ class Trainer:
         has_graph = registry.capability("graph", mesh.device).support != "unsupported"
         self._may_turn_eager = engine is None
         self._engine: Engine = (
-            registry.backend().graph_engine(self._job)
+            pkgutil.resolve_name(str(registry.selected().graph_engine))(self._job)
             if has_graph and engine != "eager"
             else EagerEngine(self._job)
         )
@@ -221,7 +223,7 @@ class Trainer:
         lr = job.optimizer.lr * job.schedule.factor(self._progress.updates)
         scale = job.scaler.value if job.scaler else 1.0
 
-        def run(observer: Observer | None = None) -> Outcome:
+        def run(observer: Observer | None = None) -> StepOutcome:
             return self._on_engine(lambda engine: engine.step(shared, lr, scale, observer))
 
         if self._recorder:
@@ -240,7 +242,7 @@ class Trainer:
     def evaluate(self, batch: Any) -> EvalResult:
         """The loss in evaluation mode, with the current weights and the training precision."""
         shared = self._share(f"an evaluation after step {self.steps}", batch)
-        with layers.evaluating(self.model):
+        with patching.evaluating(self.model):
             outcome = self._on_engine(lambda engine: engine.evaluate(shared))
         return EvalResult(*_means(outcome, shared))
 
@@ -329,7 +331,7 @@ class Trainer:
             "optimizer_bytes": held.optimizer,
         }
 
-    def _share(self, action: str, batch: Any) -> SharedBatch:
+    def _share(self, action: str, batch: Any) -> GlobalBatch:
         job = self._job
         compares = self._buffers_may_differ and job.mesh.dp_size > 1
         buffers = checksum(floating_buffers(self.model)) if compares else None
@@ -381,7 +383,7 @@ class Trainer:
             )
 
 
-def _means(outcome: Outcome, batch: SharedBatch) -> tuple[float, dict[str, float], float]:
+def _means(outcome: StepOutcome, batch: GlobalBatch) -> tuple[float, dict[str, float], float]:
     metrics = dict(outcome.values)
     return metrics.pop("loss"), metrics, batch.total
 

@@ -141,7 +141,7 @@ def test_without_shared_memory_the_framework_carries_everything(run, script):
 def test_ranks_with_different_versions_are_told_so(run, script):
     source = """
         import os, polymp
-        polymp.__version__ = "1." + os.environ["RANK"]
+        polymp._version.__version__ = "1." + os.environ["RANK"]
         polymp.init()
     """
     assert "version is '1.0' and '1.1'" in run(*LAUNCH, script(source), code=1).stderr

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from polymp import registry
-from polymp.base.environment import free_port, usable_cores
+from polymp.distributed.environment import free_port, usable_cores
 
 LAUNCH = ("-m", "polymp", "launch", "--nproc", "2")
 EXAMPLES = Path(__file__).parents[2] / "examples"

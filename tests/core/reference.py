@@ -10,7 +10,7 @@ import typer
 import polymp
 from polymp import cli, models, nn, ops
 from polymp.interfaces.collectives import Collectives
-from polymp.tracing.loops import Recording
+from polymp.recording.loops import Recording
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
 INTRODUCTION = """# Reference
@@ -23,7 +23,7 @@ functions have the meaning of PyTorch's of the same name, unless they say otherw
 INTERNAL = {
     "extra_repr", "forward", "moments", "note", "prepare", "check_state_dict", "random",
     "check_tensor_parallel", "check_pipeline", "rotary_frequencies", "allocate", "start_sum_",
-    "gather_runs_", "on_host",
+    "all_gather_shards_", "on_host",
 }  # fmt: skip
 
 
@@ -82,7 +82,7 @@ def page():
     lines = [INTRODUCTION]
     for package in polymp, nn, ops, models:
         lines.append(f"## {package.__name__}\n")
-        for name in sorted(package.__all__, key=str.lower):
+        for name in sorted(package.__all__, key=str.downcast):
             lines += entry(name, getattr(package, name))
         lines.append("")
     lines += ["## Objects that these give\n", *entry("mesh.*_group", Collectives)]

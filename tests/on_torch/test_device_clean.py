@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import polymp
 from polymp import models
-from polymp.parallel import mesh
+from polymp.distributed import mesh
 
 
 class Transfers(TorchDispatchMode):

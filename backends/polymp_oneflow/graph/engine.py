@@ -11,14 +11,16 @@ from typing import Any
 
 import oneflow as flow
 
-from polymp import layers, tensor
+from polymp import tensor
+from polymp.distributed.messages import all_gather_json
+from polymp.engine.batches import GlobalBatch
+from polymp.engine.contract import BytesHeld, CheckpointSource, Observer, StateShard, StepOutcome
+from polymp.engine.job import Job
 from polymp.errors import SetupError
-from polymp.interfaces.engine import BytesHeld, Observer, Outcome, Run, Saved
 from polymp.interfaces.types import Tensor
-from polymp.parallel.messages import exchange
-from polymp.training.batches import SharedBatch
-from polymp.training.job import Job
+from polymp.native import walking
 from polymp_oneflow import private
+from polymp_oneflow.backend import OneFlowBackend
 from polymp_oneflow.graph.feed import Feed, make_feed
 from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.gradient_norm import GRADIENT_NORM, UPDATE_COUNT, edit_job
@@ -26,18 +28,17 @@ from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.graph.state import TrainingState
 from polymp_oneflow.graph.step import DanglingCast, StepGraph
 from polymp_oneflow.graph.variables import Variables
-from polymp_oneflow.watchdog import Watchdog
 
 _GRAPHS_KEPT = 8
 
 
 class GraphEngine:
-    """Implements `polymp.interfaces.engine.Engine`."""
+    """Implements `polymp.engine.contract.Engine`."""
 
     name = "graph"
 
-    def __init__(self, job: Job, watchdog: Watchdog) -> None:
-        self._job, self._watchdog = job, watchdog
+    def __init__(self, job: Job) -> None:
+        self._job, self._watchdog = job, OneFlowBackend.runtime.watchdog
         self._layout = Layout(job.mesh)
         self._variables = Variables(job, self._layout)
         self._scaling = GraphScaling(job, self._layout)
@@ -45,8 +46,8 @@ class GraphEngine:
         self.state = TrainingState(job, self._layout, self._variables)
 
     def step(
-        self, batch: SharedBatch, lr: float, loss_scale: float, observer: Observer | None
-    ) -> Outcome:
+        self, batch: GlobalBatch, lr: float, loss_scale: float, observer: Observer | None
+    ) -> StepOutcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         by_pass, amax_by_pass, read = self._run(feed, trains=True)
         self._scaling.observe(amax_by_pass)
@@ -54,26 +55,26 @@ class GraphEngine:
         self._variables.update_model()
         before, self.state.updates = self.state.updates, int(read[UPDATE_COUNT][0])
         (norm,) = read[GRADIENT_NORM]
-        return Outcome(_weighted(by_pass, feed.shares), norm, self.state.updates > before)
+        return StepOutcome(_weighted(by_pass, feed.shares), norm, self.state.updates > before)
 
-    def evaluate(self, batch: SharedBatch) -> Outcome:
+    def evaluate(self, batch: GlobalBatch) -> StepOutcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         totals: Counter[Any] = Counter()
         for one_pass in feed.passes():  # only a training graph cuts its input by itself
             values, *_ = self._run(one_pass, trains=False)
             totals.update(_weighted(values, one_pass.shares))
-        return Outcome(dict(totals))
+        return StepOutcome(dict(totals))
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._variables.current)
 
-    def runs(self, moments: bool) -> Iterator[Run]:
+    def runs(self, moments: bool) -> Iterator[StateShard]:
         return self.state.runs(moments)
 
     def update_counts(self) -> dict[str, int]:
         return self.state.update_counts()
 
-    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+    def prepare_load(self, saved: CheckpointSource) -> Callable[[], None]:
         return self.state.prepare_load(saved)
 
     def bytes_held(self) -> BytesHeld:
@@ -114,7 +115,7 @@ class GraphEngine:
             return local_part(tensor, whole).numpy().reshape(-1).tolist()
 
         own = [{name: values(each) for name, each in group.items()} for group in groups]
-        ranks = exchange(own, self._job.mesh.world_group)
+        ranks = all_gather_json(own, self._job.mesh.world_group)
         return [
             {name: max((theirs[n][name] for theirs in ranks), key=len) for name in group}
             for n, group in enumerate(groups)
@@ -124,7 +125,7 @@ class GraphEngine:
         """What a graph bakes in: shapes, constants, and the layers' modes and plain settings."""
         settings = [
             value
-            for layer in layers.distinct_layers(self._job.model)
+            for layer in walking.distinct_layers(self._job.model)
             for value in vars(layer).values()
             if isinstance(value, (int, float, str))
         ]

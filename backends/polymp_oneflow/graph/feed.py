@@ -8,9 +8,9 @@ import numpy as np
 import oneflow as flow
 
 from polymp import tensor, to_numpy
+from polymp.distributed.mesh import Mesh
+from polymp.engine.batches import Batch, GlobalBatch
 from polymp.errors import SetupError
-from polymp.parallel.mesh import Mesh
-from polymp.training.batches import Batch, SharedBatch
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Feed:
         ]
 
 
-def make_feed(batch: SharedBatch, mesh: Mesh, micro_batch_size: int | None) -> Feed:
+def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> Feed:
     first = batch.shares[0]
     if any(share.layout != first.layout for share in batch.shares):
         raise SetupError(
@@ -57,7 +57,7 @@ def make_feed(batch: SharedBatch, mesh: Mesh, micro_batch_size: int | None) -> F
 
 
 def _recut(
-    batch: SharedBatch, mesh: Mesh, micro_batch_size: int | None
+    batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None
 ) -> tuple[list[Batch], list[float], bool]:
     """Equal passes from unequal batches. A pass that the ranks cannot share runs on each."""
     rows = [share.rows for share in batch.shares]

@@ -9,10 +9,10 @@ import numpy as np
 import oneflow as flow
 
 from polymp import tensor, to_numpy
+from polymp.engine.job import Job
+from polymp.numerics.fp8_recipe import inverse_of, scales_from
 from polymp.precision.fp8.choice import records_of
-from polymp.precision.fp8.recipe import inverse_of, scales_from
 from polymp.precision.fp8.records import ScalingRecord, larger_amax
-from polymp.training.job import Job
 from polymp_oneflow.graph.layout import Layout
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import oneflow as flow
 
-from polymp.parallel.mesh import Mesh
+from polymp.distributed.mesh import Mesh
 from polymp_oneflow import private
 
 

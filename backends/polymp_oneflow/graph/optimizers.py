@@ -5,9 +5,9 @@ from __future__ import annotations
 import oneflow as flow
 from oneflow.optim import lr_scheduler
 
-from polymp.training.job import Job
-from polymp.training.optimizers import AdamW
-from polymp.training.schedules import Schedule
+from polymp.engine.job import Job
+from polymp.optim.optimizers import AdamW
+from polymp.optim.schedules import Schedule
 from polymp_oneflow import private
 from polymp_oneflow.graph.variables import Variables
 

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import oneflow as flow
 
-from polymp import layers, tensor
-from polymp.arrays import exact_array, nbytes
-from polymp.interfaces.engine import NotCompilable, Run, Saved
+from polymp import tensor
+from polymp.engine.contract import CheckpointSource, NotCompilable, StateShard
+from polymp.engine.job import Job
 from polymp.interfaces.types import Array, Tensor
+from polymp.native import walking
+from polymp.native.arrays import exact_array, nbytes
+from polymp.optim.optimizers import AdamW
 from polymp.registry import backend
-from polymp.training.job import Job
-from polymp.training.optimizers import AdamW
+from polymp.support import listing
 from polymp_oneflow import private
 from polymp_oneflow.graph.gradient_norm import UPDATE_COUNT
 from polymp_oneflow.graph.layout import Layout, assign_, local_part
@@ -59,7 +61,7 @@ class TrainingState:
             if not has_moments or self._moments(self._variables.behind(weight.tensor))
         }
 
-    def runs(self, with_moments: bool) -> Iterator[Run]:
+    def runs(self, with_moments: bool) -> Iterator[StateShard]:
         """One tensor at a time is gathered over the data ranks, which then write equal runs."""
         mesh = self._job.mesh
         for each in self._variables:
@@ -71,11 +73,11 @@ class TrainingState:
                 start, stop = (
                     len(flat) * n // mesh.dp_size for n in (mesh.dp_rank, mesh.dp_rank + 1)
                 )
-                yield Run(each.slot.tensor, role, start, flat[start:stop])
+                yield StateShard(each.slot.tensor, role, start, flat[start:stop])
         for slot in self._variables.counters if mesh.dp_rank == 0 else ():
-            yield Run(slot.tensor, "weight", 0, exact_array(slot.tensor).reshape(-1))
+            yield StateShard(slot.tensor, "weight", 0, exact_array(slot.tensor).reshape(-1))
 
-    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+    def prepare_load(self, saved: CheckpointSource) -> Callable[[], None]:
         self._check_counts(saved)
         trainable = {id(weight.tensor) for weight in self._job.weights}
         loaded = [
@@ -106,19 +108,19 @@ class TrainingState:
 
         return commit
 
-    def _read(self, saved: Saved, slot: layers.Slot, role: str, stage: int) -> Array:
+    def _read(self, saved: CheckpointSource, slot: walking.Slot, role: str, stage: int) -> Array:
         """Zeros on another stage, and for moments that the checkpoint has not begun."""
         shape = self._job.stages.shapes[slot.name]
         if stage == self._job.mesh.pp_rank and saved.has(slot.tensor, role):
             return saved.read(slot.tensor, role, 0, math.prod(shape)).reshape(shape)
         return np.broadcast_to(np.float32(0), shape)
 
-    def _check_counts(self, saved: Saved) -> None:
+    def _check_counts(self, saved: CheckpointSource) -> None:
         weights = self._job.weights if isinstance(self._job.optimizer, AdamW) else ()
         behind = [w.name for w in weights if saved.updates_of(w.tensor) not in (0, saved.updates)]
         if behind:
             raise NotCompilable(
-                f"A graph keeps one step count for Adam, but {layers.abridged(behind)} had fewer "
+                f"A graph keeps one step count for Adam, but {listing.abridged(behind)} had fewer "
                 "updates than the rest."
             )
 

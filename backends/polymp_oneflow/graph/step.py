@@ -7,12 +7,12 @@ import re
 import oneflow as flow
 from oneflow.nn.graph import GraphModule
 
+from polymp.engine.auto_parallel import AutoParallel
+from polymp.engine.batches import Batch
+from polymp.engine.contract import NotCompilable
+from polymp.engine.job import Job, check_differentiable
 from polymp.errors import PolympError, SetupError
-from polymp.interfaces.engine import NotCompilable
 from polymp.ops._indices import DeferredIndexChecks
-from polymp.training.auto_parallel import AutoParallel
-from polymp.training.batches import Batch
-from polymp.training.job import Job, check_differentiable
 from polymp_oneflow import private
 from polymp_oneflow.graph import optimizers
 from polymp_oneflow.graph.fp8 import GraphScaling

@@ -10,12 +10,12 @@ from typing import Any
 
 import oneflow as flow
 
-from polymp import layers
+from polymp.engine.contract import NotCompilable
+from polymp.engine.job import Job
 from polymp.errors import SetupError
-from polymp.interfaces.engine import NotCompilable
+from polymp.native import patching
 from polymp.parallel.pipeline import CALL_ONCE
-from polymp.training.job import Job
-from polymp.tree import tree_leaves, tree_map
+from polymp.support.tree import tree_leaves, tree_map
 from polymp_oneflow import private
 from polymp_oneflow.graph.layout import Layout
 from polymp_oneflow.graph.variables import Variable, Variables
@@ -69,12 +69,12 @@ class Trace:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "(?s).* is called in a nn.Graph, but not registered")
-            stack.enter_context(layers.substituted(placed))
+            stack.enter_context(patching.substituted(placed))
             if job.stages.count > 1:
-                stack.enter_context(layers.intercepted(job.model, self._run_stages))
+                stack.enter_context(patching.intercepted(job.model, self._run_stages))
             stack.enter_context(job.casting.active())
             for layer, region in zip(job.recompute.values(), self._graph.recomputed, strict=False):
-                stack.enter_context(layers.intercepted(layer, functools.partial(run_in, region)))
+                stack.enter_context(patching.intercepted(layer, functools.partial(run_in, region)))
             before = private.producers([slot.tensor for slot in buffers])
             with self._layout.tracing(stage=-1):
                 values = job.compute(batch)
@@ -97,7 +97,7 @@ class Trace:
 
     def _run_stage(self, stage: int, args: Any, kwargs: Any) -> Any:
         with (
-            layers.substituted(self._variables.tied_into(stage, self._read)),
+            patching.substituted(self._variables.tied_into(stage, self._read)),
             self._layout.tracing(stage),
         ):
             return self._job.stages.run(stage, *args, **kwargs)

@@ -14,13 +14,13 @@ from typing import Any
 
 import oneflow as flow
 
-from polymp import layers
-from polymp.arrays import nbytes, numel
+from polymp.engine.job import Job
 from polymp.interfaces.types import Tensor
+from polymp.native import walking
+from polymp.native.arrays import nbytes, numel
 from polymp.parallel.stages import release
-from polymp.porting.entries import COUNTER
 from polymp.registry import backend
-from polymp.training.job import Job
+from polymp.weights.entries import COUNTER
 from polymp_oneflow.graph.layout import Layout, assign_, local_part
 from polymp_oneflow.tensors import detached
 
@@ -30,7 +30,7 @@ _STATISTICS = ("running_mean", "running_var")
 @dataclass(frozen=True, eq=False)
 class Variable:
     key: str
-    slot: layers.Slot
+    slot: walking.Slot
     value: flow.Tensor
     stages: list[int]
     """Those that use it. It lives on the first."""
@@ -72,7 +72,7 @@ class Variables:
         self._job, self._layout = job, layout
         self.holder = flow.nn.Module()
         self._by_id: dict[int, Variable] = {}
-        slots = layers.distinct(job.stages.slots)
+        slots = walking.distinct(job.stages.slots)
         self.counters = [slot for slot in slots if slot.key == COUNTER]
         trainable = {id(weight.tensor) for weight in job.weights}
         for slot in slots:
@@ -109,7 +109,7 @@ class Variables:
         found = (each for each in self._by_id.values() if each.stages[0] == stage)
         return {each: self._gated(each, getattr(proxy, each.key), passes) for each in found}
 
-    def placed(self, read: dict[Variable, flow.Tensor]) -> list[tuple[layers.Slot, Any]]:
+    def placed(self, read: dict[Variable, flow.Tensor]) -> list[tuple[walking.Slot, Any]]:
         """What belongs in each of the model's slots while a graph traces it."""
         # A graph drops the in-place add to a batch counter, so `count_batches` does it instead.
         return [(slot, variable and read[variable]) for slot, variable in self._places]
@@ -169,7 +169,7 @@ class Variables:
         ranks = self._layout.mesh.dp_size * self._layout.mesh.tp_size
         return flow.cat([local.flatten(), local.new_zeros(ranks - numel(local) % ranks)])
 
-    def _adopt(self, slot: layers.Slot, trainable: bool) -> None:
+    def _adopt(self, slot: walking.Slot, trainable: bool) -> None:
         own: flow.Tensor = slot.tensor
         key = f"{len(self._by_id)}_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII)
         stages = self._job.stages.holders(own)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polymp.arrays import nbytes, numel
 from polymp.interfaces.types import Tensor
-from polymp.parallel.zero.store import Piece, Store, whole_pieces
+from polymp.native.arrays import nbytes, numel
+from polymp.parallel.zero.stage import ParameterShard, ZeroStage, whole_shards
 from polymp.registry import backend
 
 
-class LocalGradients(Store):
+class LocalGradients(ZeroStage):
     shards_updates = lockstep = False
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -19,8 +19,8 @@ class LocalGradients(Store):
     def begin(self, passes: int) -> None:
         self.end()
 
-    def finish(self) -> list[Piece]:
-        pieces = whole_pieces(self._parameters)
+    def finish(self) -> list[ParameterShard]:
+        pieces = whole_shards(self._parameters)
         self.gradient_bytes = sum(nbytes(piece.gradient) for piece in pieces)
         return pieces
 

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from polymp.arrays import nbytes
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
+from polymp.native.arrays import nbytes
 from polymp.parallel.reducer import SpentGradient, used_anywhere, watch_gradients
 from polymp.parallel.summation import Summation
-from polymp.parallel.zero.store import Piece, Shard, Store, step_buckets
+from polymp.parallel.zero.stage import BucketShard, ParameterShard, ZeroStage, step_buckets
 from polymp.registry import backend
 
 # Small, since two buckets are alive at a time: one filling, and one on its way.
 _BUCKET_BYTES = 16 * 2**20
 
 
-class ShardedGradients(Store):
+class ShardedGradients(ZeroStage):
     def __init__(
         self, parameters: Sequence[Tensor], tied: Collection[int], summation: Summation
     ) -> None:
         self._summation, self._group = summation, summation.group
         group = summation.group
         self._buckets = step_buckets(parameters, tied, _BUCKET_BYTES)
-        self._shards = [Shard(bucket, group.rank, group.size) for bucket in self._buckets]
+        self._shards = [BucketShard(bucket, group.rank, group.size) for bucket in self._buckets]
         self._sums: dict[int, Tensor] = {}
         self._filling: dict[int, Tensor] = {}
         self._in_flight: tuple[int, Tensor, Wait] | None = None
@@ -48,7 +48,7 @@ class ShardedGradients(Store):
         while self._sent < len(self._buckets):
             self._send_next()
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[ParameterShard]:
         self._land()
         self.gradient_bytes = sum(map(nbytes, self._sums.values()))
         used = used_anywhere(self._used, self._group)

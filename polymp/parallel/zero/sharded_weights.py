@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from polymp import layers
-from polymp.arrays import is_floating, nbytes, numel
 from polymp.interfaces.types import Shape, Tensor
+from polymp.native import patching, walking
+from polymp.native.arrays import is_floating, nbytes, numel
+from polymp.numerics.policy import watching_casts
 from polymp.parallel.summation import Summation
-from polymp.parallel.zero.store import Piece, Store, whole_pieces
-from polymp.precision.policy import watching_casts
+from polymp.parallel.zero.stage import ParameterShard, ZeroStage, whole_shards
 from polymp.registry import backend
 
 # A weight and a bias, each as gathered and as rounded.
@@ -30,26 +30,26 @@ class _Whole:
     remake: Callable[[], Tensor]
 
 
-class ShardedWeights(Store):
+class ShardedWeights(ZeroStage):
     """Reading `layer.weight` gathers it, and the gradient of that is a reduce-scatter.
 
     Where autograd would keep the whole weight for the backward pass, it gets the way to gather it
     again. Every data rank must therefore read the same weights in the same order.
     """
 
-    def __init__(self, slots: Sequence[layers.Slot], summation: Summation) -> None:
+    def __init__(self, slots: Sequence[walking.Slot], summation: Summation) -> None:
         self._summation, self._group = summation, summation.group
         group = summation.group
         slots = [slot for slot in slots if slot.is_parameter and is_floating(slot.tensor)]
         self._owners = list({id(slot.owner): slot.owner for slot in slots}.values())
-        self._parameters = [slot.tensor for slot in layers.distinct(slots)]
+        self._parameters = [slot.tensor for slot in walking.distinct(slots)]
         self._shapes = {id(each): tuple(each.shape) for each in self._parameters}
         # Holding these keeps their addresses from being reused, by which they are recognised.
         self._recent: deque[_Whole] = deque(maxlen=_WEIGHTS_TRACKED)
         self._counts = True
         tensors = backend().tensors
         for owner in self._owners:
-            layers.mark_sharded(owner)
+            walking.mark_sharded(owner)
         for parameter in self._parameters:
             rows = backend().kernels.reshape(self._padded(parameter), [group.size, -1])
             backend().autograd.set_grad(parameter, None)
@@ -60,7 +60,7 @@ class ShardedWeights(Store):
         with contextlib.ExitStack() as stack:
             stack.callback(self._recent.clear)
             for owner in self._owners:
-                stack.enter_context(layers.read_through(owner, self._read, also_listed=True))
+                stack.enter_context(patching.read_through(owner, self._read, also_listed=True))
             stack.enter_context(watching_casts(self._on_cast))
             yield
 
@@ -77,8 +77,8 @@ class ShardedWeights(Store):
         run()
         self._recent.clear()
 
-    def finish(self) -> list[Piece]:
-        pieces = whole_pieces(self._parameters)
+    def finish(self) -> list[ParameterShard]:
+        pieces = whole_shards(self._parameters)
         self.gradient_bytes = sum(nbytes(piece.gradient) for piece in pieces)
         return pieces
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from polymp.arrays import nbytes
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.types import Tensor
+from polymp.native.arrays import nbytes
 from polymp.parallel.reducer import GradientReducer
 from polymp.parallel.summation import Summation
-from polymp.parallel.zero.store import Piece, Shard, Store, step_buckets
+from polymp.parallel.zero.stage import BucketShard, ParameterShard, ZeroStage, step_buckets
 
 
-class WholeGradients(Store):
+class WholeGradients(ZeroStage):
     lockstep = False
 
     def __init__(
@@ -25,7 +25,7 @@ class WholeGradients(Store):
         self.shards_updates, self._summation, group = shards_updates, summation, summation.group
         self._buckets = step_buckets(parameters, tied, DEFAULT_BUCKET_BYTES)
         place = (group.rank, group.size) if shards_updates else (0, 1)
-        self._shards = [Shard(bucket, *place) for bucket in self._buckets]
+        self._shards = [BucketShard(bucket, *place) for bucket in self._buckets]
         self._reducer: GradientReducer | None = None
 
     def begin(self, passes: int) -> None:
@@ -41,7 +41,7 @@ class WholeGradients(Store):
         run()
         self._reducer.end_pass()
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[ParameterShard]:
         assert self._reducer is not None
         by_bucket = zip(self._shards, self._reducer.flats, self._reducer.finish(), strict=True)
         return [

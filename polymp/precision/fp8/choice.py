@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from polymp import layers, nn
+from polymp import nn
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module
-from polymp.precision.fp8.recipe import FP8
+from polymp.native import selecting, walking
+from polymp.numerics.fp8_recipe import FP8
 from polymp.precision.fp8.records import ROLES, ScalingRecord
 from polymp.registry import backend
+from polymp.support import listing
 
 _ATTRIBUTE = "fp8_records"
 _HEAD_NAMES = ("lm_head", "head")
@@ -26,7 +28,7 @@ def attach_records(
     model: Module, recipe: FP8, excluded: Collection[Module] = (), fresh: bool = False
 ) -> dict[str, Module]:
     """Returns the chosen linears. Unless `fresh`, each keeps records that have this recipe."""
-    chosen, everything = _choose(model, recipe, excluded), layers.first_names(model)
+    chosen, everything = _choose(model, recipe, excluded), walking.first_names(model)
     known = {
         name: records["input"] for name in everything if (records := records_of(everything[name]))
     }
@@ -34,13 +36,13 @@ def attach_records(
     locked = [name for name, record in known.items() if record.buffers]
     if locked and not fresh and not kept == chosen.keys() == known.keys():
         raise SetupError(
-            f"A ScalingState holds {layers.abridged(locked)} under another recipe. Wrap the model "
+            f"A ScalingState holds {listing.abridged(locked)} under another recipe. Wrap the model "
             "first, and then register it."
         )
     for name in known.keys() - kept:
         del vars(everything[name])[_ATTRIBUTE]
     for name in chosen.keys() - kept:
-        device = layers.device_of(chosen[name]) or "cpu"
+        device = walking.device_of(chosen[name]) or "cpu"
         vars(chosen[name])[_ATTRIBUTE] = {
             role: ScalingRecord(format, recipe, device) for role, format in ROLES.items()
         }
@@ -56,7 +58,7 @@ def _choose(model: Module, recipe: FP8, excluded: Collection[Module]) -> dict[st
     own = nn.Linear, nn.ColumnParallelLinear, nn.RowParallelLinear, *_head_classes()
     linears = {
         name: layer
-        for name, layer in layers.first_names(model).items()
+        for name, layer in walking.first_names(model).items()
         if isinstance(layer, own) or is_native_linear(layer)
     }
     wanted: Any = recipe.layers
@@ -66,14 +68,14 @@ def _choose(model: Module, recipe: FP8, excluded: Collection[Module]) -> dict[st
     elif callable(wanted) and not isinstance(wanted, (type, backend().modules.base)):
         chosen = {name: layer for name, layer in linears.items() if wanted(name, layer)}
     else:
-        inside = _ids_inside(layers.select(model, wanted, "FP8's layers").values())
+        inside = _ids_inside(selecting.select(model, wanted, "FP8's layers").values())
         chosen = {name: layer for name, layer in linears.items() if id(layer) in inside}
     kept = _ids_inside(excluded)
     chosen = {name: layer for name, layer in chosen.items() if id(layer) not in kept}
     if not chosen:
         raise SetupError(
             "No layer would run in FP8. Choose some with polymp.FP8(layers=...). The model's "
-            f"linears: {layers.abridged(list(linears)) or 'none'}."
+            f"linears: {listing.abridged(list(linears)) or 'none'}."
         )
     return chosen
 
@@ -93,4 +95,4 @@ def _head_classes() -> tuple[type, ...]:
 
 
 def _ids_inside(parents: Collection[Module]) -> set[int]:
-    return {id(layer) for parent in parents for layer in layers.distinct_layers(parent)}
+    return {id(layer) for parent in parents for layer in walking.distinct_layers(parent)}

@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from polymp import layers, ops
+from polymp import ops
 from polymp.interfaces.fp8 import Format, Fp8Kernels
 from polymp.interfaces.types import Module, Tensor
+from polymp.native import patching
+from polymp.numerics.policy import Policy, report_cast, upcast
 from polymp.ops.products import check_linear
 from polymp.precision.fp8.choice import is_native_linear, records_of
 from polymp.precision.fp8.records import Scaling
-from polymp.precision.policy import Policy, report_cast, widen
 from polymp.registry import backend
 
 
@@ -33,8 +34,8 @@ class Fp8Linears:
 
     def installed(self, layer: Module) -> contextlib.AbstractContextManager[None]:
         if is_native_linear(layer):
-            return layers.intercepted(layer, functools.partial(self._run_native, layer))
-        return layers.intercepted(layer, functools.partial(self._run, layer), method="_linear")
+            return patching.intercepted(layer, functools.partial(self._run_native, layer))
+        return patching.intercepted(layer, functools.partial(self._run, layer), method="_linear")
 
     @contextlib.contextmanager
     def scaled_by(self, scalings: Mapping[str, Mapping[str, Scaling]]) -> Iterator[None]:
@@ -65,7 +66,7 @@ class Fp8Linears:
         policy, trains = self._policy, layer.training and backend().autograd.is_recording()
         dtype = "float32" if policy.emulated or bias is not None else policy.dtype
         y = _Product(self._kernels, self._scalings[id(layer)], trains)(x, weight, dtype)
-        result: Tensor = policy.lower(y if bias is None else y + widen(policy.lower(bias)))
+        result: Tensor = policy.downcast(y if bias is None else y + upcast(policy.downcast(bias)))
         return result
 
 

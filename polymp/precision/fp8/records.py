@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from polymp.arrays import tensor, to_numpy
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.fp8 import E4M3, E5M2, Format
 from polymp.interfaces.types import Array, Tensor
-from polymp.precision.fp8.recipe import FP8, inverse_of, scales_from
+from polymp.native.arrays import tensor, to_numpy
+from polymp.numerics.fp8_recipe import FP8, inverse_of, scales_from
 from polymp.registry import backend
 
 ROLES = {"input": E4M3, "weight": E4M3, "weight_grad": E4M3, "output_grad": E5M2}

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from polymp import layers
-from polymp.arrays import to_numpy
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import PolympError, SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Array, Module
-from polymp.parallel.mesh import current_mesh
+from polymp.native import walking
+from polymp.native.arrays import to_numpy
+from polymp.numerics.fp8_recipe import FP8
 from polymp.precision.fp8.choice import attach_records, records_of
-from polymp.precision.fp8.recipe import FP8
 from polymp.precision.fp8.records import ROLES, STORED_FIELDS, FlatRecords
 from polymp.registry import backend
+from polymp.support import listing
 
 
 class ScalingState:
@@ -43,7 +44,7 @@ class ScalingState:
 
         A model that is not wrapped yet gets the records of the default recipe, for its wrapper.
         """
-        layers.check_module(model)
+        walking.check_module(model)
         while isinstance(model, backend().precision_wrapper):
             model = model.module
         found = _with_records(model) or attach_records(model, FP8())
@@ -53,7 +54,7 @@ class ScalingState:
         if not new:
             return
         if taken := [name for name, layer in new.items() if records_of(layer)["input"].buffers]:
-            raise SetupError(f"{layers.abridged(taken)}: already in another ScalingState.")
+            raise SetupError(f"{listing.abridged(taken)}: already in another ScalingState.")
         joined = self._layers | new
         self.roles = {
             role: FlatRecords(role, {name: records_of(each)[role] for name, each in joined.items()})
@@ -85,7 +86,7 @@ class ScalingState:
                     strays.append(f"{name} ({role})")
         if strays:
             raise PolympError(
-                f"These no longer lie in the ScalingState's buffers: {layers.abridged(strays)}. "
+                f"These no longer lie in the ScalingState's buffers: {listing.abridged(strays)}. "
                 "Register a model again, in a new state, after giving it other records."
             )
         for flat in self.roles.values():
@@ -110,7 +111,7 @@ class ScalingState:
                 k for k in own if k in state and np.shape(state[k]) != own[k].shape
             ],
         }
-        if listed := layers.listed_problems(problems):
+        if listed := listing.listed_problems(problems):
             raise SetupError(f"The FP8 state does not fit this model and recipe.{listed}")
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
@@ -124,11 +125,11 @@ class ScalingState:
             )
 
     def _device(self) -> str:
-        devices = {layers.device_of(layer) or "cpu" for layer in self._layers.values()}
+        devices = {walking.device_of(layer) or "cpu" for layer in self._layers.values()}
         if len(devices) > 1:
             raise SetupError(f"One ScalingState needs one device, but has {sorted(devices)}.")
         return devices.pop()
 
 
 def _with_records(model: Module) -> dict[str, Module]:
-    return {name: layer for name, layer in layers.first_names(model).items() if records_of(layer)}
+    return {name: layer for name, layer in walking.first_names(model).items() if records_of(layer)}

@@ -3,8 +3,8 @@ import dataclasses
 import torch
 
 import polymp
+from polymp.distributed.tensor_parallel import ShardedTensorParallel, redistribute
 from polymp.parallel import all_reduce
-from polymp.parallel.tensor_parallel import ShardedTensorParallel, redistribute
 from polymp.precision.fp8 import state
 from polymp_broken import FAULT, SPEC
 from polymp_torch.backend import TorchBackend

@@ -1,0 +1,1 @@
+"""Ranks and how they talk: the mesh, collectives and random streams."""

@@ -1,0 +1,251 @@
+"""Collectives that are right for every dtype, on top of a framework's own."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from polymp.distributed import stalls
+from polymp.errors import CollectiveError, SetupError, check_choice
+from polymp.interfaces.collectives import ReduceOp
+from polymp.interfaces.runtime import Transport, Wait
+from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Shape, Tensor
+from polymp.registry import backend
+
+UNEVEN_RANKS = (
+    "Another rank has ended, is late or is in a different operation. Every rank must make the "
+    "same calls, so each needs the same number of batches."
+)
+
+
+class Group:
+    """Implements `polymp.interfaces.collectives.Collectives`."""
+
+    def __init__(
+        self, ranks: tuple[int, ...], rank: int, transport: Transport | None, device: str
+    ) -> None:
+        self.ranks, self.rank, self.size = ranks, rank, len(ranks)
+        self._transport = transport
+        self.device = device
+        self.on_host = self
+
+    @property
+    def transport(self) -> str | None:
+        return self._transport.name if self._transport else None
+
+    def __repr__(self) -> str:
+        return f"Group(ranks={self.ranks})"
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return self  # a copy of a model talks over the same connections
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
+        check_choice("op", op, get_args(ReduceOp))
+        tensors = backend().tensors
+        dtype = tensors.dtype(tensor)
+        if op == "mean" and dtype not in FLOAT_DTYPES:
+            raise SetupError(f'A "mean" needs a floating tensor, not {dtype}. Cast it first.')
+        flat = _flat_copy(tensor, _arithmetic_dtype(dtype))
+        if op in ("sum", "mean"):
+            self.start_sum_(flat, self.size if op == "mean" else 1)()
+        elif op == "max":
+            flat = self._maximum(flat)
+        else:
+            # Negating the smallest integer would overflow; -1 - x never does.
+            shift = 0 if dtype in FLOAT_DTYPES else 1
+            flat = -shift - self._maximum(-shift - flat)
+        return _like(flat, tensor)
+
+    def allocate(self, lengths: Sequence[int]) -> list[Tensor]:
+        if self._transport and lengths and all(lengths):
+            with self._explained("an allocation"):
+                if shared := self._transport.allocate(lengths):
+                    return shared
+        return [backend().tensors.full([length], 0, "float32", self.device) for length in lengths]
+
+    def start_sum_(self, flat: Tensor, divisor: float = 1, scatter: bool = False) -> Wait:
+        tensors = backend().tensors
+        wire = tensors.cast(flat, _arithmetic_dtype(tensors.dtype(flat)))
+        wait: Wait = lambda: None  # noqa: E731
+        if self._transport and flat.shape[0]:
+            with self._explained("all_reduce"):
+                started = scatter and self._transport.sum_shares_(wire)
+                wait = started or self._transport.all_reduce_(wire, "sum")
+
+        def finish() -> None:
+            with self._explained("all_reduce"):
+                wait()
+            if divisor != 1:
+                tensors.scale_(wire, 1 / divisor)
+            if wire is not flat:
+                tensors.copy_(flat, wire)
+
+        return finish
+
+    def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> None:
+        with self._explained("all_gather"):
+            if self._transport is None or self._transport.all_gather_shards_(runs):
+                return
+        tensors, totals = backend().tensors, [sum(run.shape[0] for run in held) for held in runs]
+        padding = tensors.full([max(totals) - totals[self.rank]], 0, "float32", self.device)
+        joined = self.all_gather(backend().kernels.concat([*runs[self.rank], padding], 0))
+        for rank, held in enumerate(runs):
+            start = rank * max(totals)
+            for run in held if rank != self.rank else ():
+                tensors.copy_(run, tensors.view(joined, start, run.shape))
+                start += run.shape[0]
+
+    def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        tensors, kernels = backend().tensors, backend().kernels
+        shape = list(tensor.shape) or [1]
+        dim = _checked_dim(dim, len(shape))
+        flat = self._for_the_wire(tensor)
+        if self._transport and flat.shape[0]:
+            with self._explained("all_gather"):
+                flat = self._transport.all_gather(flat)
+        if dim == 0:
+            joined = kernels.reshape(flat, [self.size * shape[0], *shape[1:]])
+        else:
+            parts = [tensors.view(flat, n * math.prod(shape), shape) for n in range(self.size)]
+            joined = kernels.concat(parts, dim)
+        return tensors.cast(joined, tensors.dtype(tensor))
+
+    def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        tensors, kernels = backend().tensors, backend().kernels
+        dim, dtype = _checked_dim(dim, tensor.ndim), tensors.dtype(tensor)
+        share = self._share(tensor, dim)
+        parts = [kernels.narrow(tensor, dim, rank * share, share) for rank in range(self.size)]
+        flat = kernels.concat([_flat_copy(part, _arithmetic_dtype(dtype)) for part in parts], 0)
+        self.start_sum_(flat, scatter=True)()
+        return _like(tensors.clone(share_of(flat, self.rank, self.size)), parts[self.rank])
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        self._share(tensor, _checked_dim(0, tensor.ndim))
+        flat = self._for_the_wire(tensor)
+        if self._transport and flat.shape[0]:
+            with self._explained("all_to_all"):
+                native = self._transport.all_to_all(flat)
+            flat = self._all_to_all_by_sends(flat) if native is None else native
+        return _like(flat, tensor)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        check_choice("source", source, range(self.size))
+        flat = self._for_the_wire(tensor)
+        if self._transport and flat.shape[0]:
+            with self._explained("broadcast"):
+                self._transport.broadcast_(flat, source)
+        return _like(flat, tensor)
+
+    def send(self, tensor: Tensor, target: int) -> None:
+        transport, flat = self._towards(target), self._for_the_wire(tensor)
+        if flat.shape[0]:
+            with self._explained("send"):
+                transport.send(flat, target)
+
+    def receive(self, shape: Shape, dtype: str, source: int) -> Tensor:
+        tensors, transport = backend().tensors, self._towards(source)
+        flat = tensors.full([math.prod(shape)], 0, self._wire_dtype(dtype), self.device)
+        if flat.shape[0]:
+            with self._explained("receive"):
+                transport.receive_(flat, source)
+        return tensors.cast(backend().kernels.reshape(flat, shape), dtype)
+
+    def barrier(self) -> None:
+        tensors = backend().tensors
+        tensors.to_numpy(self.all_reduce(tensors.full([1], 0, "float32", self.device)))
+
+    def _share(self, tensor: Tensor, dim: int) -> int:
+        share, rest = divmod(tensor.shape[dim], self.size)
+        if rest:
+            raise SetupError(
+                f"Cannot scatter dimension {dim} of shape {tuple(tensor.shape)} evenly over "
+                f"{self.size} ranks."
+            )
+        return share
+
+    def _all_to_all_by_sends(self, flat: Tensor) -> Tensor:
+        tensors, share = backend().tensors, flat.shape[0] // self.size
+        outgoing = [tensors.view(flat, rank * share, [share]) for rank in range(self.size)]
+        incoming = list(outgoing)
+        # One order of the pairs for everyone, so that no two ranks wait for each other.
+        for source, target in itertools.permutations(range(self.size), 2):
+            if source == self.rank:
+                self.send(outgoing[target], target)
+            elif target == self.rank:
+                incoming[source] = self.receive([share], tensors.dtype(flat), source)
+        return backend().kernels.concat(incoming, 0)
+
+    def _maximum(self, flat: Tensor) -> Tensor:
+        tensors, kernels = backend().tensors, backend().kernels
+        dtype, count = tensors.dtype(flat), flat.shape[0]
+        if not (self._transport and count):
+            return flat
+        if dtype in FLOAT_DTYPES:  # a MAX may drop a NaN, so the NaNs travel as flags as well
+            flat = kernels.concat(
+                [flat, tensors.cast(kernels.elementwise("isnan", flat), dtype)], 0
+            )
+        with self._explained("all_reduce"):
+            self._transport.all_reduce_(flat, "max")()
+        if dtype not in FLOAT_DTYPES:
+            return flat
+        nan = tensors.full([count], math.nan, dtype, tensors.device(flat))
+        return kernels.where(flat[count:] > 0, nan, flat[:count])
+
+    def _towards(self, peer: int) -> Transport:
+        check_choice("The other rank", peer, (n for n in range(self.size) if n != self.rank))
+        assert self._transport is not None
+        return self._transport
+
+    def _wire_dtype(self, dtype: str) -> str:
+        is_carried = self._transport is None or dtype in self._transport.dtypes
+        return dtype if is_carried else _arithmetic_dtype(dtype)
+
+    def _for_the_wire(self, tensor: Tensor) -> Tensor:
+        return _flat_copy(tensor, self._wire_dtype(backend().tensors.dtype(tensor)))
+
+    @contextlib.contextmanager
+    def _explained(self, operation: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, OSError) as error:
+            stalls.report_waiting()
+            raise CollectiveError(
+                f"Rank {self.ranks[self.rank]} failed in {operation} over ranks {self.ranks}: "
+                f"{str(error).partition(chr(10))[0].rstrip('.')}. {UNEVEN_RANKS}"
+            ) from error
+
+
+def share_of(flat: Tensor, rank: int, ranks: int) -> Tensor:
+    """A view of one of equal runs, of which the last ones may be short or empty."""
+    total = flat.shape[0]
+    length = -(-total // ranks)
+    size = max(min(length, total - rank * length), 0)
+    return backend().tensors.view(flat, rank * length if size else 0, [size])
+
+
+def _arithmetic_dtype(dtype: str) -> str:
+    """A dtype that holds every value of `dtype`, and that every transport reduces rightly."""
+    if dtype in HALF_DTYPES:
+        return "float32"
+    return dtype if dtype in ("float32", "float64", "int64") else "int32"
+
+
+def _flat_copy(tensor: Tensor, dtype: str) -> Tensor:
+    tensors = backend().tensors
+    is_cast_a_copy = tensors.dtype(tensor) != dtype and tensors.is_contiguous(tensor)
+    own = backend().autograd.detach(tensor) if is_cast_a_copy else tensors.clone(tensor)
+    copy = tensors.cast(own, dtype)
+    return backend().kernels.reshape(copy, [math.prod(tensor.shape)])
+
+
+def _like(flat: Tensor, model: Tensor) -> Tensor:
+    tensors = backend().tensors
+    return tensors.cast(backend().kernels.reshape(flat, model.shape), tensors.dtype(model))
+
+
+def _checked_dim(dim: int, ndim: int) -> int:
+    check_choice("dim", dim, range(-ndim, ndim))
+    return dim % ndim

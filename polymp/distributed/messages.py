@@ -1,0 +1,83 @@
+"""Exchanging small Python values between ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from polymp import errors
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Tensor
+from polymp.registry import backend
+
+_USUAL_BYTES = 512
+
+
+def all_gather_json(value: Any, group: Collectives) -> list[Any]:
+    """Every rank's value, which JSON must be able to hold. Short ones take one collective."""
+    text, group = json.dumps(value).encode(), group.on_host
+    if group.size == 1:
+        return [json.loads(text)]
+    rows = _gather(text, _USUAL_BYTES, group)
+    longest = max(length for length, _ in rows)
+    if longest > _USUAL_BYTES:
+        rows = _gather(text, longest, group)
+    return [json.loads(received[:length]) for length, received in rows]
+
+
+def check_same(group: Collectives, settings: Mapping[str, object]) -> None:
+    """All ranks raise if one of these differs between them."""
+    first, *others = all_gather_json({name: repr(value) for name, value in settings.items()}, group)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in first if theirs.get(name) != first[name]]:
+            cases = (f"{name} is {first[name]} and {theirs.get(name)}" for name in differing)
+            raise errors.SetupError(f"Ranks 0 and {rank} disagree: {'; '.join(cases)}.")
+
+
+@contextlib.contextmanager
+def failing_together(group: Collectives) -> Iterator[None]:
+    """If the block raises on one rank, it raises on all. It must not communicate itself."""
+    try:
+        yield
+    except Exception as error:
+        all_gather_json([type(error).__name__, str(error)], group)
+        raise
+    for rank, failure in enumerate(all_gather_json(None, group)):
+        if failure:
+            kind = getattr(errors, failure[0], errors.CollectiveError)
+            raise kind(f"On rank {rank}: {failure[1]}")
+
+
+def send(value: Any, target: int, group: Collectives) -> None:
+    text, group = json.dumps(value).encode(), group.on_host
+    group.send(_words(text, _USUAL_BYTES, group), target)
+    if len(text) > _USUAL_BYTES:
+        group.send(_words(text, len(text), group), target)
+
+
+def receive(source: int, group: Collectives) -> Any:
+    group = group.on_host
+    words = backend().tensors.to_numpy(group.receive([1 + _USUAL_BYTES // 8], "int64", source))
+    if (length := int(words[0])) > _USUAL_BYTES:
+        words = backend().tensors.to_numpy(group.receive([1 + -(-length // 8)], "int64", source))
+    return json.loads(words[1:].tobytes()[:length])
+
+
+def _words(text: bytes, capacity: int, group: Collectives) -> Tensor:
+    """The text's whole length, then as much of it as fits."""
+    padded = text[:capacity].ljust(capacity + -capacity % 8)
+    words = np.append(len(text), np.frombuffer(padded, np.int64))
+    return backend().tensors.from_numpy(words, group.device)
+
+
+def _gather(text: bytes, capacity: int, group: Collectives) -> list[tuple[int, bytes]]:
+    rows = (
+        backend()
+        .tensors.to_numpy(group.all_gather(_words(text, capacity, group)))
+        .reshape(group.size, -1)
+    )
+    return [(int(row[0]), row[1:].tobytes()) for row in rows]

@@ -1,0 +1,123 @@
+"""The random streams of a rank."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from polymp.interfaces.types import Array
+from polymp.registry import backend
+
+_WEIGHTS, _DATA_RANK, _SHARD, _SITE, _STAGE, _PASS, _RESUMED = range(7)
+
+Snapshot: TypeAlias = tuple[bool, object, object]
+
+
+class RandomStreams:
+    """One stream for initial weights, and two that take turns as the framework's own.
+
+    Tensor ranks must drop the same elements of an activation that all of them hold, and different
+    ones of an activation that they have split. Parallel layers `select` the stream for what they
+    return, so that the framework's own dropout layers are right too.
+    """
+
+    def __init__(self, seed: int, dp_rank: int, rank: int) -> None:
+        self.seed = int(seed)
+        self._dp_rank, self._rank = dp_rank, rank
+        self._weights_drawn = self._sites = self._steps_keyed = self._fresh_start = 0
+        self.drops = True
+        """False while a recording has turned dropout off."""
+        self._drawing = True
+        self._is_split = False
+        self._other_state: object = None
+
+    def next_weights(self) -> np.random.Generator | None:
+        """A generator for one more initial tensor: the same on every backend and rank."""
+        if not self._drawing:
+            return None
+        self._weights_drawn += 1
+        return np.random.default_rng([self.seed, _WEIGHTS, self._weights_drawn])
+
+    @contextlib.contextmanager
+    def without_initial_weights(self) -> Iterator[None]:
+        """Layers made meanwhile start from zeros, for weights that are about to be replaced."""
+        before, self._drawing = self._drawing, False
+        try:
+            yield
+        finally:
+            self._drawing = before
+
+    def next_site(self) -> int:
+        """A seed for one more random operator in a compiled graph."""
+        self._sites += 1
+        return self._derive(_SITE, self._sites)
+
+    def next_keys(self, passes: int) -> Array:
+        """A number in [0, 1) for each pass of a compiled step, the same on every rank."""
+        self._steps_keyed += 1
+        key = [self.seed, _PASS, self._fresh_start, self._steps_keyed]
+        return np.random.default_rng(key).random(passes)
+
+    def seed_framework(self) -> None:
+        """Data rank 0 gets the seed itself, so it builds the native model of a plain script."""
+        rank = self._dp_rank
+        backend().runtime.seed(self._derive(_DATA_RANK, rank) if rank else self.seed)
+
+    def select(self, split: bool) -> None:
+        """Make the framework draw for split activations, or for ones that tensor ranks share."""
+        runtime = backend().runtime
+        if split == self._is_split or runtime.is_tracing():  # a graph seeds each operator
+            return
+        leaving = runtime.random_state()
+        if self._other_state is None:
+            runtime.seed(self._derive(_SHARD, self._rank, self._fresh_start))
+        else:
+            runtime.set_random_state(self._other_state)
+        self._is_split, self._other_state = split, leaving
+
+    def seed_stage(self, stage: int) -> None:
+        """Keep pipeline stages from drawing the same masks."""
+        if stage:
+            backend().runtime.seed(self._derive(_STAGE, stage, self._dp_rank))
+
+    def seed_afresh(self, step: int, stage: int) -> None:
+        """For a run that goes on under another layout, and must not draw its first masks again."""
+        self._is_split, self._other_state = False, None
+        self._fresh_start, self._steps_keyed = step, 0
+        backend().runtime.seed(self._derive(_RESUMED, step, stage, self._dp_rank))
+
+    def dumps(self) -> bytes:
+        is_split, *states = self.snapshot()
+        encoded = [None if s is None else backend().runtime.encode_random_state(s) for s in states]
+        counters = self.seed, self._sites, self._steps_keyed, self._fresh_start
+        return json.dumps([*counters, is_split, *encoded]).encode()
+
+    def loads(self, text: bytes) -> None:
+        *counters, is_split, other, own = json.loads(text)
+        self.seed, self._sites, self._steps_keyed, self._fresh_start = counters
+        decode = backend().runtime.decode_random_state
+        self._restore((is_split, None if other is None else decode(other), decode(own)))
+
+    def snapshot(self) -> Snapshot:
+        return self._is_split, self._other_state, backend().runtime.random_state()
+
+    @contextlib.contextmanager
+    def rewound(self, snapshot: Snapshot) -> Iterator[None]:
+        """Draw again what was drawn after a snapshot, and then go on as before."""
+        now = self.snapshot()
+        self._restore(snapshot)
+        try:
+            yield
+        finally:
+            self._restore(now)
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self._is_split, self._other_state, state = snapshot
+        backend().runtime.set_random_state(state)
+
+    def _derive(self, *key: int) -> int:
+        return int(np.random.default_rng([self.seed, *key]).integers(2**31))

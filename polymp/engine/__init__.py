@@ -1,0 +1,1 @@
+"""What runs a trainer's steps: the job, its batches, and the eager engine with its parts."""

@@ -1,0 +1,120 @@
+"""What a trainer hands to its engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias
+
+from polymp.distributed.mesh import Mesh
+from polymp.engine.auto_parallel import AutoParallel
+from polymp.errors import SetupError
+from polymp.interfaces.tensor_parallel import Split
+from polymp.interfaces.types import HALF_DTYPES, Module, Tensor
+from polymp.native import selecting, walking
+from polymp.native.arrays import is_floating, numel
+from polymp.optim.optimizers import Optimizer
+from polymp.optim.schedules import Schedule
+from polymp.parallel.stages import Stages
+from polymp.precision.casting import Casting
+from polymp.precision.loss_scale import LossScaler
+from polymp.registry import backend
+from polymp.support import listing
+
+LossFunction: TypeAlias = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class MasterWeight:
+    """A trainable parameter."""
+
+    name: str
+    tensor: Tensor
+    decays: bool
+    split: Split | None
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    model: Module
+    loss_fn: LossFunction
+    mesh: Mesh
+    weights: list[MasterWeight]
+    casting: Casting
+    optimizer: Optimizer
+    schedule: Schedule
+    scaler: LossScaler | None
+    max_grad_norm: float | None
+    micro_batch_size: int | None
+    stages: Stages
+    zero: int
+    fp8_reduce: bool
+    recompute: dict[str, Module]
+    auto_parallel: AutoParallel | None
+
+    def compute(self, batch: Any) -> dict[str, Tensor]:
+        """The loss, under "loss", and the metrics, each a float32 scalar."""
+        output = self.loss_fn(self.model, batch)
+        named = output if isinstance(output, Mapping) else {"loss": output}
+        if "loss" not in named:
+            raise SetupError(f'loss_fn returned a dict without "loss". Its keys: {list(named)}.')
+        if not is_floating(named["loss"]):
+            raise SetupError(
+                f"The loss is a {type(named['loss']).__name__}; loss_fn must return a floating "
+                'tensor, or a dict with one under "loss".'
+            )
+        return {
+            str(key): self._scalar(key, value) for key, value in named.items() if value is not None
+        }
+
+    def _scalar(self, key: str, value: Any) -> Tensor:
+        tensors = backend().tensors
+        if isinstance(value, Real):
+            return tensors.full([], float(value), "float32", self.mesh.device)
+        if not tensors.is_tensor(value) or numel(value) != 1:
+            found = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else "is no number"
+            raise SetupError(f"loss_fn must return scalars, but {key!r} {found}.")
+        return backend().kernels.reshape(tensors.cast(value, "float32"), [])
+
+
+def check_differentiable(loss: Tensor) -> None:
+    if not backend().autograd.requires_grad(loss):
+        raise SetupError("The loss does not depend on any trainable parameter.")
+
+
+def master_weights(model: Module, optimizer: Optimizer) -> list[MasterWeight]:
+    """The model's trainable parameters. Half-precision ones become float32, in place."""
+    tensors, requires_grad = backend().tensors, backend().autograd.requires_grad
+    parameters = [slot for slot in walking.slots(model) if slot.is_parameter]
+    exempt = _exempt_from_decay(parameters, optimizer)
+    trainable = [slot for slot in walking.distinct(parameters) if requires_grad(slot.tensor)]
+    if not trainable:
+        raise SetupError("The model has no trainable parameters.")
+    walking.check_whole(model, "Build the model again.")
+    if empty := [slot.name for slot in trainable if not numel(slot.tensor)]:
+        raise SetupError(f"{listing.abridged(empty)}: a trainable parameter needs an element.")
+    for slot in trainable:
+        if (dtype := tensors.dtype(slot.tensor)) not in (*HALF_DTYPES, "float32"):
+            raise SetupError(f"{slot.name} is {dtype}, but master weights are float32. Cast it.")
+    for slot in walking.distinct(parameters):
+        is_half = tensors.dtype(slot.tensor) in HALF_DTYPES
+        if is_half or not tensors.is_contiguous(slot.tensor):
+            copy = tensors.clone(slot.tensor)
+            tensors.set_storage_(slot.tensor, tensors.cast(copy, "float32") if is_half else copy)
+    return [MasterWeight(s.name, s.tensor, id(s.tensor) not in exempt, s.split) for s in trainable]
+
+
+def _exempt_from_decay(parameters: list[walking.Slot], optimizer: Optimizer) -> set[int]:
+    choices = optimizer.no_decay
+    exempt: set[int] = set()
+    for choice in [choices] if isinstance(choices, (str, type)) else choices:
+        if isinstance(choice, str):
+            found = [slot for slot in parameters if selecting.matches(slot.name, choice)]
+        else:
+            found = [slot for slot in parameters if isinstance(slot.owner, choice)]
+        if not found:
+            known = listing.abridged([slot.name for slot in parameters])
+            raise SetupError(f"no_decay: {choice!r} matches no parameter. The model has: {known}")
+        exempt.update(id(slot.tensor) for slot in found)
+    return exempt

@@ -1,0 +1,1 @@
+"""Starting the ranks of a run, and supervising them."""

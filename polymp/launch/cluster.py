@@ -1,0 +1,107 @@
+"""Where the ranks of a run meet, and the variables that tell each one its place."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from polymp import registry
+from polymp.distributed.environment import usable_cores
+from polymp.errors import SetupError, check_choice, check_integer
+
+_LOOPBACK = "127.0.0.1"
+_DEFAULT_PORT = 29500
+_SIOCGIFADDR = 0x8915
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Every node runs the same number of ranks. Node 0 has rank 0, which the others call."""
+
+    nodes: int = 1
+    node_rank: int = 0
+    address: str | None = None
+    port: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("--nnodes", self.nodes)
+        check_choice("--node-rank", self.node_rank, range(self.nodes))
+        if self.port is not None and not 0 < self.port < 2**16:
+            raise SetupError(f"--master-port is {self.port}; it must be from 1 to 65535.")
+        if self.nodes > 1 and not self.address:
+            raise SetupError(f"--nnodes is {self.nodes}, so give node 0's address: --master-addr.")
+
+    @contextlib.contextmanager
+    def meeting_point(self) -> Iterator[tuple[str, int]]:
+        """Rank 0's address and port. On its node, nothing else is given the port meanwhile."""
+        try:
+            host = socket.gethostbyname(self.address or _LOOPBACK)
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"--master-addr is {self.address!r}, which has no address.") from error
+        is_name = self.address not in (host, "localhost")
+        if self.nodes > 1 and is_name and ipaddress.ip_address(host).is_loopback:
+            raise SetupError(
+                f"--master-addr is {self.address}, which here means {host}. Give an address that "
+                "the other nodes can reach."
+            )
+        port = self.port or (_DEFAULT_PORT if self.nodes > 1 else 0)
+        with socket.socket() as claim:
+            if self.node_rank == 0:
+                claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                try:
+                    claim.bind((host, port))
+                except OSError as error:
+                    raise SetupError(
+                        f"Node 0 cannot open {host}:{port}: {error.strerror}. Check --master-addr, "
+                        "or choose another --master-port."
+                    ) from error
+                port = claim.getsockname()[1]
+                if sys.platform != "linux":  # only Linux lets rank 0 listen on a claimed port
+                    claim.close()
+            yield host, port
+
+    def environment(self, local_rank: int, nproc: int, host: str, port: int) -> dict[str, str]:
+        spec, rank = registry.selected(), self.node_rank * nproc + local_rank
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(usable_cores() // nproc, 1))
+        defaults = {
+            "MKL_NUM_THREADS": threads,
+            "OPENBLAS_NUM_THREADS": threads,
+            "PYTHONUNBUFFERED": "1",
+        }
+        # gloo would take the address of the host's name, which is often a loopback one.
+        if interface := _interface_towards(host, port):
+            defaults["GLOO_SOCKET_IFNAME"] = interface
+        own = {
+            "OMP_NUM_THREADS": threads,
+            "POLYMP_BACKEND": spec.name,
+            "MASTER_ADDR": host,
+            "MASTER_PORT": str(port),
+            "RANK": str(rank),
+            "LOCAL_RANK": str(local_rank),
+            "WORLD_SIZE": str(self.nodes * nproc),
+            "LOCAL_WORLD_SIZE": str(nproc),
+        }
+        if spec.rank_environment:
+            own.update(spec.rank_environment(rank, self.nodes * nproc, host, port))
+        return {**defaults, **os.environ, **own}
+
+
+def _interface_towards(host: str, port: int) -> str | None:
+    if ipaddress.ip_address(host).is_loopback:
+        return "lo" if sys.platform == "linux" else "lo0"
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        if probe.connect_ex((host, port)):  # this only picks a route, and sends nothing
+            raise SetupError(f"--master-addr is {host}, to which this machine has no route.")
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
+                    return name
+    return None

@@ -1,0 +1,156 @@
+"""Starting the ranks of a run on this machine, and supervising them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from polymp import registry
+from polymp.distributed.stalls import Stalls
+from polymp.errors import check_integer
+from polymp.launch.cluster import Cluster
+
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 3.0
+_RANK_ZERO_SECONDS = 10.0
+# Outlives even a SIGKILL of the launcher, which closes its input, and then ends the ranks' groups.
+_GUARD = 'while read group; do groups="$groups -$group"; done; kill -s KILL -- $groups'
+_ONE_NODE = Cluster()
+
+
+def launch(
+    command: Sequence[str], nproc: int, cluster: Cluster = _ONE_NODE, pass_fd: int | None = None
+) -> int:
+    """Run a command as `nproc` ranks, and return the run's exit code.
+
+    The first rank to fail is named on standard error, and ends the others. Ctrl-C and SIGTERM are
+    passed on, so that the ranks can save; a second one ends them.
+    """
+    descriptors, first = [] if pass_fd is None else [pass_fd] * nproc, cluster.node_rank * nproc
+    with (
+        Stalls(nproc) as stalls,
+        started_ranks([command] * nproc, descriptors, None, cluster, stalls) as ranks,
+        _passing_signals_to(ranks) as passed,
+    ):
+        while True:
+            codes = [rank.poll() for rank in ranks]
+            failed = [(code, rank) for rank, code in enumerate(codes, first) if code]
+            if failed:
+                break
+            if None not in codes:
+                return 0
+            stalls.check(ranks, first)
+            time.sleep(_POLL_SECONDS)
+        # A kill is likelier the cause than an error, and an abort is often just the effect.
+        code, rank = min(failed, key=lambda each: (each[0] == -signal.SIGABRT, each))
+        _wait_for(ranks, 1.0)  # ranks that fail together should each get to say why
+    if passed and code in (-passed[0], 128 + passed[0]):
+        return 128 + passed[0]
+    how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
+    if stalls.culprit is not None and stalls.culprit != rank:
+        rank, how = stalls.culprit, "stalled"
+    print(f"polymp: rank {rank} {how}, so the run has ended.", file=sys.stderr)
+    return 2 if code == 2 else 1
+
+
+@contextlib.contextmanager
+def started_ranks(
+    commands: Sequence[Sequence[str]],
+    pass_fds: Sequence[int] = (),
+    output: IO[bytes] | None = None,
+    cluster: Cluster = _ONE_NODE,
+    stalls: Stalls | None = None,
+) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """One process for each command. None of them, nor a child of one, outlives the block."""
+    check_integer("nproc", len(commands))
+    ranks: list[subprocess.Popen[bytes]] = []
+    waits_for_rank_zero = registry.selected().rank_zero_first
+    with cluster.meeting_point() as meeting, _guard() as guard:
+        try:
+            for index, command in enumerate(commands):
+                if waits_for_rank_zero and index == 1 and cluster.node_rank == 0:
+                    _wait_for_port(meeting, ranks[0])
+                environment = cluster.environment(index, len(commands), *meeting)
+                process = subprocess.Popen(
+                    command,
+                    env=environment | (stalls.environment(index) if stalls else {}),
+                    stdin=None if index == 0 else subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=pass_fds[index : index + 1],
+                    start_new_session=True,
+                )
+                ranks.append(process)
+                guard.write(b"%d\n" % process.pid)
+            yield ranks
+        finally:
+            _signal_groups(ranks, signal.SIGTERM)
+            _wait_for(ranks, _GRACE_SECONDS)
+            _signal_groups(ranks, signal.SIGKILL)
+            for process in ranks:
+                process.wait()
+
+
+@contextlib.contextmanager
+def _guard() -> Iterator[IO[bytes]]:
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD], 0, stdin=subprocess.PIPE, start_new_session=True, **quiet
+    ) as guard:
+        assert guard.stdin is not None
+        try:
+            yield guard.stdin
+        finally:
+            guard.kill()
+
+
+def _wait_for_port(address: tuple[str, int], server: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + _RANK_ZERO_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(address) == 0:
+                return
+        time.sleep(_POLL_SECONDS)
+
+
+def _wait_for(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and any(rank.poll() is None for rank in ranks):
+        time.sleep(_POLL_SECONDS)
+
+
+def _signal_groups(ranks: Sequence[subprocess.Popen[bytes]], number: int) -> None:
+    for rank in ranks:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(rank.pid, number)
+
+
+def _signal_name(number: int) -> str:
+    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
+
+
+@contextlib.contextmanager
+def _passing_signals_to(ranks: Sequence[subprocess.Popen[bytes]]) -> Iterator[list[int]]:
+    passed: list[int] = []
+
+    def receive(number: int, frame: Any) -> None:
+        if passed:
+            raise SystemExit(128 + number)
+        passed.append(number)
+        _signal_groups(ranks, number)
+
+    previous = {
+        number: signal.signal(number, receive) for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield passed
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

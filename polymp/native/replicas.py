@@ -1,0 +1,120 @@
+"""Keeping the replicas of a model equal."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import zlib
+from collections.abc import Sequence
+
+from polymp.distributed.mesh import Mesh
+from polymp.distributed.messages import all_gather_json
+from polymp.errors import SetupError
+from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Module, Tensor
+from polymp.native import walking
+from polymp.native.arrays import is_floating, numel
+from polymp.native.buckets import Bucket, plan_buckets
+from polymp.registry import backend
+
+
+def fingerprint(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def check_same_model(model: Module, group: Collectives) -> None:
+    """All ranks raise, with the first layer or tensor in which two of them differ."""
+    if group.size == 1:
+        return
+    requires_grad = backend().autograd.requires_grad
+    parts = [
+        f"{name or 'the model'}, a {type(each).__name__}" for name, each in walking.walk(model)
+    ]
+    for slot in walking.slots(model):
+        frozen = ", frozen" if slot.is_parameter and not requires_grad(slot.tensor) else ""
+        parts.append(f"{slot.name} of shape {tuple(slot.tensor.shape)}{frozen}")
+    if len(set(all_gather_json(fingerprint(parts), group))) == 1:
+        return
+    first, *others = all_gather_json(parts, group)
+    for rank, theirs in enumerate(others, 1):
+        for ours, other in itertools.zip_longest(first, theirs, fillvalue="nothing"):
+            if ours != other:
+                raise SetupError(
+                    f"The ranks hold different models: where rank 0 has {ours}, rank {rank} has "
+                    f"{other}."
+                )
+
+
+def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> None:
+    """Give every rank the first one's values, after checking that they describe one model."""
+    if group.size == 1:
+        return
+    dtype, requires_grad = backend().tensors.dtype, backend().autograd.requires_grad
+    layout = [(tuple(each.shape), dtype(each), requires_grad(each)) for each in parameters]
+    everyone = all_gather_json([len(layout), fingerprint(layout)], group)
+    for rank, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            raise SetupError(
+                f"The ranks hold different models: rank 0 has {everyone[0][0]} parameters and "
+                f"rank {rank} has {theirs[0]}, and their shapes, dtypes or frozen flags differ."
+            )
+    for bucket in plan_buckets(parameters, DEFAULT_BUCKET_BYTES // 8):
+        bucket.unpack_(group.broadcast(bucket.pack()))
+
+
+def align_replicas(model: Module, mesh: Mesh) -> None:
+    """Give each weight, on every rank that holds it, the value on the first such rank."""
+    parameters = walking.parameter_slots(model)
+    groups = {slot.split.group: slot.name for slot in parameters if slot.split}
+    if mesh.tp_size > 1 and not groups:
+        raise SetupError(
+            f"tp is {mesh.tp_size}, but the model has no parallel layer. Build it from polymp.nn's "
+            "parallel layers, or split it with polymp.parallelize."
+        )
+    for group, name in groups.items():
+        if group is not mesh.tp_group and max(group.size, mesh.tp_size) > 1:
+            raise SetupError(
+                f"{name} is split over other ranks than the mesh's tensor group. Call polymp.init "
+                "before building the model."
+            )
+    copy_from_first_rank([slot.tensor for slot in parameters], mesh.dp_group)
+    copy_from_first_rank([slot.tensor for slot in parameters], mesh.pp_group)
+    copy_from_first_rank([slot.tensor for slot in parameters if not slot.split], mesh.tp_group)
+
+
+def floating_buffers(model: Module) -> list[Tensor]:
+    found = walking.distinct(walking.slots(model, parameters=False))
+    return [slot.tensor for slot in found if is_floating(slot.tensor) and numel(slot.tensor)]
+
+
+def checksum(buffers: Sequence[Tensor]) -> int | None:
+    """None unless the host can read all of them where they are."""
+    tensors, digest = backend().tensors, hashlib.blake2b(digest_size=8)
+    for buffer in buffers:
+        if not tensors.is_contiguous(buffer) or (values := tensors.host_view(buffer)) is None:
+            return None
+        digest.update(values.view("u1").data)
+    return int.from_bytes(digest.digest(), "little")
+
+
+def average_buffers(buffers: Sequence[Tensor], group: Collectives) -> None:
+    """Average over the group in one call. Values that are equal already keep every bit."""
+    if group.size == 1 or not buffers:
+        return
+    tensors, kernels = backend().tensors, backend().kernels
+    bucket = Bucket(buffers, "float64")
+    flat = bucket.pack()
+    # Equal float32 values sum exactly in float64. A float64 value travels as two shorter ones.
+    if any(tensors.dtype(buffer) == "float64" for buffer in buffers):
+        high = tensors.cast(tensors.cast(flat, "float32"), "float64")
+        high = kernels.where(kernels.elementwise("abs", high) < math.inf, high, bucket.allocate())
+        parts = group.all_reduce(kernels.concat([high, flat - high], 0))
+    else:
+        parts = group.all_reduce(flat)
+    # Dividing by a Python number would multiply by its reciprocal, which is not exact.
+    parts = parts / tensors.full([1], group.size, "float64", bucket.device)
+    if parts.shape[0] > bucket.size:
+        parts = parts[: bucket.size] + parts[bucket.size :]
+    bucket.unpack_(parts)

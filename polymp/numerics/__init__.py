@@ -1,0 +1,1 @@
+"""Number formats, and the precision that operators compute in."""

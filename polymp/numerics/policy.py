@@ -1,0 +1,129 @@
+"""The precision in force, which `polymp.ops` consults."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar, cast
+
+from polymp.errors import SetupError, check_choice
+from polymp.interfaces.fp8 import Fp8Kernels
+from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Tensor
+from polymp.native.arrays import SHORT_NAMES
+from polymp.registry import backend, require
+
+PRECISIONS = (*SHORT_NAMES, "fp8")
+
+_Value = TypeVar("_Value")
+CastWatcher: TypeAlias = Callable[[Tensor, Tensor, Callable[[Tensor], Tensor]], None]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Emulation keeps tensors in float32, and rounds their values and gradients to `dtype`."""
+
+    dtype: str
+    emulated: bool
+    device: str
+    fp8: Fp8Kernels | None = None
+    """For the chosen linears, while everything else runs in `dtype`."""
+
+    @staticmethod
+    def resolve(precision: str, emulate: bool | None, device: str) -> Policy:
+        check_choice("precision", precision, PRECISIONS)
+        check_choice("emulate", emulate, (None, False, True))
+        if precision == "fp32":
+            return Policy("float32", False, device)
+        if precision == "fp8":
+            fp8 = backend().fp8_kernels(device, _emulates("fp8", emulate, device))
+            return Policy("bfloat16", _emulates("bf16", emulate, device), device, fp8)
+        return Policy(SHORT_NAMES[precision], _emulates(precision, emulate, device), device)
+
+    @property
+    def products_emulated(self) -> bool:
+        """Whether the lowest precision in use is."""
+        return self.fp8.emulated if self.fp8 else self.emulated
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in HALF_DTYPES
+
+    def downcast(self, value: Any) -> Any:
+        """A floating tensor in this precision; anything else as it is."""
+        tensors = backend().tensors
+        if not (self.dtype in HALF_DTYPES and tensors.is_tensor(value)):
+            return value
+        dtype = tensors.dtype(value)
+        if dtype not in FLOAT_DTYPES or (dtype == self.dtype and not self.emulated):
+            return value
+        cast_to = backend().kernels.round_to if self.emulated else tensors.cast
+        result = cast_to(value, self.dtype)
+        report_cast(value, result, self.downcast)
+        return result
+
+
+def _emulates(precision: str, emulate: bool | None, device: str) -> bool:
+    capability = require(precision, device)
+    has_kernels = backend().has_kernels(precision, device)
+    if emulate is False and not has_kernels:
+        raise SetupError(
+            f"emulate is False, but {backend().name} can only emulate {precision} on "
+            f"{device}: {capability.reason}"
+        )
+    return capability.support == "emulated" or not has_kernels if emulate is None else emulate
+
+
+_active: ContextVar[Policy | None] = ContextVar("polymp_precision", default=None)
+_watcher: ContextVar[CastWatcher | None] = ContextVar("polymp_cast_watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching_casts(watcher: CastWatcher) -> Iterator[None]:
+    """Call `watcher(source, result, cast)` for each tensor that is cast to a lower precision."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def report_cast(source: Tensor, result: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
+    if watcher := _watcher.get():
+        watcher(source, result, convert)
+
+
+def active_policy() -> Policy | None:
+    return _active.get()
+
+
+@contextlib.contextmanager
+def precision_context(policy: Policy | None) -> Iterator[None]:
+    """Put a policy in force. None suspends the one that is."""
+    outer = _active.get()
+    native = next((each for each in (policy, outer) if each and not each.emulated), None)
+    autocast: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if native:  # the framework's own functions need its autocast to take a mix of dtypes
+        dtype = native.dtype if native is policy and native.is_half else None
+        autocast = backend().kernels.autocast(native.device, dtype)
+    token = _active.set(policy)
+    try:
+        with autocast:
+            yield
+    finally:
+        _active.reset(token)
+
+
+def downcast(value: _Value) -> _Value:
+    """A floating tensor in the precision in force."""
+    policy = _active.get()
+    return cast(_Value, policy.downcast(value)) if policy else value
+
+
+def upcast(value: _Value) -> _Value:
+    """A half-precision tensor as float32; anything else as it is."""
+    tensors, tensor = backend().tensors, cast(Tensor, value)
+    if tensors.is_tensor(value) and tensors.dtype(tensor) in HALF_DTYPES:
+        return cast(_Value, tensors.cast(tensor, "float32"))
+    return value

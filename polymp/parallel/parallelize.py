@@ -1,0 +1,129 @@
+"""Splitting the linear layers of an existing model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
+
+from polymp import nn, ops
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.tensor_parallel import shared_by_positions
+from polymp.errors import SetupError, check_choice
+from polymp.interfaces.tensor_parallel import Split
+from polymp.interfaces.types import Module, Tensor
+from polymp.native import patching, selecting, walking
+from polymp.native.arrays import tensor, to_numpy
+from polymp.native.splits import even_split, own_shard
+from polymp.registry import backend
+
+Style: TypeAlias = Literal["column", "column_gather", "row", "row_split", "sequence"]
+_Model = TypeVar("_Model", bound=Module)
+
+
+def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
+    """Split a model's linear layers over the mesh's tensor ranks, in place. It is collective.
+
+        polymp.parallelize(model, {"mlp.up": "column", "mlp.down": "row"})
+
+    `plan` maps patterns for layer names to styles. "column" and "row" make `ColumnParallelLinear`
+    and `RowParallelLinear`; "column_gather" gathers the output, and "row_split" splits a whole
+    input. Under sequence parallel, "sequence" names the blocks that work on split positions: a
+    block's first argument is split on the way in, and its result is gathered.
+
+    Parameters keep their names, their layout and their identity, and start from the first tensor
+    rank's values. If the plan is refused, the model is unchanged.
+    """
+    walking.check_module(model)
+    mesh = current_mesh()
+    styles = _styles(model, plan)
+    named = dict(walking.walk(model))
+    blocks = [name for name, style in styles.items() if style == "sequence"]
+    if mesh.sequence_parallel and not blocks:
+        raise SetupError('The mesh is sequence parallel, but the plan has no "sequence" block.')
+    if nested := [name for name in blocks if _is_inside(name, blocks)]:
+        raise SetupError(f'{nested[0]} is a "sequence" block inside another.')
+    uses = Counter(id(slot.tensor) for slot in walking.slots(model))
+    linears = {name: style for name, style in styles.items() if style != "sequence"}
+    splits = {name: _splits(name, named[name], style, uses) for name, style in linears.items()}
+    if mesh.tp_size == 1:
+        return model
+    walking.move_(model, mesh.device)
+    for name, style in linears.items():
+        in_block = mesh.sequence_parallel and _is_inside(name, blocks)
+        parent, _, key = name.rpartition(".")
+        setattr(named[parent], key, _parallel_linear(named[name], style, splits[name], in_block))
+    for name in blocks if mesh.sequence_parallel else ():
+        patching.intercept(named[name], functools.partial(_run_on_positions, named[name]))
+    return model
+
+
+def _styles(model: Module, plan: Mapping[str, Style]) -> dict[str, Style]:
+    if not plan:
+        raise SetupError("The plan is empty; it must map name patterns to styles.")
+    styles: dict[str, Style] = {}
+    for pattern, style in plan.items():
+        check_choice(f"The style of {pattern!r}", style, get_args(Style))
+        for name in selecting.select(model, pattern, "plan"):
+            if styles.setdefault(name, style) != style:
+                raise SetupError(f"The plan makes {name} both {styles[name]!r} and {style!r}.")
+    return styles
+
+
+def _is_inside(name: str, blocks: list[str]) -> bool:
+    return any(name.startswith(f"{block}.") for block in blocks)
+
+
+def _is_transposed(layer: Module) -> bool:
+    return not isinstance(layer, nn.Linear) and backend().modules.linear_is_transposed
+
+
+def _splits(name: str, layer: Any, style: Style, uses: Counter[int]) -> dict[str, Split]:
+    if type(layer) not in (nn.Linear, backend().modules.linear):
+        raise SetupError(f"The plan splits {name}, a {type(layer).__name__}, not a plain Linear.")
+    if uses[id(layer.weight)] > 1:
+        raise SetupError(f"The plan splits {name}, whose weight is tied to another layer's.")
+    group, by_output = current_mesh().tp_group, style.startswith("column")
+    dim = int(by_output == _is_transposed(layer))
+    features = "output features" if by_output else "input features"
+    splits = {"weight": even_split(name, features, layer.weight.shape[dim], dim, group)}
+    if by_output and layer.bias is not None:
+        splits["bias"] = even_split(name, features, layer.bias.shape[0], 0, group)
+    return splits
+
+
+def _parallel_linear(layer: Any, style: Style, splits: dict[str, Split], in_block: bool) -> Module:
+    tensors, mesh = backend().tensors, current_mesh()
+    sizes = tuple(layer.weight.shape)[:: 1 if _is_transposed(layer) else -1]
+    with mesh.random.without_initial_weights():
+        parallel: Any = (
+            nn.ColumnParallelLinear(*sizes, gather_output=style == "column_gather")
+            if style.startswith("column")
+            else nn.RowParallelLinear(*sizes, split_input=style == "row_split")
+        )
+    parallel.sequence_parallel, parallel.transposed = in_block, _is_transposed(layer)
+    parallel.splits, parallel.training = splits, layer.training
+    parallel.weight, parallel.bias = layer.weight, layer.bias
+    for key, own in backend().modules.parameters(layer).items():
+        if own is not None:
+            shard = own_shard(to_numpy(mesh.tp_group.broadcast(own)), splits.get(key))
+            tensors.set_storage_(own, tensor(shard, tensors.dtype(own), tensors.device(own)))
+    result: Module = parallel
+    return result
+
+
+def _run_on_positions(
+    block: Module, forward: Callable[..., Tensor], /, x: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    group = current_mesh().tp_group
+
+    def summed(key: str, weight: Tensor) -> Tensor:
+        return shared_by_positions(weight, group, sequence_parallel=True)
+
+    with contextlib.ExitStack() as stack:
+        for layer in walking.distinct_layers(block):
+            if not getattr(layer, "sequence_parallel", False):  # those sum their own gradients
+                stack.enter_context(patching.read_through(layer, summed))
+        return ops.gather_sequence(forward(ops.split_sequence(x), *args, **kwargs))

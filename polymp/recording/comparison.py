@@ -1,0 +1,249 @@
+"""Measuring one trace against another, tensor by tensor, in the order of computation."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from polymp.recording import tolerances
+from polymp.recording.sketch import Sketch
+from polymp.recording.tolerances import EXACT
+from polymp.recording.trace import Item, Record, Trace
+
+Phase: TypeAlias = Literal["data", "initial weights", "forward", "backward", "optimizer"]
+
+# A gradient this far below the model's others is mostly rounding, as that of a bias before a norm.
+_FAINT = 1e-2
+_NOISE = 1e-2 * _FAINT
+_CHANCE_DEVIATIONS = 5
+
+
+@dataclass(frozen=True)
+class Check:
+    step: int
+    phase: Phase
+    module: str
+    tensor: str
+    error: float
+    """Relative, in the Euclidean norm; infinite where there is nothing to measure."""
+    tolerance: float
+    replayed: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return not self.error <= self.tolerance
+
+    @property
+    def severity(self) -> float:
+        return self.error / self.tolerance
+
+    def __str__(self) -> str:
+        label = " (from an eager replay)" if self.replayed else ""
+        return (
+            f"step {self.step}, {self.phase}, module {self.module or '(model)'}, "
+            f"{self.tensor}{label}: error {self.error:.2e}, tolerance {self.tolerance:.2e}"
+        )
+
+
+@dataclass
+class Comparison:
+    reference: Trace
+    other: Trace
+    checks: list[Check] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.other.name} against {self.reference.name}"
+
+    @property
+    def first_difference(self) -> Check | None:
+        return next((check for check in self.checks if check.failed), None)
+
+    @property
+    def verdict(self) -> str:
+        if first := self.first_difference:
+            return f"First difference: {first} ({self.title})"
+        steps = sum(record.step > 0 for record in self.other.records)
+        return f"No difference: {len(self.checks)} checks over {steps} steps ({self.title})"
+
+
+def compare(reference: Trace, other: Trace, tolerance: float | None = None) -> Comparison:
+    """A given tolerance replaces all but those of the data."""
+    result = Comparison(reference, other)
+    models: dict[int, _Model] = defaultdict(lambda: _Model(tolerance))
+    for ours, theirs in itertools.zip_longest(reference.records, other.records):
+        if ours is None or theirs is None or (ours.model, ours.step) != (theirs.model, theirs.step):
+            step = (ours or theirs).step
+            result.checks.append(
+                Check(step, "data", "", "only one run has this step", math.inf, EXACT)
+            )
+            break
+        result.checks += models[ours.model].checks(ours, theirs)
+    if any(model.layouts_differ for model in models.values()):
+        result.notes.append("The layouts differ, so activations are compared by their size alone.")
+    if unmatched := sorted(set().union(*(model.unmatched for model in models.values()))):
+        result.notes.append(
+            f"Only one run has activations of {len(unmatched)} modules, such as {unmatched[0]}."
+        )
+    for trace in (reference, other):
+        if any(record.replayed for record in trace.records):
+            result.notes.append(
+                f"{trace.name}: losses and weights come from the compiled graph, and outputs and "
+                "gradients from an eager replay."
+            )
+        if trace.dropout:
+            result.notes.append(f"{trace.name} was recorded with dropout on.")
+    return result
+
+
+class _Model:
+    """Follows one model through the steps, and remembers how far off its inputs already are."""
+
+    def __init__(self, fixed: float | None) -> None:
+        self._fixed = fixed
+        self._worst = {"forward": 0.0, "backward": 0.0, "optimizer": 0.0}
+        self._weights: dict[tuple[str, str, str], tuple[Sketch, Sketch]] = {}
+        self._noisy: set[tuple[str, str]] = set()
+        self._gradient_errors: dict[tuple[str, str], float] = {}
+        self.layouts_differ = False
+        self.unmatched: set[str] = set()
+
+    def checks(self, ours: Record, theirs: Record) -> Iterator[Check]:
+        self._limits = tolerances.for_precisions(
+            *(r.setting.get("precision") for r in (ours, theirs))
+        )
+        self._step, self._replayed = ours.step, ours.replayed or theirs.replayed
+        if ours.items and theirs.items and ours.step:
+            self.layouts_differ |= ours.setting.get("layout") != theirs.setting.get("layout")
+        pairs = list(self._paired(ours, theirs))
+        if ours.step:
+            yield self._data(ours, theirs, [pair for pair in pairs if pair[0].kind == "data"])
+        yield from (self._output(*pair) for pair in pairs if pair[0].kind == "output")
+        if ours.step:
+            yield self._loss(ours.loss, theirs.loss, has_details=bool(pairs))
+        gradients = [item.sketch for item in ours.items if item.kind == "weight_grad"]
+        typical = sum(gradients[1:], gradients[0]).rms if gradients else 0.0
+        for item, sketch in pairs:
+            if item.kind.endswith("_grad"):
+                yield self._gradient(item, sketch, typical)
+            elif item.kind in ("weight", "buffer"):
+                yield from self._weight(item, sketch)
+
+    def _paired(self, ours: Record, theirs: Record) -> Iterator[tuple[Item, Sketch | None]]:
+        """Frameworks differ in the modules inside a stock layer, but must have the same weights."""
+        if not (ours.items and theirs.items):
+            return
+        found = {item.key: item for item in theirs.items}
+        matched = [(item, found.pop(item.key, None)) for item in ours.items]
+        for item, other in [*matched, *((item, None) for item in found.values())]:
+            if other or item.kind in ("data", "weight", "buffer"):
+                yield item, other.sketch if other else None
+            elif item.kind == "weight_grad":
+                yield item, item.sketch.scaled(0)
+            elif item.kind == "output":
+                self.unmatched.add(item.module or "(model)")
+
+    def _data(self, ours: Record, theirs: Record, pairs: list[tuple[Item, Sketch | None]]) -> Check:
+        reordered = ours.rows == theirs.rows
+        if ours.data == theirs.data or (reordered and self.layouts_differ):
+            return Check(self._step, "data", "", "batch", 0.0, EXACT)
+        # Floats that a framework has prepared may differ in their last bit.
+        errors = [_error(item.sketch, other) for item, other in pairs if not self.layouts_differ]
+        error = max(errors, default=0.0) or math.inf
+        what = "the batch's rows in another order" if reordered else "batch"
+        return Check(self._step, "data", "", what, error, EXACT)
+
+    def _output(self, item: Item, other: Sketch | None) -> Check:
+        error = _error(item.sketch, other, by_size=self.layouts_differ)
+        return self._check("forward", item.module, f"output{item.name}", error, self._replayed)
+
+    def _loss(self, ours: float, theirs: float, has_details: bool) -> Check:
+        error = _error(Sketch.scalar(ours), Sketch.scalar(theirs))
+        if has_details:
+            return self._check("forward", "", "loss", error)
+        return Check(self._step, "forward", "", "loss", error, self._fixed or self._limits.ceiling)
+
+    def _gradient(self, item: Item, other: Sketch | None, typical: float) -> Check:
+        module, floor = item.module, 0.0
+        if item.kind == "weight_grad":
+            what, floor = f"gradient of {item.name}", _FAINT * typical
+            if 0 < item.sketch.rms < max(_NOISE, self._limits.forward) * typical:
+                self._noisy.add((item.module, item.name))
+        elif item.consumers:
+            module, what = ", ".join(item.consumers), "gradient of the input"
+        else:
+            what = f"gradient of output{item.name}"
+        by_size = self.layouts_differ and item.kind != "weight_grad"
+        error = _error(item.sketch, other, floor, by_size)
+        if item.kind != "weight_grad":
+            return self._check("backward", module, what, error, self._replayed)
+        self._gradient_errors[item.module, item.name] = error
+        limits, upstream = self._limits, max(self._worst.values())
+        tolerance = self._fixed or limits.after(limits.backward, upstream, tolerances.SUMMED_JUMP)
+        return Check(self._step, "backward", module, what, error, tolerance, self._replayed)
+
+    def _weight(self, item: Item, other: Sketch | None) -> Iterator[Check]:
+        ours, before = item.sketch, self._weights.get(item.key)
+        error, place = _error(ours, other), (item.module, item.name)
+        if other is not None:
+            self._weights[item.key] = ours, other
+        if other is None or before is None:
+            what = item.name if other else f"{item.name}, which only one run has"
+            yield Check(
+                self._step, "initial weights", item.module, what, error, self._fixed or EXACT
+            )
+        elif item.kind == "buffer":
+            yield self._check("forward", *place, _error(ours, other, floor=_FAINT))
+        elif place not in self._noisy:
+            yield from self._update(place, (ours, other), before)
+
+    def _update(
+        self, place: tuple[str, str], now: tuple[Sketch, Sketch], before: tuple[Sketch, Sketch]
+    ) -> Iterator[Check]:
+        size = max(now[0].norm, now[1].norm) or 1.0
+        changes = [new + old.scaled(-1) for new, old in zip(now, before, strict=True)]
+        error = changes[0].distance(changes[1]) / size
+        share = self._limits.of_update(self._gradient_errors.get(place, 0.0), now[0].count)
+        tolerance = share * now[0].distance(before[0]) / size + EXACT
+        yield Check(self._step, "optimizer", *place, error, self._fixed or tolerance)
+        self._worst["optimizer"] = max(self._worst["optimizer"], _error(*now))
+        growth = [new.norm - old.norm for new, old in zip(now, before, strict=True)]
+        by_chance = _CHANCE_DEVIATIONS * error / math.sqrt(max(now[0].count, 1))
+        # A weight that is mostly made of its updates has their errors in its norm as well.
+        inherited = tolerance * _error(*now) + error * now[0].distance(before[0]) / size
+        allowed = self._limits.weight_norm + by_chance + inherited
+        norm = abs(growth[0] - growth[1]) / size
+        yield Check(
+            self._step, "optimizer", place[0], f"norm of {place[1]}", norm, self._fixed or allowed
+        )
+
+    def _check(
+        self, phase: Phase, module: str, tensor: str, error: float, replayed: bool = False
+    ) -> Check:
+        worst, limits = self._worst, self._limits
+        if phase == "forward":
+            floor, upstream = limits.forward, max(worst["forward"], worst["optimizer"])
+        else:
+            floor, upstream = limits.backward, max(worst.values())
+        tolerance = limits.after(floor, upstream, tolerances.JUMP)
+        worst[phase] = max(worst[phase], error)
+        return Check(self._step, phase, module, tensor, error, self._fixed or tolerance, replayed)
+
+
+def _error(ours: Sketch, theirs: Sketch | None, floor: float = 0.0, by_size: bool = False) -> float:
+    """`floor` is the least root mean square that an error is relative to."""
+    if theirs is None:
+        return math.inf
+    if not (math.isfinite(ours.squares) and math.isfinite(theirs.squares)):
+        return 0.0 if math.isfinite(ours.squares) == math.isfinite(theirs.squares) else math.inf
+    size = max(ours.rms, theirs.rms, floor if math.isfinite(floor) else 0.0)
+    if not size:
+        return 0.0
+    if by_size:
+        return abs(ours.rms - theirs.rms) / size
+    return ours.distance(theirs) / (size * math.sqrt(max(ours.count, theirs.count, 1)))

@@ -1,0 +1,165 @@
+"""Turning what each rank saw in a step into one record of a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polymp.distributed.mesh import Mesh
+from polymp.distributed.messages import all_gather_json, failing_together
+from polymp.interfaces.types import Array, Module, Shape
+from polymp.native.arrays import is_float_dtype, to_numpy
+from polymp.recording.activations import ENTERED, Activations, Key
+from polymp.recording.dropout import without_dropout
+from polymp.recording.sketch import Sketch
+from polymp.recording.trace import Item, Record, TraceWriter
+from polymp.registry import backend
+from polymp.weights.entries import ModelEntry
+
+DETAILED_STEPS = 10
+PATH, STEPS, DROPOUT = "POLYMP_TRACE", "POLYMP_TRACE_STEPS", "POLYMP_TRACE_DROPOUT"
+
+
+@dataclass
+class Destination:
+    """A trace file, to which every model of a process adds its steps."""
+
+    path: Path
+    detailed_steps: int = DETAILED_STEPS
+    dropout: bool = False
+    models: Iterator[int] = field(default_factory=itertools.count)
+
+
+@functools.cache
+def requested() -> Destination | None:
+    """The one that `polymp record` asks for."""
+    if not (path := os.environ.get(PATH)):
+        return None
+    steps = int(os.environ.get(STEPS, DETAILED_STEPS))
+    return Destination(Path(path), steps, bool(os.environ.get(DROPOUT)))
+
+
+class Recorder:
+    """`write` is collective. After the first steps it keeps only the loss and the data's hash."""
+
+    def __init__(self, model: Module, mesh: Mesh, destination: Destination) -> None:
+        self.activations = Activations(model)
+        self._model, self._mesh, self._destination = model, mesh, destination
+        self._file, self._number = TraceWriter(destination.path), -1
+        self.records = 0
+        self._sketches: dict[Key, Sketch] = {}
+        self._row_hashes: list[int] = []
+
+    @property
+    def is_detailed(self) -> bool:
+        return self.records <= self._destination.detailed_steps
+
+    def comparable(self) -> contextlib.AbstractContextManager[None]:
+        return (
+            contextlib.nullcontext() if self._destination.dropout else without_dropout(self._model)
+        )
+
+    def add_data(self, arrays: Sequence[Any]) -> None:
+        if self._mesh.tp_rank or self._mesh.pp_rank:
+            return
+        plain = [np.atleast_1d(_canonical(to_numpy(each))) for each in arrays]
+        if len({len(each) for each in plain}) > 1:
+            plain = [each[None] for each in plain]
+        rows = zip(*plain, strict=True)
+        self._row_hashes = [zlib.crc32(b"".join(part.tobytes() for part in row)) for row in rows]
+        for number, each in enumerate(plain if self.is_detailed else ()):
+            self._sketches["data", "", f"array {number}"] = Sketch.of(each, salt=self._mesh.dp_rank)
+
+    def add_boxes(
+        self,
+        held: ModelEntry,
+        boxes: Iterable[tuple[Shape, Array]],
+        gradient_factor: float | None = None,
+    ) -> None:
+        """Of a weight or a buffer, or with the factor that unscales it, of a weight's gradient."""
+        kind = "weight" if held.slot.is_parameter else "buffer"
+        key = kind if gradient_factor is None else "weight_grad", *held.name.rpartition(".")[::2]
+        for offset, values in boxes if not held.is_counter else ():
+            sketch = Sketch.of(values, offset).scaled(gradient_factor or 1)
+            self._sketches[key] = self._sketches[key] + sketch if key in self._sketches else sketch
+
+    def write(
+        self,
+        step: int,
+        setting: dict[str, Any],
+        loss: float = math.nan,
+        gradient_factor: float = 1,
+        replayed: bool = False,
+    ) -> None:
+        mesh, seen = self._mesh, self.activations
+        for key, sketch in seen.sketches.items():
+            self._sketches[key] = sketch if key[0] == "output" else sketch.scaled(gradient_factor)
+        own = {
+            "timeline": list(seen.timeline.items()),
+            "sketches": [[key, sketch.encoded()] for key, sketch in self._sketches.items()],
+            "rows": self._row_hashes,
+            "passes": seen.passes,
+        }
+        seen.clear()
+        self._sketches, self._row_hashes = {}, []
+        everyone = all_gather_json(own, mesh.world_group)
+        with failing_together(mesh.world_group):
+            if mesh.rank == 0:
+                rows = [each for theirs in everyone for each in theirs["rows"]]
+                layout = {"dp": mesh.dp_size, "tp": mesh.tp_size, "pp": mesh.pp_size}
+                layout |= {"sp": mesh.sequence_parallel, "passes": own["passes"]}  # type: ignore[dict-item]
+                setting = {"backend": backend().name, **setting, "layout": layout}
+                details = loss, _digest(rows), _digest(sorted(rows)), replayed, _items(everyone)
+                self._file.add(Record(self._model_number(), step, setting, *details))
+        self.records += 1
+
+    def _model_number(self) -> int:
+        if self._number < 0:
+            self._number = next(self._destination.models)
+            if self._number == 0:
+                self._file.begin(self._destination.dropout)
+        return self._number
+
+
+def _canonical(array: Array) -> Array:
+    return array.astype("<f4" if is_float_dtype(array.dtype.name) else "<i8")
+
+
+def _digest(rows: list[int]) -> str:
+    return hashlib.sha256(np.array(rows, "<u4").tobytes()).hexdigest()[:16]
+
+
+def _items(everyone: list[dict[str, Any]]) -> list[Item]:
+    """Data, outputs, gradients in the order of the backward pass, and then the new weights."""
+    sketches: dict[Key, Sketch] = {}
+    timeline: dict[Key, list[str]] = {}
+    for theirs in everyone:  # ranks count through the pipeline stages last
+        for key, consumers in theirs["timeline"]:
+            timeline.setdefault(tuple(key), consumers)
+        for key, fields in theirs["sketches"]:
+            key, sketch = tuple(key), Sketch.decoded(fields)
+            sketches[key] = sketches[key] + sketch if key in sketches else sketch
+    places = {key: place for place, key in enumerate(timeline)}
+
+    def order(key: Key) -> tuple[int, int, Key]:
+        kind, module, _ = key
+        place = places.get(key, places.get((ENTERED, module, ""), -1))
+        if kind.endswith("_grad"):
+            return 2, -place, key
+        return {"data": 0, "output": 1, "buffer": 3, "weight": 4}[kind], place, key
+
+    return [
+        Item(*key, sketches[key], tuple(timeline.get(key, ())))  # type: ignore[arg-type]
+        for key in sorted(sketches, key=order)
+    ]

@@ -1,0 +1,95 @@
+"""Recording a trainer's steps."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+
+from polymp.engine.batches import GlobalBatch
+from polymp.engine.contract import Engine, Observer, StateShard, StepOutcome
+from polymp.engine.job import Job
+from polymp.engine.saving import neutral_boxes
+from polymp.interfaces.fp8 import ScalingState
+from polymp.interfaces.types import Tensor
+from polymp.native import patching, walking
+from polymp.native.arrays import tensor, to_numpy
+from polymp.native.splits import own_shard
+from polymp.recording.recorder import Destination, Recorder
+from polymp.registry import backend
+
+
+class StepRecorder:
+    """Implements `polymp.engine.contract.Observer`."""
+
+    def __init__(self, job: Job, scaling: ScalingState, precision: str, to: Destination) -> None:
+        self._job, self._scaling, self._precision = job, scaling, precision
+        self._recorder = Recorder(job.model, job.mesh, to)
+        self._loss_scale = 1.0
+
+    def record(
+        self,
+        number: int,
+        batch: GlobalBatch,
+        engine: Callable[[], Engine],
+        run: Callable[[Observer | None], StepOutcome],
+    ) -> StepOutcome:
+        """`run` takes the step, and may change the engine."""
+        recorder, scaler = self._recorder, self._job.scaler
+        self._loss_scale = scaler.value if scaler else 1.0
+        setting = {"engine": engine().name, "precision": self._precision}
+        if not recorder.records:
+            self._add(engine().runs(moments=False))
+            recorder.write(0, setting)
+        recorder.activations.clear()  # of a step that raised
+        recorder.add_data(batch.own.arrays)
+        replays = recorder.is_detailed and engine().name == "graph"
+        with recorder.comparable():
+            if replays:
+                self._replay(batch, engine().state_dict())
+            outcome = run(self if recorder.is_detailed and not replays else None)
+        if recorder.is_detailed:
+            self._add(engine().runs(moments=False))
+        recorder.write(number, setting, outcome.values["loss"], 1 / self._loss_scale, replays)
+        return outcome
+
+    def forward(self) -> contextlib.AbstractContextManager[None]:
+        return self._recorder.activations.forward()
+
+    def gradients(self, runs: Iterable[StateShard]) -> None:
+        self._add(runs, 1 / self._loss_scale)
+
+    def _add(self, runs: Iterable[StateShard], gradient_factor: float | None = None) -> None:
+        for held, _, boxes in neutral_boxes(self._job, runs):
+            self._recorder.add_boxes(held, boxes, gradient_factor)
+
+    def _replay(self, batch: GlobalBatch, state: dict[str, Tensor]) -> None:
+        """A graph shows no activations, so copies of its weights run the step's passes eagerly."""
+        job, autograd = self._job, backend().autograd
+        copies = {id(slot.tensor): self._copy(slot, state) for slot in job.stages.slots}
+        replacements = [(slot, copies[id(slot.tensor)]) for slot in job.stages.slots]
+        for each, count in zip(batch.micro_batches, batch.counts, strict=True):
+            if not count:
+                continue
+            watching = self.forward() if job.mesh.pp_rank == 0 else contextlib.nullcontext()
+            with patching.substituted(replacements), job.casting.active(), watching:
+                loss = job.compute(each.with_arrays(each.tensors()))["loss"]
+            job.mesh.random.select(split=False)
+            (loss * (count / batch.total * self._loss_scale)).backward()
+        self._scaling.update(skipped=True)
+        for weight in job.weights:
+            copy = copies[id(weight.tensor)]
+            own = autograd.grad(copy)
+            total = job.mesh.dp_group.all_reduce(autograd.detach(copy) * 0 if own is None else own)
+            if job.mesh.dp_rank == 0:
+                self.gradients(
+                    [StateShard(weight.tensor, "gradient", 0, to_numpy(total).reshape(-1))]
+                )
+
+    def _copy(self, slot: walking.Slot, state: dict[str, Tensor]) -> Tensor:
+        tensors = backend().tensors
+        if not slot.is_parameter:
+            return tensors.clone(slot.tensor)
+        values = own_shard(to_numpy(state[slot.name]), slot.split)
+        copy = tensors.parameter(tensor(values, tensors.dtype(slot.tensor)))
+        backend().autograd.set_requires_grad(copy, backend().autograd.requires_grad(slot.tensor))
+        return copy

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of training: nested containers, files and lazy imports."""

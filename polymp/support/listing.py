@@ -1,0 +1,14 @@
+"""Lists of names in error messages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+def abridged(names: list[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
+def listed_problems(problems: Mapping[str, list[str]]) -> str:
+    """A line for each kind of problem that has cases, with all of them."""
+    return "".join(f"\n  {kind}: {', '.join(cases)}" for kind, cases in problems.items() if cases)

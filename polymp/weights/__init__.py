@@ -1,0 +1,1 @@
+"""A model's tensors under names and shapes that are the same on every backend."""
