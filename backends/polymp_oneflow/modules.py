@@ -10,7 +10,7 @@ from typing import Any
 import oneflow as flow
 
 from polymp import ops
-from polymp.base.torch_like import TorchLikeModules
+from polymp.base.modules import TorchLikeModules
 from polymp.interfaces.types import Module
 from polymp.native import patching, walking
 from polymp.ops.products import checked_ids

@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from polymp.base.torch_like import TorchLikeModules
+from polymp.base.modules import TorchLikeModules
 from polymp.native import patching, walking
 from polymp_paddle import host, private
 from polymp_paddle.tensors import place

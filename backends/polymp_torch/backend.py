@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from polymp.base.backend import BaseBackend
-from polymp.base.torch_like import TorchLikeModules
+from polymp.base.modules import TorchLikeModules
 from polymp.interfaces.fp8 import Fp8Kernels
 from polymp_torch import SPEC
 from polymp_torch.fp8 import TorchEmulatedFp8, TorchNativeFp8

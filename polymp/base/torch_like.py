@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 
 from polymp.interfaces.autograd import Autograd
 from polymp.interfaces.kernels import Elementwise, Kernels, Pair, Reduction
-from polymp.interfaces.modules import Modules, Table
 from polymp.interfaces.tensors import Tensors
 from polymp.interfaces.types import DTYPES, Array, Shape
 from polymp.native.arrays import array_at
@@ -165,34 +164,6 @@ class TorchLikeAutograd(Autograd):
         self, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any
     ) -> Any:
         return self._custom_function.apply(*inputs, (forward, backward))
-
-
-class TorchLikeModules(Modules):
-    """No framework has a public way to put a computed tensor in a parameter's place."""
-
-    def __init__(self, base: type, linear: type, portable: type | None = None) -> None:
-        self.base, self.linear, self.portable = base, linear, portable or base
-
-    def children(self, module: Any) -> Mapping[str, Any]:
-        children: Mapping[str, Any] = module._modules
-        return children
-
-    def parameters(self, module: Any) -> Table:
-        table: Table = module._parameters
-        return table
-
-    def set_parameters(self, module: Any, table: Table) -> None:
-        vars(module)["_parameters"] = table
-
-    def buffers(self, module: Any) -> Table:
-        table: Table = module._buffers
-        return table
-
-    def is_persistent(self, module: Any, buffer: str) -> bool:
-        return buffer not in module._non_persistent_buffers_set
-
-    def move_(self, module: Any, device: str) -> None:
-        module.to(device)
 
 
 class TorchLikeKernels(Kernels):

@@ -46,6 +46,8 @@ class BackendSpec:
     """The `WeightFormat` of the framework's own files, as "module:Class"."""
     graph_engine: str | None = None
     """With the capability "graph": an `Engine` that is made from a `Job`, as "module:Class"."""
+    compiler: str | None = None
+    """Without a graph, for the capability "compile": a `Compiler`, as "module:Class"."""
 
 
 class Backend(ABC):
