@@ -15,7 +15,13 @@ from polymp.ops._checks import pair
 
 
 class Linear(Layer):
-    """Its weight is `[out_features, in_features]` on every backend."""
+    """A linear layer, whose weight is `[out_features, in_features]` on every backend.
+
+    Example:
+        >>> layer = nn.Linear(4, 3)
+        >>> tuple(layer.weight.shape), tuple(layer(ops.ones([2, 4])).shape)
+        ((3, 4), (2, 3))
+    """
 
     def __init__(
         self,
