@@ -82,7 +82,7 @@ def page():
     lines = [INTRODUCTION]
     for package in polymp, nn, ops, models:
         lines.append(f"## {package.__name__}\n")
-        for name in sorted(package.__all__, key=str.downcast):
+        for name in sorted(package.__all__, key=str.lower):
             lines += entry(name, getattr(package, name))
         lines.append("")
     lines += ["## Objects that these give\n", *entry("mesh.*_group", Collectives)]
