@@ -19,7 +19,14 @@ class SetupError(PolympError, ValueError):
 
 
 class UnsupportedError(SetupError):
-    """The backend's capability table declares that it cannot do this."""
+    """The backend cannot do what was asked.
+
+    `feature` names the entry of the capability table that declares the gap, if one does.
+    """
+
+    def __init__(self, message: str, feature: str | None = None) -> None:
+        super().__init__(message)
+        self.feature = feature
 
 
 class CollectiveError(PolympError, RuntimeError):

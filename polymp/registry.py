@@ -96,7 +96,8 @@ def require(feature: str, device: str) -> Capability:
     if found.support == "unsupported":
         raise UnsupportedError(
             f"The {selected().name} backend does not support {feature} ({FEATURES[feature]}) "
-            f"on {device}: {found.reason}"
+            f"on {device}: {found.reason}",
+            feature,
         )
     return found
 

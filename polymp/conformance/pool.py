@@ -17,7 +17,9 @@ from typing import Any
 import pytest
 
 import polymp
+from polymp import registry
 from polymp.errors import UnsupportedError
+from polymp.interfaces.capabilities import FEATURES
 from polymp.launch.supervisor import started_ranks
 
 TEST_SECONDS = 240
@@ -40,12 +42,16 @@ class Pool(contextlib.ExitStack):
             connection.close()
 
     def run(self, module: str, function: str, arguments: dict[str, Any]) -> str | None:
-        """Call a function on every rank. Returns the reason, if it met a declared gap."""
+        """Call a function on every rank.
+
+        Returns None if it passed, or the refusal's message if every rank met the same gap in the
+        backend's capability table. Any other outcome raises `RankFailure`.
+        """
         self._output.truncate(0)
         for connection in self._connections:
             connection.send((module, function, arguments))
         pending, deadline = list(self._connections), time.monotonic() + TEST_SECONDS
-        gap = None
+        gaps: set[str | None] = set()
         while pending:
             ready = wait(pending, deadline - time.monotonic())
             if not ready:
@@ -58,14 +64,27 @@ class Pool(contextlib.ExitStack):
                     report = "Its process died."
                 if report:
                     raise self._failure(connection, report)
+                gaps.add(gap)
+                if len(gaps) > 1:
+                    raise self._failure(connection, f"The ranks met different gaps: {gaps}")
                 pending.remove(connection)
-        return gap
+        return gaps.pop()
 
     def _failure(self, connection: Connection, report: str) -> RankFailure:
         self._output.seek(0)
         output = self._output.read().decode(errors="replace")[:4000]
         rank = self._connections.index(connection)
         return RankFailure(f"Rank {rank} of {self.size} failed.\n{report}\n{output}")
+
+
+def _is_declared_gap(error: BaseException, device: str) -> bool:
+    """Look the feature up, since a broken backend can raise `UnsupportedError` for anything."""
+    return (
+        isinstance(error, UnsupportedError)
+        and error.feature is not None
+        and error.feature in FEATURES
+        and registry.capability(error.feature, device).support == "unsupported"
+    )
 
 
 def _serve(connection: Connection, device: str) -> None:
@@ -81,10 +100,13 @@ def _serve(connection: Connection, device: str) -> None:
         try:
             polymp.init(seed=0)
             getattr(importlib.import_module(module), function)(**arguments)
-        except (UnsupportedError, pytest.skip.Exception) as refusal:
-            gap = str(refusal)
-        except (Exception, pytest.fail.Exception):
-            report = str(pytest.ExceptionInfo.from_current().getrepr(True, style="short"))
+        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
+            if _is_declared_gap(error, device):
+                gap = str(error)
+            else:
+                report = str(pytest.ExceptionInfo.from_current().getrepr(True, style="short"))
+                if isinstance(error, UnsupportedError | pytest.skip.Exception):
+                    report += "\nThe capability table declares no such gap, so this is a failure."
         if report is None:
             gc.collect()  # every rank drops the last test's graphs at the same point
         connection.send((report, gap))

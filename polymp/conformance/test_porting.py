@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import polymp
-from polymp import nn, ops, tensor, to_numpy
+from polymp import nn, ops, registry, tensor, to_numpy
 from polymp.conformance.reference import rounded
 from polymp.conformance.samples import (
     arrays,
@@ -87,6 +87,17 @@ def test_porting_through_every_format_and_back(native, name, tmp_path):
     assert_equal(load_file(tmp_path / "back.safetensors"), weights)
 
 
+def own_format():
+    return polymp.porting.files.formats()[polymp.backend().name]
+
+
+def needs_own_format(test):
+    """Leave the test out for a backend whose spec names no file format, which is optional."""
+    test.__test__ = registry.selected().weight_format is not None
+    return test
+
+
+@needs_own_format
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("nesting", ["none", "state_dict", "module."])
 def test_porting_reads_the_frameworks_own_save(dtype, nesting, tmp_path):
@@ -107,12 +118,7 @@ def test_porting_reads_the_frameworks_own_save(dtype, nesting, tmp_path):
     assert_close(loaded(ops.arange(4)), to_numpy(saved(ops.arange(4))), 0.05)
 
 
-def own_format():
-    if not polymp.backend().spec.weight_format:
-        pytest.skip("The backend declares no file format of its own.")
-    return polymp.porting.files.formats()[polymp.backend().name]
-
-
+@needs_own_format
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_porting_writes_what_the_framework_itself_loads(dtype, tmp_path):
     portable, native = network(native=False), network(native=True)

@@ -329,6 +329,5 @@ def test_scaling_trainer_equals_a_hand_written_loop(engine):
 def test_scaling_gradient_reduction_is_refused_in_a_graph():
     assert Trainer(mlp(), mse, fp8_reduce=True).plan()["engine"] == "eager"
     if has_graph():
-        with pytest.raises(UnsupportedError, match="go with a graph") as refusal:
+        with pytest.raises(UnsupportedError, match="go with a graph"):
             Trainer(mlp(), mse, fp8_reduce=True, engine="graph")
-        raise refusal.value
