@@ -114,6 +114,8 @@ class HostStagedTransport(TorchTransport):
 
 
 class TorchRuntime(Runtime):
+    can_share_card = True  # through HostStagedTransport
+
     def cuda_devices(self) -> int:
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 

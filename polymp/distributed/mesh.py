@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from polymp import _version
-from polymp.distributed import environment, stalls
+from polymp.distributed import stalls
+from polymp.distributed.devices import resolve_device
 from polymp.distributed.group import Group
 from polymp.distributed.messages import check_same
 from polymp.distributed.randomness import RandomStreams
@@ -156,6 +157,11 @@ def check_layout(world_size: int, tp: int, pp: int, sequence_parallel: bool) -> 
         raise SetupError("Sequence parallel splits over the tensor ranks, so tp must be above 1.")
 
 
+def check_device(device: str | None) -> None:
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise SetupError(f'device is {device!r}; it must be "cpu", "cuda" or "cuda:N".')
+
+
 def _build(process: _Process, seed: int, tp: int, pp: int, sequence_parallel: bool) -> Mesh:
     global _mesh
     check_layout(process.world_size, tp, pp, sequence_parallel)
@@ -178,12 +184,13 @@ def _join(device: str | None, timeout: float | None) -> _Process:
     global _process
     if timeout is not None:
         check_number("timeout", timeout, bounds="()")
+    check_device(device)
     if _process is None:
-        device, timeout = _resolve(device), timeout or DEFAULT_TIMEOUT
+        device, timeout = resolve_device(device), timeout or DEFAULT_TIMEOUT
         chosen_transport()
         stalls.listen()
         _process = _Process(device, timeout, *backend().runtime.start(device, timeout))
-    elif device is not None and _resolve(device) != _process.device:
+    elif device is not None and resolve_device(device) != _process.device:
         raise SetupError(_too_late("device", device, _process.device))
     elif timeout not in (None, _process.timeout) and _process.world_size > 1:
         raise SetupError(_too_late("timeout", timeout, _process.timeout))
@@ -195,24 +202,3 @@ def _too_late(setting: str, asked: object, used: object) -> str:
         f"{setting} is {asked!r}, but this process already uses {used!r}. "
         "Call polymp.init before anything else in polymp."
     )
-
-
-def check_device(device: str | None) -> None:
-    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
-        raise SetupError(f'device is {device!r}; it must be "cpu", "cuda" or "cuda:N".')
-
-
-def _resolve(device: str | None) -> str:
-    check_device(device)
-    if device == "cpu":
-        return "cpu"
-    cards = backend().runtime.cuda_devices()
-    if device is None and not cards:
-        return "cpu"
-    index = int(str(device).partition(":")[2] or environment.local_rank())
-    if index >= cards:
-        raise SetupError(
-            f"This rank needs CUDA device {index}, but {backend().name} sees {cards}. "
-            'Start fewer ranks, or use the device "cpu".'
-        )
-    return f"cuda:{index}"

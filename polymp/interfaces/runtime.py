@@ -56,6 +56,9 @@ class Transport(ABC):
 
 
 class Runtime(ABC):
+    can_share_card = False
+    """Whether ranks that use the same card can still talk to each other, which NCCL refuses."""
+
     @abstractmethod
     def cuda_devices(self) -> int: ...
 
