@@ -19,15 +19,23 @@ _LARGEST_MARGIN = 16
 
 @dataclass(frozen=True)
 class FP8:
-    """A recipe for the precision "fp8". A scale is the format's maximum / amax / 2**margin.
+    """The settings of the precision "fp8": how tensors are scaled, and which layers use it.
+
+    A tensor's scale is the format's largest value / amax / 2**margin, where amax is the tensor's
+    largest magnitude.
 
     Args:
         scaling: "delayed" takes the largest amax of the last `window` steps, and the current
             tensor's until that many have passed. "current" always takes the current tensor's.
+        window: How many steps of amax values delayed scaling remembers.
+        margin: Headroom against growing values, in powers of two, from 0 to 16.
         power_of_two: Round scales down to powers of two, so that scaling loses no bit.
         layers: The linears to run in FP8: name patterns, classes or layers, each standing for the
             linears inside it too, or a function of a linear's name and the linear. By default all
             but the output head.
+
+    Raises:
+        SetupError: A setting has the wrong type or is out of range.
     """
 
     scaling: Literal["delayed", "current"] = "delayed"
@@ -48,16 +56,30 @@ class FP8:
 
 
 def scales_from(amax: Tensor, format: Format, recipe: FP8, fallback: Tensor) -> Tensor:
-    """Elementwise. Where the amax is 0 or not finite, the scale is `fallback`."""
+    """Return the float32 scale for each element of `amax`.
+
+    Where an amax is 0 or not finite, the scale is the matching element of `fallback`.
+    """
     kernels = backend().kernels
-    # A number over a tensor would be a product with its reciprocal, which rounds twice.
-    scale = (amax * 0.0 + format.largest * 2.0**-recipe.margin) / amax
+    scale = _exact_quotient(format.largest * 2.0**-recipe.margin, amax)
     scale = kernels.clamp(scale, 1 / _SCALE_LIMIT, _SCALE_LIMIT)
-    if recipe.power_of_two:  # Rump's "unit in the first place"
+    if recipe.power_of_two:  # Rump's "unit in the first place" rounds down to a power of two
         spread = scale * (2.0**23 + 1)
         scale = spread - spread * (1 - 2.0**-24)
     return kernels.where(amax * 0.0 < amax, scale, fallback)
 
 
 def inverse_of(scale: Tensor) -> Tensor:
-    return (scale * 0.0 + 1.0) / scale
+    """Return `1 / scale`, correctly rounded to float32."""
+    return _exact_quotient(1.0, scale)
+
+
+def _exact_quotient(numerator: float, denominator: Tensor) -> Tensor:
+    """Divide in float64, because Paddle's float32 division can be one bit off on Intel CPUs.
+
+    float64 has over twice the digits of float32, so rounding twice gives the correct result.
+    """
+    tensors = backend().tensors
+    wide = tensors.cast(denominator, "float64")
+    # Frameworks divide a number by a tensor through its reciprocal, which adds a rounding.
+    return tensors.cast((wide * 0.0 + numerator) / wide, "float32")
