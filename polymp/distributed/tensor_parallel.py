@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
-from polymp.interfaces.tensor_parallel import Placement, TensorParallel
+from polymp.interfaces.tensor_parallel import (
+    LocalProduct,
+    ParallelLinear,
+    Placement,
+    TensorParallel,
+)
 from polymp.interfaces.types import Tensor
 from polymp.registry import backend
 
@@ -27,6 +33,27 @@ class ShardedTensorParallel(TensorParallel):
             functools.partial(_convert, group, source, target),
             functools.partial(_convert, group, gradient, back),
         )
+
+    def column_linear(
+        self, layer: ParallelLinear, x: Tensor, source: Placement | None, product: LocalProduct
+    ) -> Tensor:
+        if source is not None:
+            x = redistribute(x, layer.group, source, "whole", gradient="partial")
+        return product(x, layer.bias)
+
+    def row_linear(
+        self,
+        layer: ParallelLinear,
+        x: Tensor,
+        target: Placement,
+        product: LocalProduct,
+        downcast: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        y = redistribute(product(x, None), layer.group, "partial", target)
+        if layer.bias is None:
+            return y
+        # The bias comes after the sum, so that it is added once.
+        return y + downcast(shared_by_positions(layer.bias, layer.group, layer.sequence_parallel))
 
     def embedding(self, ids: Tensor, weight: Tensor, group: Collectives) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels

@@ -13,7 +13,7 @@ from typing import Any
 
 from polymp import ops
 from polymp.distributed.mesh import current_mesh
-from polymp.distributed.tensor_parallel import redistribute, shared_by_positions
+from polymp.distributed.tensor_parallel import redistribute
 from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.tensor_parallel import Placement, Split
@@ -58,6 +58,12 @@ class ParallelLayer(Layer):
             (outputs, inputs), bias, dtype, device, self.splits
         )
 
+    def _weight(self) -> Tensor:
+        return self.weight
+
+    def _local_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._product(x, self._weight(), bias)
+
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._linear(x, ops.transpose(weight, 0, 1) if self.transposed else weight, bias)
 
@@ -95,13 +101,12 @@ class ColumnParallelLinear(ParallelLayer):
 
     def forward(self, x: Tensor, *, prepared: bool = False) -> Tensor:
         """`prepared` is for `apply_columns`."""
-        y = self._product(x if prepared else self.prepare(x), self._weight(), self.bias)
-        if self.group.size > 1:
-            current_mesh().random.select(split=not self.gather_output)
+        if self.group.size == 1:
+            return self._local_product(x, self.bias)
+        source = None if prepared else self._outside
+        y = backend().tensor_parallel.column_linear(self, x, source, self._local_product)
+        current_mesh().random.select(split=not self.gather_output)
         return redistribute(y, self.group, -1, "whole") if self.gather_output else y
-
-    def _weight(self) -> Tensor:
-        return self.weight
 
 
 class ScaleColumnParallelLinear(ColumnParallelLinear):
@@ -151,12 +156,12 @@ class RowParallelLinear(ParallelLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
-            return self._product(x, self.weight, self.bias)
+            return self._local_product(x, self.bias)
         if self.split_input:
             x = redistribute(x, self.group, "whole", -1)
-        y = self._reduced(self._product(x, self.weight, None))
-        if self.bias is not None:  # after the sum, so that it is added once
-            y = y + downcast(shared_by_positions(self.bias, self.group, self.sequence_parallel))
+        parallel = backend().tensor_parallel
+        y = parallel.row_linear(self, x, self._outside, self._local_product, downcast)
+        current_mesh().random.select(split=self.sequence_parallel)
         return downcast(y)
 
 
