@@ -63,8 +63,9 @@ class Embedding(Layer):
         super().__init__()
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = padding_idx
-        values = initial.embedding(num_embeddings, embedding_dim, padding_idx, init_std)
-        self.weight = initial.parameter(values, dtype, device)
+        self.weight = initial.embedding(
+            num_embeddings, embedding_dim, padding_idx, init_std, dtype, device
+        )
 
     def forward(self, ids: Tensor) -> Tensor:
         return ops.embedding(ids, self.weight, self.padding_idx)

@@ -11,7 +11,6 @@ from polymp.errors import SetupError, check_integer
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Tensor
-from polymp.native.splits import own_shard
 from polymp.nn import initial
 from polymp.nn.parallel import ParallelLayer
 from polymp.numerics.policy import downcast, upcast
@@ -40,8 +39,9 @@ class VocabParallelEmbedding(ParallelLayer):
         self.padding_idx = padding_idx
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         split = self.splits["weight"] = _vocabulary_split(num_embeddings, self.group)
-        values = initial.embedding(num_embeddings, embedding_dim, padding_idx, init_std)
-        self.weight = initial.parameter(own_shard(values, split), dtype, device)
+        self.weight = initial.embedding(
+            num_embeddings, embedding_dim, padding_idx, init_std, dtype, device, split
+        )
 
     def forward(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
