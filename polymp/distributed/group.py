@@ -21,6 +21,7 @@ UNEVEN_RANKS = (
 )
 
 
+@stalls.waits_for_ranks
 class Group:
     """Implements `polymp.interfaces.collectives.Collectives`."""
 

@@ -1,47 +1,92 @@
-"""Finding the rank that the others are waiting for, and where it is.
+"""Finding the stalled rank that the others are waiting for, and showing its stack.
 
-The launcher keeps an unnamed file for each rank. A rank writes its stack there when a collective
-fails, and on a signal, even if it hangs in native code.
+The launcher keeps an unnamed file for each rank. The rank lists there the functions in which it
+waits for other ranks, which `waits_for_ranks` declares. It appends its stack when a collective
+fails, and on a signal, even if it hangs in native code. A live rank whose stack has none of those
+functions is the one that has stalled.
 """
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
+import inspect
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from types import CodeType
+from typing import TypeVar
+
+_Declared = TypeVar("_Declared", bound=Callable[..., object])
 
 _VARIABLE = "POLYMP_STACK_FILE"
 _ASK = signal.SIGURG  # ignored by a process that does not listen
 _ANSWER_SECONDS = 0.5
 _EXIT_SECONDS = 3.0  # a framework may take this long to unload, after its connections have closed
-_WAITING = (" in run_with_ranks", os.path.join("distributed", "group.py"))
+_WAITS_IN = "waits in "  # starts each line of a rank's file that is no part of a stack
+_FRAME = re.compile(r'File "(.*)", line \S+ in (.*)')
+_PATH_CHARACTERS = 500  # faulthandler cuts a longer path short
 
 _stack_file: int | None = None
+_waiting_code: list[CodeType] = []
+
+
+def waits_for_ranks(declared: _Declared) -> _Declared:
+    """Declare that a rank inside this function, or any method of this class, waits for others.
+
+    The decorator returns its argument unwrapped, so it adds nothing to the cost of a call.
+    """
+    members = vars(declared).values() if isinstance(declared, type) else [declared]
+    codes = [inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member)]
+    _waiting_code.extend(codes)
+    _announce(codes)
+    return declared
 
 
 def listen() -> None:
-    """In a rank of `polymp launch`."""
+    """Let the launcher ask for this rank's stack. Only `polymp launch` does that."""
     global _stack_file
     with contextlib.suppress(KeyError, OSError):
         _stack_file = os.open(os.environ[_VARIABLE], os.O_WRONLY | os.O_APPEND)
         faulthandler.register(_ASK, _stack_file, all_threads=True)
+        _announce(_waiting_code)
 
 
 def report_waiting() -> None:
-    """In a rank that is about to fail because of another, which should be seen to end first."""
+    """Tell the launcher that this rank has given up waiting, and then pause.
+
+    The pause lets the launcher see the rank at fault end first, or print that rank's stack.
+    """
     if _stack_file is not None:
         faulthandler.dump_traceback(_stack_file)
     time.sleep(_EXIT_SECONDS + 2 * _ANSWER_SECONDS)
 
 
+def _announce(codes: Iterable[CodeType]) -> None:
+    """List these functions and those nested in them, spelled as faulthandler spells a frame."""
+    if _stack_file is None:
+        return
+    for code in codes:
+        line = f"{_WAITS_IN}{_frame_name(code)}\n"
+        with contextlib.suppress(OSError):  # a full disk must not end the run
+            os.write(_stack_file, line.encode("ascii", "backslashreplace"))
+        _announce(inner for inner in code.co_consts if isinstance(inner, CodeType))
+
+
+def _frame_name(code: CodeType) -> str:
+    path = code.co_filename
+    if len(path) > _PATH_CHARACTERS:
+        path = f"{path[:_PATH_CHARACTERS]}..."
+    return f"{path}:{code.co_name}"
+
+
 class Stalls(contextlib.ExitStack):
-    """The launcher's side."""
+    """The launcher's watch over its ranks' files. `culprit` is the rank that stalled, if any."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
@@ -50,6 +95,7 @@ class Stalls(contextlib.ExitStack):
         self.culprit: int | None = None
 
     def environment(self, index: int) -> dict[str, str]:
+        """Return the variable that tells the local rank `index` where its file is."""
         return {_VARIABLE: f"/proc/{os.getpid()}/fd/{self._files[index].fileno()}"}
 
     def check(self, ranks: Sequence[subprocess.Popen[bytes]], first_rank: int) -> None:
@@ -68,12 +114,21 @@ class Stalls(contextlib.ExitStack):
         time.sleep(_ANSWER_SECONDS)
         for index, rank in enumerate(ranks):
             stack = self._stack(index)
-            if rank.poll() is None and not any(mark in stack for mark in _WAITING):
+            if rank.poll() is None and not self._is_waiting(index):
                 self.culprit = first_rank + index
                 main_thread = stack.rpartition("(most recent call first):")[2].rstrip()
                 where = f"It is here, innermost call first:{main_thread}" if stack else ""
                 notice = f"polymp: rank {self.culprit} has stalled, and the others give up."
                 print(notice, where or "It does not answer.", file=sys.stderr, flush=True)
 
+    def _is_waiting(self, index: int) -> bool:
+        text = self._read(index)
+        frames = {f"{_WAITS_IN}{path}:{name}" for path, name in _FRAME.findall(text)}
+        return not frames.isdisjoint(text.splitlines())
+
     def _stack(self, index: int) -> str:
+        lines = self._read(index).splitlines()
+        return "\n".join(line for line in lines if not line.startswith(_WAITS_IN))
+
+    def _read(self, index: int) -> str:
         return os.pread(self._files[index].fileno(), 2**20, 0).decode(errors="replace")

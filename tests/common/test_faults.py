@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+import textwrap
 import time
 from pathlib import Path
 
@@ -56,6 +57,42 @@ def test_the_rank_at_fault_comes_first(run, script, transport, fault, first, las
     errors = run(*LAUNCH, script(source), code=1, POLYMP_TRANSPORT=transport).stderr
     assert first in errors.partition("CollectiveError")[0]
     assert errors.endswith(f"polymp: rank 1 {last}, so the run has ended.\n")
+
+
+def test_waiting_code_is_known_by_its_declaration_wherever_it_lies(run, tmp_path):
+    """Rank 1 gives up, rank 2 still waits, and rank 0 hangs in a function of the same name."""
+    source = """
+        import os, pathlib, time
+        from polymp.distributed import stalls
+        stalls.listen()
+        rank, folder = int(os.environ["RANK"]), pathlib.Path(__file__).parent
+
+        def stay():
+            (folder / f"{rank}.ready").touch()
+            time.sleep(600)
+
+        @stalls.waits_for_ranks
+        class Queue:
+            def start(self):
+                def wait():
+                    if rank == 2:
+                        stay()
+                    while len(list(folder.glob("*.ready"))) < 2:
+                        time.sleep(0.1)
+                    stalls.report_waiting()
+                    os._exit(1)
+                return wait
+
+        if rank == 0:
+            exec("def wait(): stay()\\nwait()")
+        Queue().start()()
+    """
+    path = tmp_path / "étape.py"  # faulthandler escapes the accent
+    path.write_text(textwrap.dedent(source))
+    errors = run(*LAUNCH[:-1], 3, path, code=1).stderr
+    assert re.findall(r"rank (\d) has stalled", errors) == ["0"]
+    assert 'File "<string>", line 1 in wait' in errors
+    assert "waits in" not in errors
 
 
 @pytest.mark.slow

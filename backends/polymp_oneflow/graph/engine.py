@@ -12,6 +12,7 @@ from typing import Any
 import oneflow as flow
 
 from polymp import tensor
+from polymp.distributed import stalls
 from polymp.distributed.messages import all_gather_json
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.contract import BytesHeld, CheckpointSource, Observer, StateShard, StepOutcome
@@ -161,8 +162,9 @@ class GraphEngine:
         return graph
 
 
+@stalls.waits_for_ranks
 def run_with_ranks(graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> Any:
-    """The launcher knows by this name that a rank is waiting for others."""
+    """Run the graph to its end, which every other rank must do too."""
     outputs = graph(*inputs)
     private.synchronize()
     return outputs
