@@ -116,9 +116,16 @@ class PaddleKernels(TorchLikeKernels):
         return result
 
     def fused_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        causal: bool,
+        scale: float,
+        bias: Tensor | None = None,
+        dropout: float = 0.0,
     ) -> Tensor | None:
-        if not host.takes(query, key, value):
+        if bias is not None or dropout or not host.takes(query, key, value):
             return None
         return host.attention(query, key, value, causal, scale)
 

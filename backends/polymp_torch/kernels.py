@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -11,9 +10,7 @@ from torch.nn import functional
 from polymp.base.torch_like import TorchLikeKernels
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp_torch import private
-
-# Up to this length, a CPU's bf16 attention is slower than casting and its float32 one.
-_SHORT = 512
+from polymp_torch.attention import attention
 
 
 class TorchKernels(TorchLikeKernels):
@@ -24,17 +21,10 @@ class TorchKernels(TorchLikeKernels):
         value: torch.Tensor,
         causal: bool,
         scale: float,
-    ) -> torch.Tensor:
-        attend = functools.partial(
-            functional.scaled_dot_product_attention,
-            is_causal=causal,
-            scale=scale,
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-        if not (query.is_cpu and query.dtype == torch.bfloat16 and key.shape[2] <= _SHORT):
-            return attend(query, key, value)
-        with torch.autocast("cpu", enabled=False):
-            return attend(query.float(), key.float(), value.float())
+        bias: torch.Tensor | None = None,
+        dropout: float = 0.0,
+    ) -> torch.Tensor | None:
+        return attention(query, key, value, causal, scale, bias, dropout)
 
     def fused_rms_norm(
         self, x: torch.Tensor, dims: int, weight: torch.Tensor | None, eps: float

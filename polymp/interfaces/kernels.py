@@ -153,7 +153,14 @@ class Kernels(ABC):
         """Each call draws a new mask from the stream that `Runtime.seed` seeds; 0 < p < 1."""
 
     def fused_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        causal: bool,
+        scale: float,
+        bias: Tensor | None = None,
+        dropout: float = 0.0,
     ) -> Tensor | None:
         """Attention over `[batch, heads, length, width]`, or None without a fused kernel."""
         return None
