@@ -1,4 +1,4 @@
-"""The errors that polymp raises."""
+"""The errors that polymp raises, and the checks of arguments that raise them."""
 
 from __future__ import annotations
 
@@ -11,18 +11,29 @@ from typing import Any
 
 
 class PolympError(Exception):
-    """The base of every error that polymp raises on purpose."""
+    """The base class of every error that polymp raises on purpose.
+
+    A command prints such an error as one message without a traceback. It exits with code 2 for a
+    `SetupError`, and with code 1 for any other.
+    """
 
 
 class SetupError(PolympError, ValueError):
-    """Wrong input, or a setting that cannot take effect."""
+    """Raised for wrong input, or for a setting that cannot take effect.
+
+    It is also a `ValueError`.
+
+    Example:
+        >>> try:
+        ...     polymp.init(seed=-1)
+        ... except polymp.SetupError as error:
+        ...     print(error)
+        seed is -1; it must be an integer of at least 0.
+    """
 
 
 class UnsupportedError(SetupError):
-    """The backend cannot do what was asked.
-
-    `feature` names the entry of the capability table that declares the gap, if one does.
-    """
+    """Raised for a feature that the backend's capability table declares as unsupported."""
 
     def __init__(self, message: str, feature: str | None = None) -> None:
         super().__init__(message)
@@ -30,15 +41,25 @@ class UnsupportedError(SetupError):
 
 
 class CollectiveError(PolympError, RuntimeError):
-    """The ranks did not meet: one has ended, is too late, or is doing something else."""
+    """Raised when a collective fails because another rank has ended, is late or is in another call.
+
+    It is also a `RuntimeError`. The ranks are then out of step, so end the run and resume it from a
+    checkpoint. `polymp.init(timeout=)` sets how late a rank may be.
+    """
 
 
 class CheckpointError(PolympError, OSError):
-    """A save failed, as on a full disk. Earlier checkpoints are whole, and training can go on."""
+    """Raised when a checkpoint cannot be saved, as on a full disk.
+
+    It is also an `OSError`. Earlier checkpoints stay intact, and training can go on.
+    """
 
 
 class NonFiniteError(PolympError, FloatingPointError):
-    """The loss or its gradients stay infinite or NaN, and skipping steps does not help."""
+    """Raised when the loss or its gradients stay infinite or NaN, although steps are skipped.
+
+    It is also a `FloatingPointError`.
+    """
 
 
 def check_choice(setting: str, value: object, choices: Iterable[object]) -> None:
@@ -59,7 +80,7 @@ def check_integer(setting: str, value: object, minimum: int = 1) -> None:
 def check_number(
     setting: str, value: object, low: float = 0, high: float = math.inf, *, bounds: str = "[)"
 ) -> None:
-    """Refuse a value outside the interval; `bounds` says which of its ends are included."""
+    """Refuse a number outside an interval, whose brackets `bounds` gives, as in "[)"."""
     if isinstance(value, Real) and not isinstance(value, bool):
         number = float(value)
         above = number >= low if bounds[0] == "[" else number > low
@@ -71,6 +92,7 @@ def check_number(
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or raise an error that names the pip extra that has it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

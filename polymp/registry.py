@@ -21,12 +21,34 @@ _bound: Backend | None = None
 
 
 def backend() -> Backend:
-    """The process's backend. The first call binds the one that `POLYMP_BACKEND` names."""
+    """Return the backend of this process, whose `name` and `version` identify the framework.
+
+    The first call imports the framework and binds the process to it. That is the one that
+    `POLYMP_BACKEND` names, or else the first that is installed of PyTorch, Paddle and OneFlow.
+
+    Raises:
+        SetupError: `POLYMP_BACKEND` names no backend, or the framework is missing or fails to
+            import.
+
+    Example:
+        >>> polymp.backend().name in ("torch", "paddle", "oneflow")
+        True
+    """
     return _bound or _bind(selected())
 
 
 def set_backend(name: str) -> Backend:
-    """Bind the process to a backend, whatever `POLYMP_BACKEND` says. It cannot change later."""
+    """Bind the process to a backend for good, whatever `POLYMP_BACKEND` says, and return it.
+
+    Call it before anything that needs the framework, such as `polymp.init` or `polymp.nn.Module`.
+
+    Args:
+        name: "torch", "paddle", "oneflow" or the name of a plug-in's backend, in any letter case.
+
+    Raises:
+        SetupError: The name is unknown, its framework is missing or fails to import, or the process
+            already uses another backend.
+    """
     spec = find(name)
     if _bound is not None and _bound.spec is not spec:
         raise SetupError(
@@ -38,7 +60,7 @@ def set_backend(name: str) -> Backend:
 
 @functools.cache
 def specs() -> dict[str, BackendSpec]:
-    """Every registered backend, whether or not its framework is installed."""
+    """Return every registered backend by name, in order of priority, installed or not."""
     found = []
     for entry in importlib.metadata.entry_points(group="polymp.backends"):
         try:
@@ -51,6 +73,7 @@ def specs() -> dict[str, BackendSpec]:
 
 
 def find(name: str, setting: str = "The backend") -> BackendSpec:
+    """Look a backend up by name or alias. `setting` is what an error calls the name."""
     aliases = {alias: spec.name for spec in specs().values() for alias in spec.aliases}
     key = str(name).strip().lower()
     key = aliases.get(key, key)
@@ -65,7 +88,7 @@ def is_installed(spec: BackendSpec) -> bool:
 
 
 def selected() -> BackendSpec:
-    """The backend that is or would be bound, found without importing its framework."""
+    """Return the backend that is or would be bound, without importing its framework."""
     if _bound is not None:
         return _bound.spec
     if name := os.environ.get("POLYMP_BACKEND", "").strip():
@@ -87,11 +110,12 @@ def require_installed(spec: BackendSpec) -> BackendSpec:
 
 
 def capability(feature: str, device: str) -> Capability:
+    """Return how well the selected backend supports a feature on this kind of device."""
     return selected().capabilities(device.partition(":")[0])[feature]
 
 
 def require(feature: str, device: str) -> Capability:
-    """The feature's capability, or an error with the backend's reason for not having it."""
+    """Return the feature's capability, or raise with the backend's reason for not having it."""
     found = capability(feature, device)
     if found.support == "unsupported":
         raise UnsupportedError(
@@ -123,14 +147,14 @@ def _quiet() -> Iterator[None]:
     sys.stdout.flush()
     sys.stderr.flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with tempfile.TemporaryFile() as held:
+    with tempfile.TemporaryFile() as captured:
         for descriptor in originals:
-            os.dup2(held.fileno(), descriptor)
+            os.dup2(captured.fileno(), descriptor)
         try:
             yield
         except BaseException:
-            held.seek(0)
-            os.write(originals[2], held.read())
+            captured.seek(0)
+            os.write(originals[2], captured.read())
             raise
         finally:
             sys.stdout.flush()

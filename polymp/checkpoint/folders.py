@@ -1,4 +1,4 @@
-"""A run's folder, which holds a folder for each finished checkpoint."""
+"""Finding, adding and expiring the checkpoints in a run's folder, where each has a subfolder."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ def name_for(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def checkpoints(run: Path) -> dict[int, Path]:
-    """By step, the oldest first."""
+def checkpoints(run_folder: Path) -> dict[int, Path]:
+    """Return a run's finished checkpoints by step, the oldest first."""
     found = {}
-    for path in sorted(run.iterdir()) if run.is_dir() else ():
+    for path in sorted(run_folder.iterdir()) if run_folder.is_dir() else ():
         if (match := _FINISHED.fullmatch(path.name)) and path.is_dir():
             found[int(match[1])] = path
         # A kill between the two renames of an overwrite leaves only the old one, set aside.
@@ -30,49 +30,53 @@ def checkpoints(run: Path) -> dict[int, Path]:
 
 
 def holds_checkpoint(folder: Path) -> bool:
+    """Whether the folder is a checkpoint, or a run's folder with at least one."""
     is_one = (folder / manifest.NAME).exists() or _FINISHED.fullmatch(folder.name)
     return bool(is_one or checkpoints(folder))
 
 
 def find(folder: Path) -> Path:
-    """The checkpoint itself, or a run's latest."""
+    """Return the latest checkpoint of a run's folder, or the folder itself if it is one."""
     if not folder.is_dir() or not holds_checkpoint(folder):
         state = "holds no finished checkpoint" if folder.is_dir() else "is no folder"
         raise SetupError(f"{folder} {state}.")
     return next(reversed(checkpoints(folder).values()), folder)
 
 
-def check_free(run: Path, step: int, overwrite: bool = False) -> None:
+def check_free(run_folder: Path, step: int, overwrite: bool = False) -> None:
     """Refuse to save a step where it would replace another, or be hidden by a later one."""
-    if run.exists() and not run.is_dir():
-        raise SetupError(f"{run} is a file, not a folder for checkpoints.")
-    if (run / manifest.NAME).exists():
-        raise SetupError(f"{run} is one checkpoint. Save into the run's folder, {run.parent}.")
-    last = max(checkpoints(run), default=-1)
+    if run_folder.exists() and not run_folder.is_dir():
+        raise SetupError(f"{run_folder} is a file, not a folder for checkpoints.")
+    if (run_folder / manifest.NAME).exists():
+        raise SetupError(
+            f"{run_folder} is one checkpoint. Save into the run's folder, {run_folder.parent}."
+        )
+    last = max(checkpoints(run_folder), default=-1)
     if last > step or (last == step and not overwrite):
         raise SetupError(
-            f"{run} already holds step {last}, so step {step} cannot be saved there. "
+            f"{run_folder} already holds step {last}, so step {step} cannot be saved there. "
             "Resume from it, or choose another folder."
         )
 
 
-def begin(run: Path, step: int, overwrite: bool) -> Path:
-    """A hidden folder for the ranks to write into."""
-    check_free(run, step, overwrite)
-    run.mkdir(parents=True, exist_ok=True)
-    kept = checkpoints(run).values()
-    for path in run.iterdir():
+def begin(run_folder: Path, step: int, overwrite: bool) -> Path:
+    """Clear away what interrupted saves left, and make a hidden folder for the ranks to fill."""
+    check_free(run_folder, step, overwrite)
+    run_folder.mkdir(parents=True, exist_ok=True)
+    kept = checkpoints(run_folder).values()
+    for path in run_folder.iterdir():
         if _LEFT_OVER.fullmatch(path.name) and path not in kept:
             storage.remove(path)
-    draft = storage.hidden_beside(run / name_for(step), "partial")
+    draft = storage.hidden_beside(run_folder / name_for(step), "partial")
     draft.mkdir()
     return draft
 
 
 def finish(draft: Path, step: int, keep: int | None) -> None:
-    run = draft.parent
-    storage.publish(draft, run / name_for(step))
-    storage.flush(run.resolve().parent)
-    for old, path in list(checkpoints(run).items())[: -keep if keep else 0]:
-        # Renamed first, so that a kill leaves no half of one under a checkpoint's name.
-        storage.remove(path.rename(storage.hidden_beside(run / name_for(old), "expired")))
+    """Publish the draft as the step's checkpoint, and delete all but the `keep` latest ones."""
+    run_folder = draft.parent
+    storage.publish(draft, run_folder / name_for(step))
+    storage.flush(run_folder.resolve().parent)
+    for old, path in list(checkpoints(run_folder).items())[: -keep if keep else 0]:
+        # Rename first, so that a kill leaves no half-deleted folder under a checkpoint's name.
+        storage.remove(path.rename(storage.hidden_beside(run_folder / name_for(old), "expired")))

@@ -19,7 +19,7 @@ FORMAT, VERSION = "polymp-checkpoint", 1
 
 @dataclass(frozen=True)
 class Part:
-    """A box of a tensor, stored under `key` in a safetensors file."""
+    """A box (a rectangular block) of a tensor, stored under `key` in a safetensors file."""
 
     file: str
     key: str
@@ -30,6 +30,8 @@ class Part:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A whole tensor in its neutral shape, and the parts that tile it."""
+
     dtype: str
     shape: list[int]
     parts: list[Part]
@@ -37,6 +39,8 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class WeightInfo:
+    """A weight's kind of layer, its other names if it is tied, and its count of updates."""
+
     layer: str | None
     aliases: list[str]
     updates: int
@@ -44,6 +48,8 @@ class WeightInfo:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of manifest.json, whose fields docs/checkpoints.md describes."""
+
     step: int
     updates: int
     skips_in_a_row: int
@@ -56,7 +62,7 @@ class Manifest:
     weights: dict[str, WeightInfo]
     tensors: dict[str, StoredTensor]
     files: dict[str, int]
-    """Each one's size in bytes."""
+    """The size in bytes of each tensor file, by name."""
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **asdict(self)}
@@ -65,6 +71,7 @@ class Manifest:
 
     @staticmethod
     def read(folder: Path) -> Manifest:
+        """Read a checkpoint's manifest, and refuse one that is damaged or of another version."""
         path = folder / NAME
         content = storage.read_json(path)
         if content.get("format") != FORMAT:
@@ -78,8 +85,10 @@ class Manifest:
             raise damaged(path, "its checksum is wrong")
         del content["format"], content["version"]
         try:
-            content["weights"] = {k: WeightInfo(**each) for k, each in content["weights"].items()}
-            content["tensors"] = {k: _tensor(each) for k, each in content["tensors"].items()}
+            content["weights"] = {
+                k: WeightInfo(**fields) for k, fields in content["weights"].items()
+            }
+            content["tensors"] = {k: _tensor(fields) for k, fields in content["tensors"].items()}
             manifest = Manifest(**content)
             manifest._check()
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -93,16 +102,17 @@ class Manifest:
         for name in self.weights:
             if f"weight/{name}" not in self.tensors:
                 raise ValueError(f"{name} has no values")
-        room = sum(self.files.values())
-        for name, each in self.tensors.items():
-            size = math.prod(each.shape)
-            if sum(math.prod(part.shape) for part in each.parts) != size or size > room:
+        stored_bytes = sum(self.files.values())
+        for name, tensor in self.tensors.items():
+            size = math.prod(tensor.shape)
+            if sum(math.prod(part.shape) for part in tensor.parts) != size or size > stored_bytes:
                 raise ValueError(f"the parts of {name} do not add up to it")
-            if each.dtype not in DTYPES or any(p.file not in self.files for p in each.parts):
+            if tensor.dtype not in DTYPES or any(p.file not in self.files for p in tensor.parts):
                 raise ValueError(f"{name} has an unknown dtype or file")
 
 
 def damaged(path: Path, reason: str) -> SetupError:
+    """Build the error for a checkpoint's file that cannot be trusted."""
     return SetupError(f"{path} is damaged: {reason}. Name an earlier checkpoint.")
 
 

@@ -1,7 +1,7 @@
-"""Where a rank's elements lie in the whole tensor, in its neutral layout.
+"""Mapping a rank's shard of a tensor to its place in the whole tensor, in the neutral layout.
 
-Tensor parallel leaves a rank a box of a weight, and ZeRO a flat run of that box. Such a run is a
-few boxes again, so boxes are all that a checkpoint needs.
+Tensor parallel leaves a rank a box (a rectangular block) of a weight, and ZeRO a range of that
+box's flattened elements. Such a range is a few boxes again, so a checkpoint needs only boxes.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from polymp.weights.entries import ModelEntry
 
 
 def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
-    """The offsets and shapes of boxes that hold these elements of a flattened array, in order."""
+    """Yield the offset and shape of each box that the flat range `start:stop` covers, in order."""
     if start >= stop:
         return
     if not shape:
@@ -37,35 +37,39 @@ def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[tuple[list[int
 
 
 def to_boxes(
-    held: ModelEntry, local_shape: Shape, start: int, run: Array
+    entry: ModelEntry, local_shape: Shape, start: int, shard: Array
 ) -> Iterator[tuple[Shape, Array]]:
-    """The run's values without any padding, with their offsets."""
-    for offset, values in _views(held, local_shape, start, run):
+    """Yield a flat shard's boxes, as unpadded views with their offsets in the whole tensor.
+
+    The shard begins at element `start` of this rank's tensor, whose shape is `local_shape`.
+    """
+    for offset, values in _views(entry, local_shape, start, shard):
         if values.size:
             yield offset, values
 
 
 def read_run(
-    held: ModelEntry, local_shape: Shape, start: int, length: int, stored: LazyTensor
+    entry: ModelEntry, local_shape: Shape, start: int, length: int, stored: LazyTensor
 ) -> Array:
-    """The inverse of `to_boxes`. Padding is zero."""
-    run = np.zeros(length, stored.dtype)
-    for offset, values in to_boxes(held, local_shape, start, run):
+    """Read a flat shard from a stored tensor, as the inverse of `to_boxes`. Padding is zero."""
+    shard = np.zeros(length, stored.dtype)
+    for offset, values in to_boxes(entry, local_shape, start, shard):
         values[...] = stored[
             [slice(at, at + n) for at, n in zip(offset, values.shape, strict=True)]
         ]
-    return run
+    return shard
 
 
 def _views(
-    held: ModelEntry, local_shape: Shape, start: int, run: Array
+    entry: ModelEntry, local_shape: Shape, start: int, shard: Array
 ) -> Iterator[tuple[Shape, Array]]:
-    shape, split, at = held.shape if held.own.flattened else local_shape, held.slot.split, 0
-    for offset, sizes in boxes_of_run(shape, start, min(start + len(run), math.prod(shape))):
-        values = run[at : at + math.prod(sizes)].reshape(sizes)
-        at += values.size
+    shape = entry.shape if entry.layer_form.flattened else local_shape
+    split, used = entry.slot.split, 0
+    for offset, sizes in boxes_of_run(shape, start, min(start + len(shard), math.prod(shape))):
+        values = shard[used : used + math.prod(sizes)].reshape(sizes)
+        used += values.size
         if split:
             offset[split.dim] += split.group.rank * shape[split.dim]
-            real = slice(max(split.size - offset[split.dim], 0))
-            values = values[(slice(None),) * split.dim + (real,)]
-        yield (offset[::-1], values.T) if held.own.transposed else (offset, values)
+            unpadded = slice(max(split.size - offset[split.dim], 0))
+            values = values[(slice(None),) * split.dim + (unpadded,)]
+        yield (offset[::-1], values.T) if entry.layer_form.transposed else (offset, values)

@@ -16,6 +16,8 @@ from polymp.support import storage
 
 
 class CheckpointReader:
+    """An open checkpoint, whose files have the sizes that its manifest gives."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, Manifest.read(folder)
         self._files: dict[str, Any] = {}
@@ -30,9 +32,9 @@ class CheckpointReader:
         return LazyTensor(self, name)
 
     def part(self, part: Part, dtype: np.dtype[Any]) -> Array:
-        if (
-            self._last and self._last[0] is part
-        ):  # a run of a tensor is up to three boxes a dimension
+        """Read one stored part, and check it against its checksum."""
+        # A flat shard is up to three boxes for each dimension, which often lie in the same part.
+        if self._last and self._last[0] is part:
             return self._last[1]
         path = self.folder / part.file
         try:
@@ -48,7 +50,7 @@ class CheckpointReader:
 
 
 class LazyTensor:
-    """Indexing it, with slices, reads the parts that the box touches."""
+    """A stored tensor that, when indexed with slices, reads only the parts that they touch."""
 
     def __init__(self, reader: CheckpointReader, name: str) -> None:
         self._reader, self._stored = reader, reader.manifest.tensors[name]
@@ -77,6 +79,7 @@ def checksum(values: Array) -> int:
 
 
 def _within(box: list[range], origin: list[int]) -> tuple[slice, ...]:
+    """Return the slices that select `box` from an array that begins at `origin`."""
     return tuple(
         slice(side.start - at, side.stop - at) for side, at in zip(box, origin, strict=True)
     )

@@ -20,7 +20,11 @@ _FILE_BYTES = 256 * 2**20
 
 
 class RankWriter:
-    """A failure is held until `close`, because the tensors may come out of collectives."""
+    """Collects one rank's parts of tensors, and writes them into safetensors files.
+
+    A failure to write is raised only by `close`. The tensors may come out of collectives, which
+    this rank must not leave while the others go on.
+    """
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
@@ -33,7 +37,7 @@ class RankWriter:
     def add(
         self, name: str, shape: Shape, dtype: str, boxes: Iterable[tuple[Shape, Array]]
     ) -> None:
-        """Each box comes with its offset in the tensor."""
+        """Add this rank's boxes of a tensor of `shape`, each with its offset in that tensor."""
         stored = self._tensors.setdefault(name, StoredTensor(dtype, list(shape), []))
         for offset, values in boxes:
             key = f"{name}@{','.join(map(str, offset))}"
@@ -48,7 +52,7 @@ class RankWriter:
         self.add(name, values.shape, values.dtype.name, [([0] * values.ndim, values)])
 
     def close(self) -> dict[str, Any]:
-        """What was written, for `merged`."""
+        """Write what is left, and return a JSON description of this rank's files for `merged`."""
         self._write()
         if self._failure:
             raise self._failure
@@ -69,8 +73,9 @@ class RankWriter:
 
 
 def merged(written: Sequence[dict[str, Any]]) -> tuple[dict[str, StoredTensor], dict[str, int]]:
+    """Join what each rank's `close` returned into the manifest's `tensors` and `files`."""
     tensors: dict[str, StoredTensor] = {}
-    for name, each in (item for rank in written for item in rank["tensors"].items()):
-        stored = tensors.setdefault(name, StoredTensor(each["dtype"], each["shape"], []))
-        stored.parts.extend(Part(**part) for part in each["parts"])
+    for name, tensor in (item for rank in written for item in rank["tensors"].items()):
+        stored = tensors.setdefault(name, StoredTensor(tensor["dtype"], tensor["shape"], []))
+        stored.parts.extend(Part(**part) for part in tensor["parts"])
     return tensors, {name: size for rank in written for name, size in rank["files"].items()}

@@ -16,7 +16,7 @@ from polymp.cli.options import check_folder
 from polymp.distributed.messages import all_gather_json
 from polymp.errors import SetupError, check_integer
 
-# The flags that decide what is learnt. Those of the layout do not, and are given anew.
+# A resumed run inherits the flags that decide what is learnt. The layout's flags are given anew.
 REMEMBERED = (
     "data", "model", "steps", "batch", "seq_len", "lr", "schedule", "warmup", "clip", "seed",
     "precision", "fp8_scaling", "fp8_reduce",
@@ -25,7 +25,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def recall_flags(context: typer.Context, resume: Path | None) -> Path | None:
-    """Finds the checkpoint, and makes the flags of its run the defaults of this one."""
+    """Find the checkpoint to resume, and make the flags of its run the defaults of this one."""
     if resume is None:
         return None
     checkpoint = folders.find(resume)
@@ -36,6 +36,7 @@ def recall_flags(context: typer.Context, resume: Path | None) -> Path | None:
 
 
 def check_saving(out: Path | None, every: int | None, keep: int, resume: Path | None) -> None:
+    """Refuse flags for saving that would fail later, or would mix two runs in one folder."""
     check_integer("--keep", keep, 0)
     if every is not None:
         check_integer("--save-every", every)
@@ -54,7 +55,7 @@ def check_saving(out: Path | None, every: int | None, keep: int, resume: Path | 
 
 
 class Saver:
-    """Saves when a step is due, and after the step in which any rank was told to stop."""
+    """Saves a checkpoint when one is due, and after the step in which any rank was told to stop."""
 
     def __init__(self, out: Path, every: int | None, keep: int, last_step: int) -> None:
         self._out, self._every, self._keep, self._last_step = out, every, keep, last_step
@@ -62,16 +63,17 @@ class Saver:
         self.stopped_by = 0
         """The number of the signal, once every rank knows of it."""
         for number in _SIGNALS:
-            signal.signal(number, self._note)
+            signal.signal(number, self._on_signal)
 
     def after_step(self, trainer: polymp.Trainer, extra: dict[str, Any]) -> Path | None:
+        """Save if it is time to, and return the checkpoint's path. Every rank calls it."""
         self.stopped_by = max(all_gather_json(self._signal, polymp.current_mesh().world_group))
         is_due = self._every and trainer.steps % self._every == 0
         if not (is_due or self.stopped_by or trainer.steps == self._last_step):
             return None
         return trainer.save(self._out, keep=self._keep or None, extra=extra)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signal = number
         # A scheduler may send SIGTERM to a rank and to its launcher, so only Ctrl-C escalates.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -26,10 +26,16 @@ _BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--dat
 
 
 class Command(TyperCommand):
-    """What follows a script is the script's. Stored traces may be followed by flags."""
+    """A parser that leaves every argument after a script to that script.
+
+    Stored traces may still be followed by the command's own flags.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        at = next((at for at, each in enumerate(args) if each == "--" or _is_program(each)), None)
+        at = next(
+            (at for at, argument in enumerate(args) if argument == "--" or _is_program(argument)),
+            None,
+        )
         if at is not None and args[at] != "--":
             args = [*args[:at], "--", *args[at:]]
         return super().parse_args(ctx, args)
@@ -65,7 +71,9 @@ def compare(
         traces = [Trace.read(Path(each)) for each in arguments]
     else:
         check_command(arguments, steps, nproc)
-        traces = _run(backends, arguments, ["--steps", str(steps), "--nproc", str(nproc)])
+        traces = _record_on_backends(
+            backends, arguments, ["--steps", str(steps), "--nproc", str(nproc)]
+        )
     results = [comparison.compare(traces[0], other, tolerance) for other in traces[1:]]
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 160
@@ -84,7 +92,8 @@ def _is_program(argument: str) -> bool:
     return argument == "-m" or argument.endswith(".py")
 
 
-def _run(backends: str | None, command: list[str], flags: list[str]) -> list[Trace]:
+def _record_on_backends(backends: str | None, command: list[str], flags: list[str]) -> list[Trace]:
+    """Record the command on each backend, in that backend's Python, and read the traces."""
     names = backends.split(",") if backends else list(registry.specs())
     specs = [registry.find(name, "--backends") for name in names]
     if len(specs) < 2:

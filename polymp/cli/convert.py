@@ -78,13 +78,16 @@ def convert(
         tensors = entries_of(file, target, kinds)
         arrays, layer_kinds = converted(tensors, target, report, dtype, renames)
         if exports and config:
-            export.export_llama(destination, arrays, config, _original(file, source), overwrite)
+            export.export_llama(
+                destination, arrays, config, _tokenizer_folder(file, source), overwrite
+            )
         else:
             files.write_weights(destination, arrays, target, layer_kinds, overwrite)
     print(f"{file.origin} to {destination}: {report}")
 
 
 def _build(factory: str) -> Any:
+    """Run the user's FILE.py:FUNCTION, and return the model that it builds."""
     path, _, name = factory.rpartition(":")
     if not Path(path).is_file():
         raise SetupError(f"--model is {factory!r}; it must be FILE.py:FUNCTION.")
@@ -98,6 +101,7 @@ def _build(factory: str) -> Any:
 
 
 def _llama_config(file: files.WeightFile, source: Path) -> dict[str, Any] | None:
+    """Return the source's Hugging Face config, or None if it does not describe a Llama."""
     config = file.model.get("config")
     if config is None and (source / "config.json").is_file():
         config = storage.read_json(source / "config.json")
@@ -105,8 +109,8 @@ def _llama_config(file: files.WeightFile, source: Path) -> dict[str, Any] | None
     return config if is_llama else None
 
 
-def _original(file: files.WeightFile, source: Path) -> Path | None:
-    """The folder that has the model's tokenizer."""
+def _tokenizer_folder(file: files.WeightFile, source: Path) -> Path | None:
+    """Return the folder that has the model's tokenizer, if one can be found."""
     if not (origin := file.model.get("source")):
         return None if file.model else source
     try:

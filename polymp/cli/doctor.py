@@ -36,6 +36,7 @@ def doctor(
 
 
 def _examine(spec: BackendSpec, console: Console) -> bool:
+    """Print a backend's version and capabilities, or its fault, and return whether it works."""
     try:
         version, device = interpreters.probe(spec)
     except SetupError as error:
@@ -51,7 +52,7 @@ def _examine(spec: BackendSpec, console: Console) -> bool:
 
 
 def capability_page() -> str:
-    """Every registered backend's declarations, as the manual shows them."""
+    """Return every registered backend's capabilities as the manual's Markdown tables."""
     lines, specs = [], registry.specs().values()
     for device in ("cpu", "cuda"):
         lines += [
@@ -62,7 +63,9 @@ def capability_page() -> str:
         lines.append("|---" * (len(specs) + 1) + "|")
         for feature, meaning in FEATURES.items():
             declared = (spec.capabilities(device)[feature] for spec in specs)
-            cells = " | ".join(f"**{each.support}**. {each.reason}" for each in declared)
+            cells = " | ".join(
+                f"**{capability.support}**. {capability.reason}" for capability in declared
+            )
             lines.append(f"| `{feature}`: {meaning} | {cells} |")
         lines.append("")
     return "\n".join(lines).rstrip()

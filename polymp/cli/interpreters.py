@@ -1,4 +1,4 @@
-"""The Python that has each backend."""
+"""Finding and probing the Python interpreter in which each backend is installed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from polymp.errors import SetupError
 from polymp.interfaces.backend import BackendSpec
 
 _PROBE_SECONDS = 120
-# Each in a process of its own: one binds only one backend, and a broken one may crash it.
+# A probe runs in its own process, since a process binds one backend and a broken one may crash it.
 _PROBE = """
 import polymp
 polymp.to_numpy(polymp.tensor([1.0]) * 2)
@@ -21,6 +21,7 @@ print(polymp.backend().version, polymp.current_mesh().device)
 
 
 def variable(spec: BackendSpec) -> str:
+    """Return the name of the environment variable that can point to the backend's Python."""
     return "POLYMP_PYTHON_" + re.sub(r"\W", "_", spec.name.upper())
 
 
@@ -29,7 +30,11 @@ def python_for(spec: BackendSpec) -> str:
 
 
 def probe(spec: BackendSpec) -> list[str]:
-    """The framework's version, and the device that it takes."""
+    """Try the backend in a new process, and return its version and the device that it takes.
+
+    The message of a `SetupError` from here continues a sentence that begins with the backend's
+    name.
+    """
     if not os.environ.get(variable(spec)) and not registry.is_installed(spec):
         raise SetupError(f"not installed. {spec.install_hint}")
     try:

@@ -40,12 +40,13 @@ def launch(
 
 
 def check_start() -> None:
+    """Refuse a wrong backend or transport once, before every rank would fail on it."""
     registry.selected()
     chosen_transport()
 
 
 def count_ranks(nproc: int | None, default: int) -> int:
-    """How many ranks a command has, whether it starts them or is already one of them."""
+    """Return how many ranks a command has, whether it starts them or is already one of them."""
     if nproc is not None:
         check_integer("--nproc", nproc)
     started = environment.world_size()
@@ -55,12 +56,12 @@ def count_ranks(nproc: int | None, default: int) -> int:
 
 
 def ranks_here(count: int) -> int:
-    """How many of a command's ranks are on this machine."""
+    """Return how many of a command's `count` ranks are on this machine."""
     return environment.local_world_size() if environment.world_size() > 1 else count
 
 
 def become_ranks(count: int, corpus: Corpus) -> None:
-    """Run this very command as `count` ranks and exit. In a rank, it just returns."""
+    """Run this same command as `count` ranks and exit. Return if alone, or already a rank."""
     check_start()
     if count > 1 and environment.world_size() == 1:
         command = [sys.executable, "-m", "polymp", *sys.argv[1:]]

@@ -27,18 +27,19 @@ Junit = Annotated[Path | None, typer.Option(help="Write JUnit XML.")]
 
 
 def check_output(flag: str, path: Path | None, inputs: Iterable[Path | None] = ()) -> None:
+    """Refuse an output file that cannot be written, or that is one of the inputs."""
     if path is None:
         return
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise SetupError(f"{flag} is {path}, which cannot be written. Does its folder exist?")
     if path.exists() and any(
-        each and os.path.exists(each) and path.samefile(each) for each in inputs
+        source and os.path.exists(source) and path.samefile(source) for source in inputs
     ):
         raise SetupError(f"{flag} is {path}, which is also an input. Choose another.")
 
 
 def check_folder(flag: str, folder: Path) -> None:
-    """One that exists, or can be made."""
-    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+    """Refuse an output folder that can neither be written to nor created."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise SetupError(f"{flag} is {folder}, which cannot be written.")

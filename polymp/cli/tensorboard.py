@@ -13,6 +13,8 @@ _FLUSH_SECONDS = 5
 
 
 class Scalars:
+    """A TensorBoard event file, for a run whose first logged step is `first_step`."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
         self._events = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard")
         writers = import_extra("tensorboard.summary.writer.event_file_writer", "tensorboard")

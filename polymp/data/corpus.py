@@ -24,21 +24,28 @@ Encode: TypeAlias = Callable[[str], Array]
 _HANDED_DOWN = "POLYMP_CORPUS"
 _BLOCK = 2**18
 _CONTEXT = 256
-# No tokenizer joins across the first. A text without spaces between words has only the second.
+# Where a block of text may end: before a space between words, which no tokenizer merges across, or
+# else after a line break, for a text that has no spaces between its words.
 _CUTS = re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\S)")
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """A text's token ids, mapped from `file`. Messages call it `name`."""
+
     name: str
     tokens: Array
     digest: str
-    """Of the text with plain line ends, or of a `.npy` file's ids."""
+    """A hash of the text with plain line ends, or of a `.npy` file's ids."""
     file: IO[bytes]
 
     @staticmethod
     def read(source: Path | str | None, encoder: Callable[[], Encode], vocabulary: int) -> Corpus:
-        """From a file or folder, from the text itself, or by default from Python's help topics."""
+        """Tokenize a file or folder, a string, or by default Python's help topics.
+
+        A `.npy` file already holds ids. A rank whose launcher called `hand_down` maps the
+        launcher's tokens instead. `encoder` loads the tokenizer, and is called only if needed.
+        """
         if described := os.environ.pop(_HANDED_DOWN, None):
             name, digest, descriptor, dtype, offset, count = json.loads(described)
             file = os.fdopen(descriptor, "rb")
@@ -53,7 +60,7 @@ class Corpus:
         return _from_text(name, pieces, encoder(), vocabulary)
 
     def hand_down(self) -> int:
-        """Ranks that inherit the descriptor that this returns will `read` the same tokens."""
+        """Return a file descriptor through which child ranks will `read` these same tokens."""
         assert isinstance(self.tokens, np.memmap)
         layout = self.tokens.dtype.str, self.tokens.offset, len(self.tokens)
         os.environ[_HANDED_DOWN] = json.dumps([self.name, self.digest, self.file.fileno(), *layout])
@@ -66,7 +73,7 @@ def _from_text(name: str, pieces: Iterable[str], encode: Encode, vocabulary: int
         file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the corpus
         for block in _blocks(pieces):
             digest.update(block.encode())
-            # With what came before, since a tokenizer may treat the start of a text specially.
+            # Encode after the text before it, since a tokenizer may treat a text's start specially.
             ids = encode(context + block)[len(encode(context)) :]
             _check_ids(name, ids, vocabulary)
             file.write(ids.astype(dtype).tobytes())
@@ -85,16 +92,16 @@ def _from_text(name: str, pieces: Iterable[str], encode: Encode, vocabulary: int
 
 
 def _blocks(pieces: Iterable[str]) -> Iterator[str]:
-    """The same text, cut where that changes no token."""
-    held = ""
+    """Cut the text anew into blocks of bounded size, at places where that changes no token."""
+    pending = ""
     for piece in pieces:
-        held += piece
-        while len(held) > _BLOCK:
-            found = (cut.match(held, 0, _BLOCK) for cut in _CUTS)
-            end = next((each.end() for each in found if each), _BLOCK)
-            yield held[:end]
-            held = held[end:]
-    yield held
+        pending += piece
+        while len(pending) > _BLOCK:
+            found = (cut.match(pending, 0, _BLOCK) for cut in _CUTS)
+            end = next((match.end() for match in found if match), _BLOCK)
+            yield pending[:end]
+            pending = pending[end:]
+    yield pending
 
 
 def _from_npy(path: Path, vocabulary: int) -> Corpus:

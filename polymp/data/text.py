@@ -17,9 +17,9 @@ from polymp.support.storage import reason_of
 _PIECE = 2**18
 _LINE_CHARACTERS = 2**26
 _BETWEEN_DOCUMENTS = "\n\n"
-_LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}
+_SYSTEM_FILES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -28,14 +28,14 @@ _MARKS = {
 
 
 def default_text() -> str:
-    """Python's own help topics."""
+    """Return Python's own help topics, a text that needs no download."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics))
 
 
 def text_pieces(path: Path) -> Iterator[str]:
-    """The text with plain line ends, and with a blank line between documents."""
+    """Yield a file's or folder's text, with plain line ends and a blank line between documents."""
     is_first = True
     for file in _files(path):
         is_empty = True
@@ -57,11 +57,14 @@ def _files(path: Path) -> list[Path]:
         file
         for file in sorted(path.rglob("*"))
         if file.is_file()
-        and not any(part[0] == "." or part in _LITTER for part in file.relative_to(path).parts)
+        and not any(
+            part[0] == "." or part in _SYSTEM_FILES for part in file.relative_to(path).parts
+        )
     ]
 
 
 def _read(path: Path) -> Iterator[tuple[bool, str]]:
+    """Yield the pieces of a file's text, each after a flag for whether it starts a document."""
     with _opened(path) as file:
         if path.suffix.lower() in (".jsonl", ".ndjson"):
             yield from ((True, text) for text in _records(file, path) if text)
@@ -76,6 +79,7 @@ def _read(path: Path) -> Iterator[tuple[bool, str]]:
 
 
 def _records(file: TextIO, path: Path) -> Iterator[str]:
+    """Yield the text of each record of a JSON Lines file."""
     for number, line in enumerate(iter(lambda: file.readline(_LINE_CHARACTERS), ""), 1):
         if not line.strip():
             continue
@@ -98,10 +102,11 @@ def _records(file: TextIO, path: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
+    """Open a text file in the encoding that its byte-order mark gives, or else as UTF-8."""
     try:
         with path.open("rb") as raw:
             start = raw.peek(4)
-            named = (name for mark, name in _MARKS.items() if start.startswith(mark))
+            named = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
             yield io.TextIOWrapper(raw, next(named, "utf-8-sig"))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {reason_of(error)}.") from error

@@ -1,4 +1,4 @@
-"""Tokens as batches for a language model."""
+"""Cutting a corpus into windows of tokens, as batches for next-token prediction."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SHUFFLE_ROUNDS = 6
 
 
 class TrainingWindows:
-    """Each epoch visits every window of the text once, in an order that the seed decides."""
+    """Training batches, of which each epoch has every window once, in an order set by the seed."""
 
     def __init__(self, tokens: Array, length: int, seed: int, source: str) -> None:
         self._tokens, self._length, self._seed = tokens, length, seed
@@ -27,7 +27,7 @@ class TrainingWindows:
             )
 
     def batch(self, seen: int, size: int, rank: int = 0, ranks: int = 1) -> dict[str, Array]:
-        """One rank's share of the batch that follows `seen` sequences."""
+        """Return one rank's share of the batch of `size` sequences that follows `seen` others."""
         visits = np.array_split(np.arange(seen, seen + size), ranks)[rank]
         windows = [self._shuffled(*divmod(visit, self._count)) for visit in visits.tolist()]
         positions = np.array(windows)[:, None] * self._length + np.arange(self._length + 1)
@@ -35,7 +35,10 @@ class TrainingWindows:
         return {"tokens": rows[:, :-1], "targets": rows[:, 1:]}
 
     def _shuffled(self, epoch: int, index: int) -> int:
-        """A Feistel permutation, since a table of a large corpus's windows would be large too."""
+        """Return the window that comes at place `index` in the epoch's order.
+
+        A Feistel permutation computes it, since a table of a large corpus's windows would be large.
+        """
         half = 1 << (self._count.bit_length() + 1) // 2
         while True:
             left, right = divmod(index, half)
@@ -49,7 +52,11 @@ class TrainingWindows:
 def evaluation_batches(
     tokens: Array, length: int, rank: int, ranks: int
 ) -> Iterator[dict[str, Array]]:
-    """One rank's windows, one to a batch. Together they predict each token but the first, once."""
+    """Yield one rank's windows, one to a batch.
+
+    Over all ranks, they predict each token but the first exactly once. Padding evens out the
+    batches' length and number, and its targets are ignored.
+    """
     length = min(length, len(tokens) - 1)
     for first in range(0, len(tokens) - 1, length * ranks):
         window = np.asarray(tokens[first + rank * length :][: length + 1], np.int64)

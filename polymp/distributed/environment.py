@@ -1,4 +1,4 @@
-"""The variables through which a launcher tells a process its place."""
+"""Reading a process's place in the run from its launcher's variables, and probing the machine."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def local_world_size() -> int:
 
 
 def _number(name: str, default: int) -> int:
-    """Under its usual name, or the one that a framework's own launcher gives it."""
+    """Read a variable under its usual name, or under the name that a framework's launcher uses."""
     names = [name, *(spec.launcher_variables.get(name, name) for spec in specs().values())]
     value = next(filter(None, map(os.environ.get, names)), str(default))
     if not value.strip().isdecimal():
@@ -34,6 +34,7 @@ def _number(name: str, default: int) -> int:
 
 
 def required(name: str) -> str:
+    """Read a variable that a launcher must have set."""
     if name not in os.environ:
         raise SetupError(
             f"This process is one of several ranks, but {name} is not set. "
@@ -50,7 +51,7 @@ def free_port() -> int:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, within a container's quota."""
+    """Count the cores that this process may run on, within a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

@@ -1,4 +1,4 @@
-"""Collectives that are right for every dtype, on top of a framework's own."""
+"""A group of ranks, whose collectives are right for every dtype on top of any transport."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ UNEVEN_RANKS = (
 
 @stalls.waits_for_ranks
 class Group:
-    """Implements `polymp.interfaces.collectives.Collectives`."""
+    """Implements `polymp.interfaces.collectives.Collectives`, which documents the methods.
+
+    A group flattens tensors, casts them to a dtype that its transport handles correctly, and
+    composes the operations that the transport lacks. A group of one rank has no transport.
+    """
 
     def __init__(
         self, ranks: tuple[int, ...], rank: int, transport: Transport | None, device: str
@@ -58,11 +62,11 @@ class Group:
             # Negating the smallest integer would overflow; -1 - x never does.
             shift = 0 if dtype in FLOAT_DTYPES else 1
             flat = -shift - self._maximum(-shift - flat)
-        return _like(flat, tensor)
+        return _restored_like(flat, tensor)
 
     def allocate(self, lengths: Sequence[int]) -> list[Tensor]:
         if self._transport and lengths and all(lengths):
-            with self._explained("an allocation"):
+            with self._as_collective_error("an allocation"):
                 if shared := self._transport.allocate(lengths):
                     return shared
         return [backend().tensors.full([length], 0, "float32", self.device) for length in lengths]
@@ -72,12 +76,12 @@ class Group:
         wire = tensors.cast(flat, _arithmetic_dtype(tensors.dtype(flat)))
         wait: Wait = lambda: None  # noqa: E731
         if self._transport and flat.shape[0]:
-            with self._explained("all_reduce"):
+            with self._as_collective_error("all_reduce"):
                 started = scatter and self._transport.sum_shares_(wire)
                 wait = started or self._transport.all_reduce_(wire, "sum")
 
         def finish() -> None:
-            with self._explained("all_reduce"):
+            with self._as_collective_error("all_reduce"):
                 wait()
             if divisor != 1:
                 tensors.scale_(wire, 1 / divisor)
@@ -87,17 +91,19 @@ class Group:
         return finish
 
     def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> None:
-        with self._explained("all_gather"):
+        with self._as_collective_error("all_gather"):
             if self._transport is None or self._transport.all_gather_shards_(runs):
                 return
-        tensors, totals = backend().tensors, [sum(run.shape[0] for run in held) for held in runs]
+        # The transport has no such operation, so each rank packs its shards into one padded tensor.
+        tensors = backend().tensors
+        totals = [sum(shard.shape[0] for shard in shards) for shards in runs]
         padding = tensors.full([max(totals) - totals[self.rank]], 0, "float32", self.device)
         joined = self.all_gather(backend().kernels.concat([*runs[self.rank], padding], 0))
-        for rank, held in enumerate(runs):
+        for rank, shards in enumerate(runs):
             start = rank * max(totals)
-            for run in held if rank != self.rank else ():
-                tensors.copy_(run, tensors.view(joined, start, run.shape))
-                start += run.shape[0]
+            for shard in shards if rank != self.rank else ():
+                tensors.copy_(shard, tensors.view(joined, start, shard.shape))
+                start += shard.shape[0]
 
     def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels
@@ -105,7 +111,7 @@ class Group:
         dim = _checked_dim(dim, len(shape))
         flat = self._for_the_wire(tensor)
         if self._transport and flat.shape[0]:
-            with self._explained("all_gather"):
+            with self._as_collective_error("all_gather"):
                 flat = self._transport.all_gather(flat)
         if dim == 0:
             joined = kernels.reshape(flat, [self.size * shape[0], *shape[1:]])
@@ -117,40 +123,40 @@ class Group:
     def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels
         dim, dtype = _checked_dim(dim, tensor.ndim), tensors.dtype(tensor)
-        share = self._share(tensor, dim)
-        parts = [kernels.narrow(tensor, dim, rank * share, share) for rank in range(self.size)]
+        length = self._shard_length(tensor, dim)
+        parts = [kernels.narrow(tensor, dim, rank * length, length) for rank in range(self.size)]
         flat = kernels.concat([_flat_copy(part, _arithmetic_dtype(dtype)) for part in parts], 0)
         self.start_sum_(flat, scatter=True)()
-        return _like(tensors.clone(share_of(flat, self.rank, self.size)), parts[self.rank])
+        return _restored_like(tensors.clone(share_of(flat, self.rank, self.size)), parts[self.rank])
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
-        self._share(tensor, _checked_dim(0, tensor.ndim))
+        self._shard_length(tensor, _checked_dim(0, tensor.ndim))
         flat = self._for_the_wire(tensor)
         if self._transport and flat.shape[0]:
-            with self._explained("all_to_all"):
+            with self._as_collective_error("all_to_all"):
                 native = self._transport.all_to_all(flat)
             flat = self._all_to_all_by_sends(flat) if native is None else native
-        return _like(flat, tensor)
+        return _restored_like(flat, tensor)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         check_choice("source", source, range(self.size))
         flat = self._for_the_wire(tensor)
         if self._transport and flat.shape[0]:
-            with self._explained("broadcast"):
+            with self._as_collective_error("broadcast"):
                 self._transport.broadcast_(flat, source)
-        return _like(flat, tensor)
+        return _restored_like(flat, tensor)
 
     def send(self, tensor: Tensor, target: int) -> None:
-        transport, flat = self._towards(target), self._for_the_wire(tensor)
+        transport, flat = self._transport_to(target), self._for_the_wire(tensor)
         if flat.shape[0]:
-            with self._explained("send"):
+            with self._as_collective_error("send"):
                 transport.send(flat, target)
 
     def receive(self, shape: Shape, dtype: str, source: int) -> Tensor:
-        tensors, transport = backend().tensors, self._towards(source)
+        tensors, transport = backend().tensors, self._transport_to(source)
         flat = tensors.full([math.prod(shape)], 0, self._wire_dtype(dtype), self.device)
         if flat.shape[0]:
-            with self._explained("receive"):
+            with self._as_collective_error("receive"):
                 transport.receive_(flat, source)
         return tensors.cast(backend().kernels.reshape(flat, shape), dtype)
 
@@ -158,25 +164,26 @@ class Group:
         tensors = backend().tensors
         tensors.to_numpy(self.all_reduce(tensors.full([1], 0, "float32", self.device)))
 
-    def _share(self, tensor: Tensor, dim: int) -> int:
-        share, rest = divmod(tensor.shape[dim], self.size)
+    def _shard_length(self, tensor: Tensor, dim: int) -> int:
+        """Return each rank's length along `dim`, which must divide evenly."""
+        length, rest = divmod(tensor.shape[dim], self.size)
         if rest:
             raise SetupError(
                 f"Cannot scatter dimension {dim} of shape {tuple(tensor.shape)} evenly over "
                 f"{self.size} ranks."
             )
-        return share
+        return length
 
     def _all_to_all_by_sends(self, flat: Tensor) -> Tensor:
-        tensors, share = backend().tensors, flat.shape[0] // self.size
-        outgoing = [tensors.view(flat, rank * share, [share]) for rank in range(self.size)]
+        tensors, length = backend().tensors, flat.shape[0] // self.size
+        outgoing = [tensors.view(flat, rank * length, [length]) for rank in range(self.size)]
         incoming = list(outgoing)
         # One order of the pairs for everyone, so that no two ranks wait for each other.
         for source, target in itertools.permutations(range(self.size), 2):
             if source == self.rank:
                 self.send(outgoing[target], target)
             elif target == self.rank:
-                incoming[source] = self.receive([share], tensors.dtype(flat), source)
+                incoming[source] = self.receive([length], tensors.dtype(flat), source)
         return backend().kernels.concat(incoming, 0)
 
     def _maximum(self, flat: Tensor) -> Tensor:
@@ -188,19 +195,20 @@ class Group:
             flat = kernels.concat(
                 [flat, tensors.cast(kernels.elementwise("isnan", flat), dtype)], 0
             )
-        with self._explained("all_reduce"):
+        with self._as_collective_error("all_reduce"):
             self._transport.all_reduce_(flat, "max")()
         if dtype not in FLOAT_DTYPES:
             return flat
         nan = tensors.full([count], math.nan, dtype, tensors.device(flat))
         return kernels.where(flat[count:] > 0, nan, flat[:count])
 
-    def _towards(self, peer: int) -> Transport:
+    def _transport_to(self, peer: int) -> Transport:
         check_choice("The other rank", peer, (n for n in range(self.size) if n != self.rank))
         assert self._transport is not None
         return self._transport
 
     def _wire_dtype(self, dtype: str) -> str:
+        """Return the dtype in which the transport carries values of `dtype`."""
         is_carried = self._transport is None or dtype in self._transport.dtypes
         return dtype if is_carried else _arithmetic_dtype(dtype)
 
@@ -208,7 +216,8 @@ class Group:
         return _flat_copy(tensor, self._wire_dtype(backend().tensors.dtype(tensor)))
 
     @contextlib.contextmanager
-    def _explained(self, operation: str) -> Iterator[None]:
+    def _as_collective_error(self, operation: str) -> Iterator[None]:
+        """Tell the launcher of a transport's failure, and raise it with the ranks involved."""
         try:
             yield
         except (RuntimeError, OSError) as error:
@@ -220,7 +229,7 @@ class Group:
 
 
 def share_of(flat: Tensor, rank: int, ranks: int) -> Tensor:
-    """A view of one of equal runs, of which the last ones may be short or empty."""
+    """Return a view of one rank's equal share of `flat`. The last shares may be short or empty."""
     total = flat.shape[0]
     length = -(-total // ranks)
     size = max(min(length, total - rank * length), 0)
@@ -228,7 +237,7 @@ def share_of(flat: Tensor, rank: int, ranks: int) -> Tensor:
 
 
 def _arithmetic_dtype(dtype: str) -> str:
-    """A dtype that holds every value of `dtype`, and that every transport reduces rightly."""
+    """Return a dtype that holds every value of `dtype` and that every transport can reduce."""
     if dtype in HALF_DTYPES:
         return "float32"
     return dtype if dtype in ("float32", "float64", "int64") else "int32"
@@ -237,14 +246,15 @@ def _arithmetic_dtype(dtype: str) -> str:
 def _flat_copy(tensor: Tensor, dtype: str) -> Tensor:
     tensors = backend().tensors
     is_cast_a_copy = tensors.dtype(tensor) != dtype and tensors.is_contiguous(tensor)
-    own = backend().autograd.detach(tensor) if is_cast_a_copy else tensors.clone(tensor)
-    copy = tensors.cast(own, dtype)
+    source = backend().autograd.detach(tensor) if is_cast_a_copy else tensors.clone(tensor)
+    copy = tensors.cast(source, dtype)
     return backend().kernels.reshape(copy, [math.prod(tensor.shape)])
 
 
-def _like(flat: Tensor, model: Tensor) -> Tensor:
+def _restored_like(flat: Tensor, template: Tensor) -> Tensor:
+    """Give a flat result the shape and dtype of `template`."""
     tensors = backend().tensors
-    return tensors.cast(backend().kernels.reshape(flat, model.shape), tensors.dtype(model))
+    return tensors.cast(backend().kernels.reshape(flat, template.shape), tensors.dtype(template))
 
 
 def _checked_dim(dim: int, ndim: int) -> int:

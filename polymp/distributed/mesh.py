@@ -25,9 +25,26 @@ DEFAULT_TIMEOUT = 1800.0
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """What `polymp.init` returns. Each `*_group` offers the collectives over its ranks.
+    """The layout of a run's ranks into data-, tensor- and pipeline-parallel groups, for one rank.
 
-    Ranks count through the tensor groups first, then the data groups, then the pipeline stages.
+    `polymp.init` returns it. Each `*_group` offers the collectives over its ranks. Ranks count
+    through the tensor groups first, then the data groups, then the pipeline stages, so that
+    `rank == (pp_rank * dp_size + dp_rank) * tp_size + tp_rank`.
+
+    Attributes:
+        device: Where this rank computes: "cpu" or "cuda:N".
+        sequence_parallel: Whether the tensor ranks split the positions between parallel layers.
+        world_group: All ranks of the run.
+        dp_group: The ranks that run the same part of the model on different data.
+        tp_group: The ranks that split each parallel layer between them.
+        pp_group: The ranks that form this rank's pipeline, one for each stage.
+
+    Example:
+        >>> mesh = polymp.current_mesh()
+        >>> rows = np.arange(4)[mesh.dp_rank :: mesh.dp_size]  # this rank's share of the data
+        >>> total = mesh.dp_group.all_reduce(polymp.tensor([rows.sum()]))
+        >>> polymp.to_numpy(total).tolist()
+        [6]
     """
 
     device: str
@@ -40,40 +57,48 @@ class Mesh:
 
     @property
     def rank(self) -> int:
+        """This process's index among all ranks, from 0."""
         return self.world_group.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the run."""
         return self.world_group.size
 
     @property
     def dp_rank(self) -> int:
+        """This rank's index in its data-parallel group, by which it picks its share of the data."""
         return self.dp_group.rank
 
     @property
     def dp_size(self) -> int:
+        """The number of data-parallel replicas."""
         return self.dp_group.size
 
     @property
     def tp_rank(self) -> int:
+        """This rank's index in its tensor-parallel group."""
         return self.tp_group.rank
 
     @property
     def tp_size(self) -> int:
+        """The number of ranks that split each parallel layer."""
         return self.tp_group.size
 
     @property
     def pp_rank(self) -> int:
+        """The pipeline stage that this rank runs, from 0."""
         return self.pp_group.rank
 
     @property
     def pp_size(self) -> int:
+        """The number of pipeline stages."""
         return self.pp_group.size
 
 
 @dataclass
 class _Process:
-    """The connections of this process, which outlive a mesh."""
+    """This process's connections to the other ranks, which later meshes reuse."""
 
     device: str
     timeout: float
@@ -82,22 +107,25 @@ class _Process:
     groups: dict[tuple[tuple[int, ...], ...], Group] = field(default_factory=dict)
 
     def group(self, partition: Array) -> Group:
-        """This rank's group, among the rows of `partition`."""
+        """Return this rank's group, where each row of `partition` lists the ranks of one group."""
         key = tuple(tuple(row) for row in partition.tolist())
         if key not in self.groups:
             ranks = next(row for row in key if self.rank in row)
             runtime, is_alone = backend().runtime, len(ranks) == 1
-            group = self._over(None if is_alone else runtime.connect(key), ranks, self.device)
+            group = self._make_group(None if is_alone else runtime.connect(key), ranks, self.device)
             if self.device != "cpu" and not is_alone and (hosts := runtime.connect_hosts(key)):
-                group.on_host = self._over(hosts, ranks, "cpu")
+                group.on_host = self._make_group(hosts, ranks, "cpu")
             self.groups[key] = group
         return self.groups[key]
 
-    def _over(self, transport: Transport | None, ranks: tuple[int, ...], device: str) -> Group:
+    def _make_group(
+        self, transport: Transport | None, ranks: tuple[int, ...], device: str
+    ) -> Group:
+        """Build a group on the framework's transport, or on shared memory if its ranks can."""
         group = Group(ranks, ranks.index(self.rank), transport, device)
         if transport is None:
             return group
-        if not self.groups:  # before anything that another version may do its own way
+        if not self.groups:  # first of all, since another version may speak another protocol
             check_same(group, {"polymp's version": _version.__version__})
         shared = connect_shared(group, self.timeout)
         return Group(ranks, group.rank, shared, device) if shared else group
@@ -126,8 +154,21 @@ def init(
         tp: How many ranks split each parallel layer.
         pp: How many pipeline stages there are. The ranks that remain are data parallel.
         sequence_parallel: Let the tensor ranks split the positions between parallel layers.
-        device: "cpu", "cuda" (this rank's card) or "cuda:N". By default a card, if there is one.
+        device: "cpu", "cuda" (the card with the local rank's number) or "cuda:N". By default a
+            card, if there is one. If there are fewer cards than ranks, the default is to share them
+            where the backend can, and otherwise the CPU.
         timeout: How many seconds a rank waits for the others; 1800 by default.
+
+    Raises:
+        SetupError: An argument is out of range, the number of ranks is no multiple of `tp * pp`,
+            the ranks disagree on the layout, the backend does not support it, the named card is
+            missing, or a later call asks for another `device` or `timeout`.
+        CollectiveError: Another rank ends or is late while the groups are formed.
+
+    Example:
+        >>> mesh = polymp.init(seed=1)
+        >>> mesh.rank, mesh.world_size
+        (0, 1)
     """
     check_integer("seed", seed, 0)
     mesh = _build(_join(device, timeout), seed, tp, pp, sequence_parallel)
@@ -136,7 +177,19 @@ def init(
 
 
 def current_mesh() -> Mesh:
-    """The mesh of the last `init`, or a default one."""
+    """Return the mesh of the last `polymp.init`, or else build a default one.
+
+    The default mesh has seed 0 and makes all ranks data parallel. Building it joins the other
+    ranks, so every rank must get here.
+
+    Raises:
+        SetupError: The default mesh cannot be built, as when a launcher's variables are missing.
+
+    Example:
+        >>> mesh = polymp.init()
+        >>> polymp.current_mesh() is mesh
+        True
+    """
     if _mesh is not None:
         return _mesh
     mesh = _build(_join(None, None), seed=0, tp=1, pp=1, sequence_parallel=False)
@@ -146,6 +199,7 @@ def current_mesh() -> Mesh:
 
 
 def check_layout(world_size: int, tp: int, pp: int, sequence_parallel: bool) -> None:
+    """Refuse a layout that does not fit this number of ranks."""
     check_integer("tp", tp)
     check_integer("pp", pp)
     if world_size % (tp * pp):
@@ -181,6 +235,7 @@ def _build(process: _Process, seed: int, tp: int, pp: int, sequence_parallel: bo
 
 
 def _join(device: str | None, timeout: float | None) -> _Process:
+    """Connect to the other ranks on the first call. Later calls must agree with its settings."""
     global _process
     if timeout is not None:
         check_number("timeout", timeout, bounds="()")

@@ -1,4 +1,4 @@
-"""Tensor parallelism on local shards, written over collectives."""
+"""Tensor parallelism in which each rank holds a plain local shard and calls collectives."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from polymp.registry import backend
 
 
 class ShardedTensorParallel(TensorParallel):
+    """Implements `TensorParallel` for any backend, from collectives and a custom gradient."""
+
     def redistribute(
         self,
         x: Tensor,
@@ -26,12 +28,12 @@ class ShardedTensorParallel(TensorParallel):
         target: Placement,
         gradient: Placement,
     ) -> Tensor:
-        # Each term of a sum has the whole sum's gradient.
-        back = "whole" if source == "partial" else source
+        # Partial values are terms of a sum, and each term gets the whole sum's gradient.
+        source_gradient = "whole" if source == "partial" else source
         return backend().autograd.custom_gradient(
             x,
             functools.partial(_convert, group, source, target),
-            functools.partial(_convert, group, gradient, back),
+            functools.partial(_convert, group, gradient, source_gradient),
         )
 
     def column_linear(
@@ -57,17 +59,17 @@ class ShardedTensorParallel(TensorParallel):
 
     def embedding(self, ids: Tensor, weight: Tensor, group: Collectives) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels
-        rows, is_own = _own_indices(ids, weight.shape[0], group)
-        mask = kernels.reshape(tensors.cast(is_own, tensors.dtype(weight)), [*ids.shape, 1])
+        rows, is_local = _local_indices(ids, weight.shape[0], group)
+        mask = kernels.reshape(tensors.cast(is_local, tensors.dtype(weight)), [*ids.shape, 1])
         return kernels.embedding(rows, weight) * mask
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, group: Collectives) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels
         largest = kernels.reduce("amax", backend().autograd.detach(logits), [1], True)
         shifted = logits - group.all_reduce(largest, "max")
-        columns, is_own = _own_indices(kernels.reshape(labels, [-1, 1]), logits.shape[1], group)
+        columns, is_local = _local_indices(kernels.reshape(labels, [-1, 1]), logits.shape[1], group)
         nothing = tensors.full([1, 1], 0, tensors.dtype(logits), tensors.device(logits))
-        chosen = kernels.where(is_own, kernels.gather(shifted, 1, columns), nothing)
+        chosen = kernels.where(is_local, kernels.gather(shifted, 1, columns), nothing)
         total = kernels.reduce("sum", kernels.elementwise("exp", shifted), [1], True)
         both = kernels.concat([total, chosen], 1)
         sums = self.redistribute(both, group, "partial", "whole", "whole")
@@ -84,21 +86,29 @@ def redistribute(
     target: Placement,
     gradient: Placement | None = None,
 ) -> Tensor:
-    """Change how the group holds `x`. Dimensions may count from the end."""
+    """Change how the group holds `x`, from the placement `source` to `target`, differentiably.
+
+    A placement is "whole" (every rank has all of it), "partial" (the ranks' values add up to it) or
+    the dimension along which it is split, which may count from the end. `gradient` is the placement
+    in which the result's gradient arrives, by default `target`.
+    """
     if group.size == 1:
         return x
     gradient = target if gradient is None else gradient
-    spreads = [s % x.ndim if isinstance(s, int) else s for s in (source, target, gradient)]
-    if isinstance(dim := spreads[1], int) and x.shape[dim] % group.size:
+    placements = [s % x.ndim if isinstance(s, int) else s for s in (source, target, gradient)]
+    if isinstance(dim := placements[1], int) and x.shape[dim] % group.size:
         raise SetupError(
             f"Dimension {dim} of shape {tuple(x.shape)} cannot be split over {group.size} tensor "
             f"ranks. Under sequence parallel, use a length that is a multiple of {group.size}."
         )
-    return backend().tensor_parallel.redistribute(x, group, *spreads)
+    return backend().tensor_parallel.redistribute(x, group, *placements)
 
 
 def shared_by_positions(weight: Tensor, group: Collectives, sequence_parallel: bool) -> Tensor:
-    """A whole weight that each rank applies to its own positions: its gradients are summed."""
+    """Return a replicated weight, whose gradient is summed over the group under sequence parallel.
+
+    Each rank then applies the weight to its own positions only, and so has a partial gradient.
+    """
     return redistribute(weight, group, "whole", "whole", "partial") if sequence_parallel else weight
 
 
@@ -115,8 +125,8 @@ def _convert(group: Collectives, source: Placement, target: Placement, x: Tensor
     return backend().tensors.clone(backend().kernels.narrow(x, target, group.rank * length, length))
 
 
-def _own_indices(indices: Tensor, count: int, group: Collectives) -> tuple[Tensor, Tensor]:
-    """Indices into this rank's `count` entries, with 0 for the others', and which are its own."""
+def _local_indices(indices: Tensor, count: int, group: Collectives) -> tuple[Tensor, Tensor]:
+    """Return indices into this rank's `count` entries (0 for others'), and a mask of its own."""
     local = indices - group.rank * count
-    is_own = (local >= 0) & (local < count)
-    return local * backend().tensors.cast(is_own, "int64"), is_own
+    is_local = (local >= 0) & (local < count)
+    return local * backend().tensors.cast(is_local, "int64"), is_local

@@ -18,12 +18,15 @@ from polymp.errors import SetupError, check_choice, check_integer
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR = 0x8915  # Linux's ioctl for the address of an interface
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """Every node runs the same number of ranks. Node 0 has rank 0, which the others call."""
+    """The nodes of a run, and this node's place among them.
+
+    Every node runs the same number of ranks. Node 0 has rank 0, to which the others connect.
+    """
 
     nodes: int = 1
     node_rank: int = 0
@@ -40,7 +43,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def meeting_point(self) -> Iterator[tuple[str, int]]:
-        """Rank 0's address and port. On its node, nothing else is given the port meanwhile."""
+        """Yield rank 0's address and port. On node 0, the port stays reserved during the block."""
         try:
             host = socket.gethostbyname(self.address or _LOOPBACK)
         except (OSError, UnicodeError) as error:
@@ -68,6 +71,7 @@ class Cluster:
             yield host, port
 
     def environment(self, local_rank: int, nproc: int, host: str, port: int) -> dict[str, str]:
+        """Return the environment variables for one of this node's `nproc` ranks."""
         spec, rank = registry.selected(), self.node_rank * nproc + local_rank
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(usable_cores() // nproc, 1))
         defaults = {
@@ -78,7 +82,7 @@ class Cluster:
         # gloo would take the address of the host's name, which is often a loopback one.
         if interface := _interface_towards(host, port):
             defaults["GLOO_SOCKET_IFNAME"] = interface
-        own = {
+        overrides = {
             "OMP_NUM_THREADS": threads,
             "POLYMP_BACKEND": spec.name,
             "MASTER_ADDR": host,
@@ -89,11 +93,12 @@ class Cluster:
             "LOCAL_WORLD_SIZE": str(nproc),
         }
         if spec.rank_environment:
-            own.update(spec.rank_environment(rank, self.nodes * nproc, host, port))
-        return {**defaults, **os.environ, **own}
+            overrides.update(spec.rank_environment(rank, self.nodes * nproc, host, port))
+        return {**defaults, **os.environ, **overrides}
 
 
 def _interface_towards(host: str, port: int) -> str | None:
+    """Return the name of the network interface through which this machine reaches `host`."""
     if ipaddress.ip_address(host).is_loopback:
         return "lo" if sys.platform == "linux" else "lo0"
     with socket.socket(type=socket.SOCK_DGRAM) as probe:

@@ -20,7 +20,8 @@ from polymp.launch.cluster import Cluster
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3.0
 _RANK_ZERO_SECONDS = 10.0
-# Outlives even a SIGKILL of the launcher, which closes its input, and then ends the ranks' groups.
+# This shell script reads the ranks' process groups, and kills them when its input closes. That
+# happens even if the launcher dies of a SIGKILL, which it could not handle itself.
 _GUARD = 'while read group; do groups="$groups -$group"; done; kill -s KILL -- $groups'
 _ONE_NODE = Cluster()
 
@@ -30,29 +31,34 @@ def launch(
 ) -> int:
     """Run a command as `nproc` ranks, and return the run's exit code.
 
-    The first rank to fail is named on standard error, and ends the others. Ctrl-C and SIGTERM are
-    passed on, so that the ranks can save; a second one ends them.
+    When a rank fails, the launcher names it on standard error and ends the others. Ctrl-C and
+    SIGTERM are passed on, so that the ranks can save; a second one ends them. Every rank inherits
+    the file descriptor `pass_fd`.
     """
-    descriptors, first = [] if pass_fd is None else [pass_fd] * nproc, cluster.node_rank * nproc
+    descriptors, first_rank = (
+        [] if pass_fd is None else [pass_fd] * nproc,
+        cluster.node_rank * nproc,
+    )
     with (
         Stalls(nproc) as stalls,
         started_ranks([command] * nproc, descriptors, None, cluster, stalls) as ranks,
-        _passing_signals_to(ranks) as passed,
+        _passing_signals_to(ranks) as passed_signals,
     ):
         while True:
             codes = [rank.poll() for rank in ranks]
-            failed = [(code, rank) for rank, code in enumerate(codes, first) if code]
+            failed = [(code, rank) for rank, code in enumerate(codes, first_rank) if code]
             if failed:
                 break
             if None not in codes:
                 return 0
-            stalls.check(ranks, first)
+            stalls.check(ranks, first_rank)
             time.sleep(_POLL_SECONDS)
-        # A kill is likelier the cause than an error, and an abort is often just the effect.
-        code, rank = min(failed, key=lambda each: (each[0] == -signal.SIGABRT, each))
+        # Blame a killed rank before one that raised, and an aborted one last: an abort is often
+        # only the effect of another rank's end.
+        code, rank = min(failed, key=lambda failure: (failure[0] == -signal.SIGABRT, failure))
         _wait_for(ranks, 1.0)  # ranks that fail together should each get to say why
-    if passed and code in (-passed[0], 128 + passed[0]):
-        return 128 + passed[0]
+    if passed_signals and code in (-passed_signals[0], 128 + passed_signals[0]):
+        return 128 + passed_signals[0]
     how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
     if stalls.culprit is not None and stalls.culprit != rank:
         rank, how = stalls.culprit, "stalled"
@@ -68,7 +74,7 @@ def started_ranks(
     cluster: Cluster = _ONE_NODE,
     stalls: Stalls | None = None,
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """One process for each command. None of them, nor a child of one, outlives the block."""
+    """Start one rank for each command. No rank, and no child of one, outlives the block."""
     check_integer("nproc", len(commands))
     ranks: list[subprocess.Popen[bytes]] = []
     waits_for_rank_zero = registry.selected().rank_zero_first
@@ -100,6 +106,7 @@ def started_ranks(
 
 @contextlib.contextmanager
 def _guard() -> Iterator[IO[bytes]]:
+    """Start the `_GUARD` script, and yield the pipe on which it reads process groups."""
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(
         ["/bin/sh", "-c", _GUARD], 0, stdin=subprocess.PIPE, start_new_session=True, **quiet
@@ -138,6 +145,7 @@ def _signal_name(number: int) -> str:
 
 @contextlib.contextmanager
 def _passing_signals_to(ranks: Sequence[subprocess.Popen[bytes]]) -> Iterator[list[int]]:
+    """Forward the first SIGINT or SIGTERM and note it in the yielded list. Exit on a second."""
     passed: list[int] = []
 
     def receive(number: int, frame: Any) -> None:

@@ -21,7 +21,7 @@ _WIDENED = {"uint16": "int64", "uint32": "int64", "uint64": "int64"}
 
 
 def dtype_name(dtype: Any) -> str:
-    """The plain name of a dtype given as a string, or as NumPy's or the framework's object."""
+    """Return the plain name of a dtype given as a string, or as NumPy's or a framework's object."""
     name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2].lower()
     name = SHORT_NAMES.get(name, name)
     check_choice("dtype", name, DTYPES)
@@ -29,9 +29,23 @@ def dtype_name(dtype: Any) -> str:
 
 
 def tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
-    """A native tensor with a copy of `data`, local to this rank and on the mesh's device.
+    """Copy `data` into a new tensor of the framework, local to this rank and without history.
 
-    float64 becomes float32 unless `dtype` says otherwise.
+    Args:
+        data: A number, nested lists, a NumPy array or a tensor of the framework.
+        dtype: A name such as "float32" or "bf16", or NumPy's or the framework's dtype. By default a
+            tensor keeps its dtype. So does other data, except that float64 becomes float32, and
+            uint16, uint32 and uint64 become int64.
+        device: "cpu" or "cuda:N". By default the mesh's device.
+
+    Raises:
+        SetupError: `data` does not hold real numbers or booleans, or `dtype` is unknown.
+
+    Example:
+        >>> polymp.to_numpy(polymp.tensor([[1.0, 2.0]]))
+        array([[1., 2.]], dtype=float32)
+        >>> polymp.to_numpy(polymp.tensor([1, 2], "fp16"))
+        array([1., 2.], dtype=float16)
     """
     tensors = backend().tensors
     if tensors.is_tensor(data):
@@ -47,7 +61,18 @@ def tensor(data: Any, dtype: Any = None, device: str | None = None) -> Tensor:
 
 
 def to_numpy(value: Any) -> Array:
-    """A NumPy copy of a native tensor. bfloat16 comes back as float32, which holds it exactly."""
+    """Copy a tensor of the framework into a NumPy array.
+
+    bfloat16 comes back as float32, which holds it exactly.
+
+    Args:
+        value: A tensor on any device, which may require a gradient, or anything else that
+            `numpy.array` takes.
+
+    Example:
+        >>> polymp.to_numpy(polymp.tensor([0.5, 257.0], "bf16"))
+        array([  0.5, 256. ], dtype=float32)
+    """
     tensors = backend().tensors
     if not tensors.is_tensor(value):
         return np.array(value)
@@ -57,14 +82,15 @@ def to_numpy(value: Any) -> Array:
 
 
 def exact_array(value: Tensor) -> Array:
-    """A NumPy copy in the tensor's own dtype, also if that is bfloat16."""
+    """Copy a tensor into a NumPy array of the same dtype, even if that is bfloat16."""
     return to_numpy(value).astype(numpy_dtype(backend().tensors.dtype(value)), copy=False)
 
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Return NumPy's dtype of this name, including bfloat16 and the FP8 formats."""
     if name.startswith(("bfloat", "float8")):
-        import ml_dtypes  # only now, since it can take most of a second
+        import ml_dtypes  # on demand, since importing it can take most of a second
 
         kind: type[np.generic] = getattr(ml_dtypes, name)
         return np.dtype(kind)
@@ -78,13 +104,13 @@ def array_at(
     owner: object,
     strides: tuple[int, ...] | None = None,
 ) -> Array:
-    """An array over a framework's memory, which keeps the owner of that alive."""
+    """View the memory at `address` as an array of type string `code`, which keeps `owner` alive."""
     layout = {"data": (address, False), "shape": shape, "typestr": code, "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
 
 
 def contiguous(array: Array) -> Array:
-    """Writers store an array's memory, which is not the values of a transposed view."""
+    """Return the array in C order, since file writers store its memory and ignore its strides."""
     return np.asarray(array, order="C")
 
 
@@ -93,6 +119,7 @@ def is_float_dtype(name: str) -> bool:
 
 
 def is_floating(value: object) -> bool:
+    """Whether `value` is a tensor of the framework with a floating dtype."""
     tensors = backend().tensors
     return tensors.is_tensor(value) and tensors.dtype(value) in FLOAT_DTYPES  # type: ignore[arg-type]
 

@@ -11,7 +11,10 @@ from polymp.registry import backend
 
 
 class Bucket:
-    """Where each of some tensors of one dtype and device lies in a flat tensor."""
+    """The layout of several tensors of one device, end to end in a flat tensor of `dtype`.
+
+    A bucket holds no memory of its own: `allocate` and `pack` return the flat tensor.
+    """
 
     def __init__(self, members: Sequence[Tensor], dtype: str) -> None:
         self.members = list(members)
@@ -25,15 +28,18 @@ class Bucket:
         return backend().tensors.full([self.size], 0, self.dtype, self.device)
 
     def view(self, flat: Tensor, index: int) -> Tensor:
+        """Return the part of `flat` that belongs to the member `index`, in that member's shape."""
         return backend().tensors.view(flat, self.offsets[index], self.shapes[index])
 
     def pack(self) -> Tensor:
+        """Copy the members into a new flat tensor."""
         flat = self.allocate()
         for index, member in enumerate(self.members):
             backend().tensors.copy_(self.view(flat, index), member)
         return flat
 
     def unpack_(self, flat: Tensor) -> None:
+        """Copy `flat` back into the members."""
         for index, member in enumerate(self.members):
             backend().tensors.copy_(member, self.view(flat, index))
 
@@ -43,17 +49,21 @@ def plan_buckets(
     limit_bytes: float,
     stored_as: Callable[[str], str] = lambda dtype: dtype,
 ) -> list[Bucket]:
-    """Fill buckets in the order given. A tensor over the limit gets a bucket of its own."""
+    """Group tensors, in the order given, into buckets of one dtype and device.
+
+    A tensor over `limit_bytes` gets a bucket of its own. `stored_as` maps a tensor's dtype to that
+    of its bucket.
+    """
     tensors = backend().tensors
     planned: list[tuple[str, list[Tensor]]] = []
     filling: dict[tuple[str, str], tuple[list[Tensor], int]] = {}
     for member in members:
         dtype = stored_as(tensors.dtype(member))
         kind, size = (dtype, tensors.device(member)), numel(member) * itemsize(dtype)
-        held, used = filling.get(kind, ([], 0))
-        if not held or used + size > limit_bytes:
-            held, used = [], 0
-            planned.append((dtype, held))
-        held.append(member)
-        filling[kind] = held, used + size
-    return [Bucket(held, dtype) for dtype, held in planned]
+        contents, used_bytes = filling.get(kind, ([], 0))
+        if not contents or used_bytes + size > limit_bytes:
+            contents, used_bytes = [], 0
+            planned.append((dtype, contents))
+        contents.append(member)
+        filling[kind] = contents, used_bytes + size
+    return [Bucket(contents, dtype) for dtype, contents in planned]

@@ -21,16 +21,17 @@ from polymp.registry import backend
 
 
 def fingerprint(value: object) -> int:
+    """Hash a value's `repr`. Unlike `hash`, this gives the same number in every process."""
     return zlib.crc32(repr(value).encode())
 
 
 def check_same_model(model: Module, group: Collectives) -> None:
-    """All ranks raise, with the first layer or tensor in which two of them differ."""
+    """Raise on every rank if the ranks' models differ, naming the first layer or tensor at odds."""
     if group.size == 1:
         return
     requires_grad = backend().autograd.requires_grad
     parts = [
-        f"{name or 'the model'}, a {type(each).__name__}" for name, each in walking.walk(model)
+        f"{name or 'the model'}, a {type(layer).__name__}" for name, layer in walking.walk(model)
     ]
     for slot in walking.slots(model):
         frozen = ", frozen" if slot.is_parameter and not requires_grad(slot.tensor) else ""
@@ -38,27 +39,30 @@ def check_same_model(model: Module, group: Collectives) -> None:
     if len(set(all_gather_json(fingerprint(parts), group))) == 1:
         return
     first, *others = all_gather_json(parts, group)
-    for rank, theirs in enumerate(others, 1):
-        for ours, other in itertools.zip_longest(first, theirs, fillvalue="nothing"):
-            if ours != other:
+    for rank, other_parts in enumerate(others, 1):
+        for part, other_part in itertools.zip_longest(first, other_parts, fillvalue="nothing"):
+            if part != other_part:
                 raise SetupError(
-                    f"The ranks hold different models: where rank 0 has {ours}, rank {rank} has "
-                    f"{other}."
+                    f"The ranks hold different models: where rank 0 has {part}, rank {rank} has "
+                    f"{other_part}."
                 )
 
 
 def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> None:
-    """Give every rank the first one's values, after checking that they describe one model."""
+    """Broadcast parameters from the group's first rank, after checking that the layouts match."""
     if group.size == 1:
         return
     dtype, requires_grad = backend().tensors.dtype, backend().autograd.requires_grad
-    layout = [(tuple(each.shape), dtype(each), requires_grad(each)) for each in parameters]
-    everyone = all_gather_json([len(layout), fingerprint(layout)], group)
-    for rank, theirs in enumerate(everyone):
-        if theirs != everyone[0]:
+    layout = [
+        (tuple(parameter.shape), dtype(parameter), requires_grad(parameter))
+        for parameter in parameters
+    ]
+    summaries = all_gather_json([len(layout), fingerprint(layout)], group)
+    for rank, summary in enumerate(summaries):
+        if summary != summaries[0]:
             raise SetupError(
-                f"The ranks hold different models: rank 0 has {everyone[0][0]} parameters and "
-                f"rank {rank} has {theirs[0]}, and their shapes, dtypes or frozen flags differ."
+                f"The ranks hold different models: rank 0 has {summaries[0][0]} parameters and "
+                f"rank {rank} has {summary[0]}, and their shapes, dtypes or frozen flags differ."
             )
     for bucket in plan_buckets(parameters, DEFAULT_BUCKET_BYTES // 8):
         bucket.unpack_(group.broadcast(bucket.pack()))
@@ -90,7 +94,7 @@ def floating_buffers(model: Module) -> list[Tensor]:
 
 
 def checksum(buffers: Sequence[Tensor]) -> int | None:
-    """None unless the host can read all of them where they are."""
+    """Hash the buffers' bytes, or return None if the host cannot read one without a copy."""
     tensors, digest = backend().tensors, hashlib.blake2b(digest_size=8)
     for buffer in buffers:
         if not tensors.is_contiguous(buffer) or (values := tensors.host_view(buffer)) is None:
@@ -100,13 +104,14 @@ def checksum(buffers: Sequence[Tensor]) -> int | None:
 
 
 def average_buffers(buffers: Sequence[Tensor], group: Collectives) -> None:
-    """Average over the group in one call. Values that are equal already keep every bit."""
+    """Average buffers over the group in one all-reduce. Values that agree keep every bit."""
     if group.size == 1 or not buffers:
         return
     tensors, kernels = backend().tensors, backend().kernels
     bucket = Bucket(buffers, "float64")
     flat = bucket.pack()
-    # Equal float32 values sum exactly in float64. A float64 value travels as two shorter ones.
+    # Equal float32 values sum exactly in float64. To the same end, a float64 value travels in two
+    # parts: its rounding to float32, and the remainder.
     if any(tensors.dtype(buffer) == "float64" for buffer in buffers):
         high = tensors.cast(tensors.cast(flat, "float32"), "float64")
         high = kernels.where(kernels.elementwise("abs", high) < math.inf, high, bucket.allocate())

@@ -22,7 +22,7 @@ def matches(name: str, pattern: str) -> bool:
 def select(
     model: Module, choices: LayerChoice | Iterable[LayerChoice], setting: str
 ) -> dict[str, Module]:
-    """The chosen layers by name, in the model's order. A choice that matches none is an error."""
+    """Return the chosen layers by name, in the model's order. A choice must match some layer."""
     layers = dict(walk(model))
     is_one = isinstance(choices, (str, type, backend().modules.base))
     chosen: set[str] = set()

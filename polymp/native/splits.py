@@ -26,16 +26,21 @@ def check_divisible(layer: str, sizes: dict[str, int], ranks: int) -> None:
 
 
 def even_split(layer: str, name: str, size: int, dim: int, group: Collectives) -> Split:
+    """Describe an equal split of `size` along `dim`. `layer` and `name` are for the error."""
     check_divisible(layer, {name: size}, group.size)
     return Split(group, dim, size, size)
 
 
 def whole_shape(shape: Shape, split: Split | None) -> tuple[int, ...]:
+    """Return the shape of the whole weight, without padding, given the shape of a shard."""
     return tuple(split.size if split and dim == split.dim else n for dim, n in enumerate(shape))
 
 
 def own_shard(whole: Any, split: Split | None) -> Array:
-    """This rank's part of an array, or of anything that reads from disk when it is sliced."""
+    """Return this rank's shard of a whole weight, padded with zeros to the shards' common length.
+
+    `whole` is an array, or anything that reads from disk when it is sliced.
+    """
     if split is None:
         return np.asarray(whole[...])
     length = split.padded_size // split.group.size
@@ -49,7 +54,7 @@ def own_shard(whole: Any, split: Split | None) -> Array:
 
 
 def gathered(shard: Tensor, split: Split | None) -> Tensor:
-    """A copy of the whole weight, without its padding."""
+    """Gather a copy of the whole weight, without its padding. Every tensor rank calls it."""
     if split is not None:
         padded = split.group.all_gather(shard, split.dim)
         shard = backend().kernels.narrow(padded, split.dim, 0, split.size)

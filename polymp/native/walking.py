@@ -17,7 +17,11 @@ _SHARDED = "is_sharded_by_trainer"
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """One place where a model keeps a tensor. A tied weight has several."""
+    """One place where a model keeps a parameter or buffer: `table[key]` of the layer `owner`.
+
+    A tied weight has several slots. `name` is the dotted name from the model's root, and
+    `persistent` says whether the tensor belongs in a state dict.
+    """
 
     name: str
     owner: Module
@@ -34,7 +38,10 @@ class Slot:
 
     @property
     def split(self) -> Split | None:
-        """How tensor ranks divide it. The layer knows, since not every tensor takes attributes."""
+        """How the tensor ranks divide this tensor, or None if each has all of it.
+
+        The layer's `splits` records that, since not every framework's tensors take attributes.
+        """
         splits = vars(self.owner).get("splits")
         found = splits.get(self.key) if isinstance(splits, dict) else None
         return found if isinstance(found, Split) else None
@@ -50,16 +57,18 @@ def check_module(model: object) -> None:
 
 
 def mark_sharded(layer: Module) -> None:
+    """Note that a Trainer has sharded the layer's weights, so that `check_whole` refuses it."""
     vars(layer)[_SHARDED] = True
 
 
 def check_whole(model: Module, advice: str) -> None:
+    """Refuse a model whose weights a Trainer has sharded. `advice` ends the message."""
     if any(_SHARDED in vars(layer) for layer in distinct_layers(model)):
         raise SetupError(f"A Trainer has sharded this model's weights over the ranks. {advice}")
 
 
 def walk(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
-    """Every layer by name, parents first. A shared layer comes once for each of its names."""
+    """Yield every layer with its name, parents first. A shared layer comes once for each name."""
     yield prefix, model
     for key, child in backend().modules.children(model).items():
         if child is not None:
@@ -71,7 +80,7 @@ def distinct_layers(model: Module) -> list[Module]:
 
 
 def first_names(model: Module) -> dict[str, Module]:
-    """Every layer once, under the first of its names."""
+    """Return every layer once, under the first of its names."""
     first: dict[int, tuple[str, Module]] = {}
     for name, layer in walk(model):
         first.setdefault(id(layer), (name, layer))
@@ -79,32 +88,37 @@ def first_names(model: Module) -> dict[str, Module]:
 
 
 def owns_parameters(layer: Module) -> bool:
-    return any(each is not None for each in _own_table(layer).values())
+    """Whether the layer has parameters of its own, apart from its children's."""
+    return any(parameter is not None for parameter in _parameter_table(layer).values())
 
 
 def is_callable(layer: Module) -> bool:
-    """False for a list or a dict of layers."""
+    """Whether the layer defines `forward`, which a list or a dict of layers does not."""
     inherited = getattr(backend().modules.base, "forward", None)
     return getattr(type(layer), "forward", inherited) is not inherited
 
 
 def slots(model: Module, parameters: bool = True) -> list[Slot]:
+    """List the slots of the model's buffers and, unless told otherwise, of its parameters.
+
+    Running statistics count as buffers, even where the framework keeps them among the parameters.
+    """
     modules = backend().modules
     found = []
     for prefix, layer in walk(model):
-        own = _own_table(layer)
-        for table in (own, modules.buffers(layer)):
+        parameter_table = _parameter_table(layer)
+        for table in (parameter_table, modules.buffers(layer)):
             for key, value in table.items():
-                is_parameter = table is own and not modules.is_statistic(layer, key)
+                is_parameter = table is parameter_table and not modules.is_statistic(layer, key)
                 if value is not None and (parameters or not is_parameter):
-                    persistent = table is own or modules.is_persistent(layer, key)
+                    persistent = table is parameter_table or modules.is_persistent(layer, key)
                     name = _join(prefix, key)
                     found.append(Slot(name, layer, table, key, is_parameter, persistent))
     return found
 
 
 def distinct(found: Iterable[Slot]) -> list[Slot]:
-    """The first slot of each tensor."""
+    """Keep only the first slot of each tensor, so that a tied weight comes once."""
     first: dict[int, Slot] = {}
     for slot in found:
         first.setdefault(id(slot.tensor), slot)
@@ -116,17 +130,18 @@ def parameter_slots(model: Module) -> list[Slot]:
 
 
 def distinct_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """List each tensor once, and refuse anything that is no tensor of the framework."""
     is_tensor = backend().tensors.is_tensor
     given: list[Any] = (
         [parameters] if isinstance(parameters, backend().modules.base) else [*parameters]
     )
-    for each in given:
-        if not is_tensor(each):
+    for parameter in given:
+        if not is_tensor(parameter):
             raise SetupError(
                 f"Expected tensors of the {backend().name} backend, but got a "
-                f"{type(each).__name__}. Pass model.parameters()."
+                f"{type(parameter).__name__}. Pass model.parameters()."
             )
-    return list({id(each): each for each in given}.values())
+    return list({id(parameter): parameter for parameter in given}.values())
 
 
 def device_of(model: Module) -> str | None:
@@ -134,19 +149,19 @@ def device_of(model: Module) -> str | None:
 
 
 def move_(model: Module, device: str) -> None:
-    """PyTorch and OneFlow build native layers on the CPU, whichever device a run uses."""
+    """Move the model to `device`. PyTorch and OneFlow build layers on the CPU in any run."""
     if any(backend().tensors.device(slot.tensor) != device for slot in slots(model)):
         backend().modules.move_(model, device)
 
 
 class TableView:
-    """A stand-in for a layer's parameter table, through which the walk must see."""
+    """The base of stand-ins for a layer's parameter table. `slots` reads `original` instead."""
 
     original: Table
 
 
-def _own_table(layer: Module) -> Table:
-    """Past any `read_through`."""
+def _parameter_table(layer: Module) -> Table:
+    """Return the layer's real parameter table, even while a `TableView` stands in for it."""
     table = backend().modules.parameters(layer)
     return table.original if isinstance(table, TableView) else table
 

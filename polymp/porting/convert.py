@@ -1,4 +1,4 @@
-"""Reading a weight file's layer types without the model that it belongs to."""
+"""Working out the layer types of a weight file's tensors, without the model that it is for."""
 
 from __future__ import annotations
 
@@ -19,24 +19,32 @@ from polymp.weights.entries import COUNTER, Entry, StoredForm
 def entries_of(
     file: WeightFile, target: str, patterns: Mapping[str, str]
 ) -> list[tuple[Entry, StoredForm | None, Array]]:
-    """`patterns` gives kinds for the names of layers or tensors, where the file has none."""
+    """List each tensor's neutral entry, its form in the file, and its values.
+
+    `patterns` maps patterns for the names of layers or tensors to kinds of layer, and wins over the
+    kinds that the file records. A batch counter that the file's framework lacks is added as 0, with
+    no form. Matrices of unknown kind are refused if the framework `target` may lay them out
+    differently.
+    """
     prefix = names.wrapper_prefix(file.tensors)
-    given = {name.removeprefix(prefix): name for name in file.tensors}
+    stored_names = {name.removeprefix(prefix): name for name in file.tensors}
     for pattern in patterns:
-        if not any(_matches(name, pattern) for name in given):
+        if not any(_matches(name, pattern) for name in stored_names):
             raise SetupError(f"{pattern!r} matches nothing in {file.origin}.")
     statistic = rules.layout_of("batch_norm", file.framework).names.get("running_mean")
     found: list[tuple[Entry, StoredForm | None, Array]] = []
-    for name, stored in given.items():
+    for name, stored in stored_names.items():
         key = name.rpartition(".")[2]
         layer, array = name.removesuffix(key), file.tensors[stored][...]
-        kind = next((kind for each, kind in patterns.items() if _matches(name, each)), None)
+        kind = next(
+            (kind for name_pattern, kind in patterns.items() if _matches(name, name_pattern)), None
+        )
         if kind is None and rules.is_known(file.kinds.get(stored)):
             kind = file.kinds[stored]
-        if kind is None and layer + (statistic or "running_mean") in given:
+        if kind is None and layer + (statistic or "running_mean") in stored_names:
             kind = "batch_norm"
         layout = rules.layout_of(kind, file.framework)
-        key = next((ours for ours, theirs in layout.names.items() if theirs == key), key)
+        key = next((neutral for neutral, native in layout.names.items() if native == key), key)
         transposed = key in layout.transposed
         entry = Entry(layer + key, array.shape[:: -1 if transposed else 1], kind)
         found.append((entry, StoredForm(stored, transposed), array))

@@ -30,7 +30,7 @@ _SAFETENSORS_DTYPES = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint"}
 
 
 class Stored(Protocol):
-    """An array, or something that reads from disk when it is sliced."""
+    """A file's tensor: an array, or an object that reads from disk when it is sliced."""
 
     @property
     def shape(self) -> Shape: ...
@@ -41,10 +41,12 @@ class Stored(Protocol):
 
 @dataclass
 class WeightFile:
+    """The tensors of an opened file, folder or state dict, which messages call `origin`."""
+
     origin: str
     tensors: dict[str, Stored]
     framework: str = NEUTRAL
-    """The one whose layout it has, unless the caller knows better."""
+    """The framework whose layout the file's format implies. A caller may override it."""
     kinds: dict[str, str | None] = field(default_factory=dict)
     """Each tensor's kind of layer, if polymp wrote the file."""
     model: dict[str, Any] = field(default_factory=dict)
@@ -54,12 +56,17 @@ class WeightFile:
 
 
 def formats() -> dict[str, WeightFormat]:
+    """Return each backend's own file format by the backend's name. No framework is imported."""
     found = {name: spec.weight_format for name, spec in registry.specs().items()}
     return {name: pkgutil.resolve_name(where)() for name, where in found.items() if where}
 
 
 def open_weights(path: Path) -> WeightFile:
-    """A file, an index of several, or a folder: a model's, OneFlow's, a checkpoint or a run."""
+    """Open the weights at `path`, whatever their format.
+
+    The path is a file, an index of several files, a model's folder, a folder of `oneflow.save`, a
+    checkpoint or a run's folder.
+    """
     if not path.exists():
         raise SetupError(f"{path} does not exist.")
     if path.name.endswith(".index.json"):
@@ -77,20 +84,21 @@ def open_weights(path: Path) -> WeightFile:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those of a model's folder. safetensors win over other formats."""
+    """List the weight files of a model's folder, preferring safetensors to other formats."""
     for suffix in _suffixes():
         found = sorted(
-            each for each in folder.glob(f"*{suffix}") if "training_args" not in each.name
+            file for file in folder.glob(f"*{suffix}") if "training_args" not in file.name
         )
         if indexes := sorted(folder.glob(f"*{suffix}.index.json")):
             return listed_in(indexes[0])
-        main = [each for each in found if each.stem in ("model", "pytorch_model", "model_state")]
+        main = [file for file in found if file.stem in ("model", "pytorch_model", "model_state")]
         if found:
             return main[:1] or found
     return []
 
 
 def listed_in(index: Path) -> list[Path]:
+    """List the files that a Hugging Face index names, all of which must lie beside it."""
     listed = storage.read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not listed:
         raise SetupError(f"{index} has no weight_map.")
@@ -103,6 +111,7 @@ def listed_in(index: Path) -> list[Path]:
 
 
 def joined(origin: str, paths: list[Path]) -> WeightFile:
+    """Open several weight files as one, and refuse a name that two of them have."""
     first, *rest = map(open_weights, paths)
     for other in rest:
         if twice := sorted(first.tensors.keys() & other.tensors.keys()):
@@ -116,18 +125,18 @@ def joined(origin: str, paths: list[Path]) -> WeightFile:
 
 
 def framework_for(path: Path, target: str | None) -> str:
-    """The framework whose layout a new file gets."""
+    """Return the framework whose layout a new file gets. The suffix must suit `target`."""
     suffix = path.suffix.lower()
-    implied = next((name for name, each in formats().items() if suffix in each.suffixes), None)
+    implied = next((name for name, format in formats().items() if suffix in format.suffixes), None)
     if target is None:
         if implied is None and suffix != SAFETENSORS:
             raise SetupError(f"Name the framework for {path}, or end it in one of {_readable()}.")
         return implied or NEUTRAL
     name = registry.find(target, "target").name
-    own = formats()[name].suffixes if name in formats() else None
-    if suffix != SAFETENSORS and (own is None or implied != (name if own else None)):
-        endings = " or ".join([*(own or ()), SAFETENSORS]) + (
-            ", or be a folder" if own == () else ""
+    suffixes = formats()[name].suffixes if name in formats() else None
+    if suffix != SAFETENSORS and (suffixes is None or implied != (name if suffixes else None)):
+        endings = " or ".join([*(suffixes or ()), SAFETENSORS]) + (
+            ", or be a folder" if suffixes == () else ""
         )
         raise SetupError(f"{path} is no name for {name}'s weights; it must end in {endings}.")
     return name
@@ -140,6 +149,7 @@ def write_weights(
     kinds: Mapping[str, str | None],
     overwrite: bool,
 ) -> None:
+    """Write arrays atomically, as safetensors or in the framework's own format, by the suffix."""
     arrays = {name: contiguous(array) for name, array in arrays.items()}
     format = None if path.suffix.lower() == SAFETENSORS else formats()[framework]
     if path.is_dir() and any(path.iterdir()) and not (format and format.recognises(path)):
@@ -161,7 +171,9 @@ def write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, 
     path.chmod(mode)
 
 
-class _Slice:
+class _SafetensorsTensor:
+    """A tensor of a safetensors file, which is read only when it is indexed."""
+
     def __init__(self, file: Any, name: str) -> None:
         self._file, self._name, self._slice = file, name, file.get_slice(name)
         self.shape, code = tuple(self._slice.get_shape()), self._slice.get_dtype()
@@ -179,7 +191,7 @@ def _open_safetensors(path: Path) -> WeightFile:
     numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
     try:
         file: Any = safe_open(path, "numpy")
-        tensors: dict[str, Stored] = {name: _Slice(file, name) for name in file.keys()}  # noqa: SIM118
+        tensors: dict[str, Stored] = {name: _SafetensorsTensor(file, name) for name in file.keys()}  # noqa: SIM118
         metadata = file.metadata() or {}
         kinds = dict(json.loads(metadata.get(_KINDS, "{}")))
     except (OSError, SafetensorError, ValueError, TypeError) as error:
@@ -190,9 +202,9 @@ def _open_safetensors(path: Path) -> WeightFile:
 
 def _open_checkpoint(reader: CheckpointReader) -> WeightFile:
     file = WeightFile(str(reader.folder), {}, model=reader.manifest.model, is_checked_late=True)
-    for first, about in reader.manifest.weights.items():
-        for name in (first, *about.aliases):
-            file.tensors[name], file.kinds[name] = reader.tensor(f"weight/{first}"), about.layer
+    for first, info in reader.manifest.weights.items():
+        for name in (first, *info.aliases):
+            file.tensors[name], file.kinds[name] = reader.tensor(f"weight/{first}"), info.layer
     return file
 
 
@@ -205,7 +217,7 @@ def _read(format: WeightFormat, path: Path) -> dict[str, Stored]:
 
 
 def weights_in(content: Any, origin: str) -> dict[str, Array]:
-    """The tensors of a state dict, which may lie under a usual key of a training script's dict."""
+    """Return a state dict's arrays, looking under keys such as "model" of a script's own dict."""
     while isinstance(content, Mapping):
         inner = [key for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)]
         if not inner:
@@ -220,7 +232,7 @@ def weights_in(content: Any, origin: str) -> dict[str, Array]:
 
 
 def _suffixes() -> list[str]:
-    return [SAFETENSORS, *(suffix for each in formats().values() for suffix in each.suffixes)]
+    return [SAFETENSORS, *(suffix for format in formats().values() for suffix in format.suffixes)]
 
 
 def _readable() -> str:

@@ -16,6 +16,7 @@ _WRAPPERS = ("module.", "_orig_mod.", "_layers.")
 
 
 def wrapper_prefix(names: Collection[str]) -> str:
+    """Return the prefix, such as "module.", that wrappers have put before all of the names."""
     for wrapper in _WRAPPERS:
         if names and all(name.startswith(wrapper) for name in names):
             return wrapper + wrapper_prefix([name.removeprefix(wrapper) for name in names])
@@ -23,7 +24,7 @@ def wrapper_prefix(names: Collection[str]) -> str:
 
 
 def renamed(names: Collection[str], rename: Renames | None, prefix: str = "") -> dict[str, str]:
-    """From new names to old ones."""
+    """Strip `prefix` and apply `rename`, and return a map from the new names to the old ones."""
     current = {old: old.removeprefix(prefix) for old in names}
     if callable(rename):
         current = {old: new for old, name in current.items() if (new := rename(name)) is not None}

@@ -29,7 +29,7 @@ class Inert:
 
 
 class Deferred:
-    """A tensor whose state arrives after it is made."""
+    """A stand-in for a tensor, whose state the unpickler sets after making it."""
 
     def __init__(self, *_: object) -> None: ...
 
@@ -41,7 +41,7 @@ class Deferred:
 
 
 class _Dictionary(dict[Any, Any]):
-    """An OrderedDict, without the attributes that a state dict has."""
+    """A stand-in for OrderedDict, which drops the attributes that a state dict carries."""
 
     def __setstate__(self, state: object) -> None: ...
 
@@ -55,7 +55,7 @@ class _Dtype(Deferred):
 
 
 class _NumpyArray(Deferred):
-    """NumPy's own class would also build arrays of objects, from addresses in the file."""
+    """A stand-in for NumPy's array, which would build objects from addresses in the file."""
 
     def array(self) -> Array:
         *_, shape, dtype, is_fortran, data = self.state
@@ -85,7 +85,10 @@ def load(
     known: Mapping[str, Any] | None = None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`known` maps further dotted names to their stand-ins."""
+    """Unpickle a file with stand-ins for everything that it names, and warn of unknown names.
+
+    `known` maps further dotted names to their stand-ins, and `persistent` resolves persistent ids.
+    """
     stand_ins, ignored = {**_PLAIN, **(known or {})}, set()
 
     class Unpickler(pickle.Unpickler):
@@ -105,7 +108,7 @@ def load(
 
 
 def resolved(content: Any) -> Any:
-    """With arrays in place of the deferred tensors in nested dicts and tuples."""
+    """Replace each `Deferred` tensor in nested dicts and tuples with its array."""
     if isinstance(content, Deferred) and not isinstance(content, _Dtype):
         return content.array()
     if isinstance(content, dict):
@@ -115,30 +118,36 @@ def resolved(content: Any) -> Any:
 
 @dataclass(frozen=True)
 class Named:
-    """A class or a function, by its dotted name."""
+    """A class or a function to pickle by its dotted name."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Call:
+    """A call that the framework's unpickler will make."""
+
     function: Named
     arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Instance:
+    """An object that the framework's unpickler will create and then give `state`."""
+
     kind: Named
     state: Any
 
 
 @dataclass(frozen=True)
 class Persistent:
+    """A persistent id, through which a pickle refers to data that is stored outside it."""
+
     key: Any
 
 
 def dumps(value: Any) -> bytes:
-    """`pickle.dumps` would insist on importing each name."""
+    """Pickle a value that may hold the records above, whose names `pickle.dumps` would import."""
     return pickle.PROTO + b"\x02" + _opcodes(value) + pickle.STOP
 
 
@@ -150,13 +159,13 @@ def _opcodes(value: Any) -> bytes:
         case Call(function, arguments):
             return _opcodes(function) + _opcodes(arguments) + pickle.REDUCE
         case Instance(kind, state):
-            made = _opcodes(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
-            return made + _opcodes(state) + pickle.BUILD
+            created = _opcodes(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+            return created + _opcodes(state) + pickle.BUILD
         case Persistent(key):
             return _opcodes(key) + pickle.BINPERSID
         case tuple():
             return pickle.MARK + b"".join(map(_opcodes, value)) + pickle.TUPLE
         case dict():
-            items = b"".join(_opcodes(key) + _opcodes(each) for key, each in value.items())
+            items = b"".join(_opcodes(key) + _opcodes(item) for key, item in value.items())
             return pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS
     return pickle.dumps(value, 2)[2:-1]

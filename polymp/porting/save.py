@@ -1,4 +1,4 @@
-"""Saving a model's weights as any framework would have."""
+"""Saving a model's weights in the format and layout of any framework."""
 
 from __future__ import annotations
 
@@ -33,30 +33,47 @@ def save_weights(
     strict: bool = True,
     overwrite: bool = False,
 ) -> WeightReport:
-    """The inverse of `load_weights`. Every rank calls it, and the first one writes.
+    """Save a native or polymp model's weights in the format and layout of any framework.
 
-        polymp.save_weights(torch_model, "model.pdparams")
+    It is the inverse of `load_weights`. Every rank calls it, and the first one writes. Weights that
+    tensor ranks split are saved whole.
 
     Args:
-        path: Its ending picks the format: .safetensors, .pt, .bin or .pdparams. For OneFlow's
-            own format, name a folder and the target.
+        model: The model, which no Trainer may have sharded.
+        path: Its ending picks the format: .safetensors, .pt, .bin or .pdparams. For OneFlow's own
+            format, name a folder and the target.
         target: The framework whose own layers will load it. By default the one that the ending
             implies; for safetensors, "torch".
-        dtype: For the floating tensors; by default their own.
+        dtype: The dtype in which to store floating tensors, such as "bf16". By default their own.
         rename: As for `load_weights`, from the target's names to those in the file.
         strict: Refuse matrices of unknown layer types.
+        overwrite: Replace what is at `path`.
+
+    Returns:
+        A report of what was written, transposed, renamed or cast.
+
+    Raises:
+        SetupError: `path` exists, cannot be written or does not suit `target`; `dtype` is not
+            floating; a rename rule matches nothing; `strict` refuses a layer; or the model is
+            sharded or belongs to another framework.
+
+    Example:
+        >>> print(polymp.save_weights(nn.Linear(2, 3), "layer.pdparams"))  # from any backend
+        2 tensors copied
+          1 transposed: weight
     """
     walking.check_module(model)
     walking.check_whole(model, "Use trainer.save, and then `polymp convert`.")
     while isinstance(model, backend().precision_wrapper):
         model = model.module
     path = Path(path).expanduser()
-    framework, held = files.framework_for(path, target), entries.describe(model)
-    report = WeightReport(without_rule=entries.unknown_layers(held, framework, strict))
+    framework, model_entries = files.framework_for(path, target), entries.describe(model)
+    report = WeightReport(without_rule=entries.unknown_layers(model_entries, framework, strict))
     tensors: list[tuple[Entry, StoredForm | None, Array]] = [
-        (each, each.own, exact_array(gathered(each.slot.tensor, each.slot.split))) for each in held
+        (entry, entry.layer_form, exact_array(gathered(entry.slot.tensor, entry.slot.split)))
+        for entry in model_entries
     ]
-    for name, layer in entries.carried_counters(held).items():
+    for name, layer in entries.carried_counters(model_entries).items():
         tensors.append((Entry(name, (), "batch_norm"), None, entries.carried(layer)))
     arrays, kinds = converted(tensors, framework, report, dtype, rename)
     mesh = current_mesh()
@@ -73,24 +90,28 @@ def converted(
     dtype: str | None = None,
     rename: Renames | None = None,
 ) -> tuple[dict[str, Array], dict[str, str | None]]:
-    """A framework's arrays and their kinds. A tensor without a form is one that was made up."""
+    """Convert tensors to a framework's layout, and return their arrays and layer kinds by name.
+
+    Each tensor comes with the form that its array has. That is None for a batch counter that the
+    source does not store.
+    """
     if dtype is not None:
         check_choice("dtype", dtype := dtype_name(dtype), FLOAT_DTYPES)
     wanted = {}
-    for entry, given, array in tensors:
+    for entry, source_form, array in tensors:
         form = entry.form_in(framework)
-        if (form is None) != (given is None):
+        if (form is None) != (source_form is None):
             report.counters.append(entry.name)
         if form is not None:
-            wanted[form.name] = entry, given or form, form, array
+            wanted[form.name] = entry, source_form or form, form, array
     arrays, kinds = {}, {}
     for name, old in names.renamed(wanted, rename).items():
-        entry, given, form, array = wanted[old]
-        values = form.from_neutral(given.to_neutral(array, entry.shape))
+        entry, source_form, form, array = wanted[old]
+        values = form.from_neutral(source_form.to_neutral(array, entry.shape))
         if dtype and is_float_dtype(values.dtype.name):
             with np.errstate(over="ignore"):
                 values = values.astype(numpy_dtype(dtype))
         arrays[name], kinds[name] = values, entry.kind
         dtypes = array.dtype.name, values.dtype.name
-        report.note(given.name, name, given.transposed != form.transposed, dtypes)
+        report.note(source_form.name, name, source_form.transposed != form.transposed, dtypes)
     return arrays, kinds

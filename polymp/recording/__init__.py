@@ -1,1 +1,1 @@
-"""Recording a run as a trace, and finding where two traces part."""
+"""Recording a run as a trace, and finding the first difference between two traces."""

@@ -16,7 +16,9 @@ from polymp.recording.trace import Item, Record, Trace
 
 Phase: TypeAlias = Literal["data", "initial weights", "forward", "backward", "optimizer"]
 
-# A gradient this far below the model's others is mostly rounding, as that of a bias before a norm.
+# A gradient far below the model's others is mostly rounding, as that of a bias before a norm. So
+# errors are relative to at least _FAINT times the typical gradient, and the updates of a weight
+# whose gradient is under _NOISE times it are not checked.
 _FAINT = 1e-2
 _NOISE = 1e-2 * _FAINT
 _CHANCE_DEVIATIONS = 5
@@ -24,12 +26,14 @@ _CHANCE_DEVIATIONS = 5
 
 @dataclass(frozen=True)
 class Check:
+    """The measured difference between two runs in one tensor of one step, and its tolerance."""
+
     step: int
     phase: Phase
     module: str
     tensor: str
     error: float
-    """Relative, in the Euclidean norm; infinite where there is nothing to measure."""
+    """The relative error in the Euclidean norm, or infinity if the two cannot be compared."""
     tolerance: float
     replayed: bool = False
 
@@ -51,6 +55,8 @@ class Check:
 
 @dataclass
 class Comparison:
+    """All checks of one trace against a reference, in the order of computation."""
+
     reference: Trace
     other: Trace
     checks: list[Check] = field(default_factory=list)
@@ -73,17 +79,21 @@ class Comparison:
 
 
 def compare(reference: Trace, other: Trace, tolerance: float | None = None) -> Comparison:
-    """A given tolerance replaces all but those of the data."""
+    """Check `other` against `reference`. A given `tolerance` replaces all but the data's."""
     result = Comparison(reference, other)
-    models: dict[int, _Model] = defaultdict(lambda: _Model(tolerance))
-    for ours, theirs in itertools.zip_longest(reference.records, other.records):
-        if ours is None or theirs is None or (ours.model, ours.step) != (theirs.model, theirs.step):
-            step = (ours or theirs).step
+    models: dict[int, _ModelChecker] = defaultdict(lambda: _ModelChecker(tolerance))
+    for expected, actual in itertools.zip_longest(reference.records, other.records):
+        if (
+            expected is None
+            or actual is None
+            or (expected.model, expected.step) != (actual.model, actual.step)
+        ):
+            step = (expected or actual).step
             result.checks.append(
                 Check(step, "data", "", "only one run has this step", math.inf, EXACT)
             )
             break
-        result.checks += models[ours.model].checks(ours, theirs)
+        result.checks += models[expected.model].checks(expected, actual)
     if any(model.layouts_differ for model in models.values()):
         result.notes.append("The layouts differ, so activations are compared by their size alone.")
     if unmatched := sorted(set().union(*(model.unmatched for model in models.values()))):
@@ -101,11 +111,14 @@ def compare(reference: Trace, other: Trace, tolerance: float | None = None) -> C
     return result
 
 
-class _Model:
-    """Follows one model through the steps, and remembers how far off its inputs already are."""
+class _ModelChecker:
+    """Checks one model's steps in order, and remembers the worst error so far in each phase.
 
-    def __init__(self, fixed: float | None) -> None:
-        self._fixed = fixed
+    A tensor inherits the errors of what it was computed from, so its tolerance grows with those.
+    """
+
+    def __init__(self, override: float | None) -> None:
+        self._override = override  # the user's one tolerance, if given
         self._worst = {"forward": 0.0, "backward": 0.0, "optimizer": 0.0}
         self._weights: dict[tuple[str, str, str], tuple[Sketch, Sketch]] = {}
         self._noisy: set[tuple[str, str]] = set()
@@ -113,20 +126,20 @@ class _Model:
         self.layouts_differ = False
         self.unmatched: set[str] = set()
 
-    def checks(self, ours: Record, theirs: Record) -> Iterator[Check]:
+    def checks(self, expected: Record, actual: Record) -> Iterator[Check]:
         self._limits = tolerances.for_precisions(
-            *(r.setting.get("precision") for r in (ours, theirs))
+            *(r.setting.get("precision") for r in (expected, actual))
         )
-        self._step, self._replayed = ours.step, ours.replayed or theirs.replayed
-        if ours.items and theirs.items and ours.step:
-            self.layouts_differ |= ours.setting.get("layout") != theirs.setting.get("layout")
-        pairs = list(self._paired(ours, theirs))
-        if ours.step:
-            yield self._data(ours, theirs, [pair for pair in pairs if pair[0].kind == "data"])
+        self._step, self._replayed = expected.step, expected.replayed or actual.replayed
+        if expected.items and actual.items and expected.step:
+            self.layouts_differ |= expected.setting.get("layout") != actual.setting.get("layout")
+        pairs = list(self._paired(expected, actual))
+        if expected.step:
+            yield self._data(expected, actual, [pair for pair in pairs if pair[0].kind == "data"])
         yield from (self._output(*pair) for pair in pairs if pair[0].kind == "output")
-        if ours.step:
-            yield self._loss(ours.loss, theirs.loss, has_details=bool(pairs))
-        gradients = [item.sketch for item in ours.items if item.kind == "weight_grad"]
+        if expected.step:
+            yield self._loss(expected.loss, actual.loss, has_details=bool(pairs))
+        gradients = [item.sketch for item in expected.items if item.kind == "weight_grad"]
         typical = sum(gradients[1:], gradients[0]).rms if gradients else 0.0
         for item, sketch in pairs:
             if item.kind.endswith("_grad"):
@@ -134,12 +147,16 @@ class _Model:
             elif item.kind in ("weight", "buffer"):
                 yield from self._weight(item, sketch)
 
-    def _paired(self, ours: Record, theirs: Record) -> Iterator[tuple[Item, Sketch | None]]:
-        """Frameworks differ in the modules inside a stock layer, but must have the same weights."""
-        if not (ours.items and theirs.items):
+    def _paired(self, expected: Record, actual: Record) -> Iterator[tuple[Item, Sketch | None]]:
+        """Yield each item with the other run's sketch of it, or None if only one run has it.
+
+        Frameworks differ in the modules inside a stock layer, so an activation without a partner is
+        left out. Data and weights must be in both runs, and a missing gradient counts as zero.
+        """
+        if not (expected.items and actual.items):
             return
-        found = {item.key: item for item in theirs.items}
-        matched = [(item, found.pop(item.key, None)) for item in ours.items]
+        found = {item.key: item for item in actual.items}
+        matched = [(item, found.pop(item.key, None)) for item in expected.items]
         for item, other in [*matched, *((item, None) for item in found.values())]:
             if other or item.kind in ("data", "weight", "buffer"):
                 yield item, other.sketch if other else None
@@ -148,9 +165,11 @@ class _Model:
             elif item.kind == "output":
                 self.unmatched.add(item.module or "(model)")
 
-    def _data(self, ours: Record, theirs: Record, pairs: list[tuple[Item, Sketch | None]]) -> Check:
-        reordered = ours.rows == theirs.rows
-        if ours.data == theirs.data or (reordered and self.layouts_differ):
+    def _data(
+        self, expected: Record, actual: Record, pairs: list[tuple[Item, Sketch | None]]
+    ) -> Check:
+        reordered = expected.rows == actual.rows
+        if expected.data == actual.data or (reordered and self.layouts_differ):
             return Check(self._step, "data", "", "batch", 0.0, EXACT)
         # Floats that a framework has prepared may differ in their last bit.
         errors = [_error(item.sketch, other) for item, other in pairs if not self.layouts_differ]
@@ -162,11 +181,13 @@ class _Model:
         error = _error(item.sketch, other, by_size=self.layouts_differ)
         return self._check("forward", item.module, f"output{item.name}", error, self._replayed)
 
-    def _loss(self, ours: float, theirs: float, has_details: bool) -> Check:
-        error = _error(Sketch.scalar(ours), Sketch.scalar(theirs))
+    def _loss(self, expected: float, actual: float, has_details: bool) -> Check:
+        error = _error(Sketch.scalar(expected), Sketch.scalar(actual))
         if has_details:
             return self._check("forward", "", "loss", error)
-        return Check(self._step, "forward", "", "loss", error, self._fixed or self._limits.ceiling)
+        return Check(
+            self._step, "forward", "", "loss", error, self._override or self._limits.ceiling
+        )
 
     def _gradient(self, item: Item, other: Sketch | None, typical: float) -> Check:
         module, floor = item.module, 0.0
@@ -184,33 +205,36 @@ class _Model:
             return self._check("backward", module, what, error, self._replayed)
         self._gradient_errors[item.module, item.name] = error
         limits, upstream = self._limits, max(self._worst.values())
-        tolerance = self._fixed or limits.after(limits.backward, upstream, tolerances.SUMMED_JUMP)
+        tolerance = self._override or limits.after(
+            limits.backward, upstream, tolerances.SUMMED_JUMP
+        )
         return Check(self._step, "backward", module, what, error, tolerance, self._replayed)
 
     def _weight(self, item: Item, other: Sketch | None) -> Iterator[Check]:
-        ours, before = item.sketch, self._weights.get(item.key)
-        error, place = _error(ours, other), (item.module, item.name)
+        expected, before = item.sketch, self._weights.get(item.key)
+        error, place = _error(expected, other), (item.module, item.name)
         if other is not None:
-            self._weights[item.key] = ours, other
+            self._weights[item.key] = expected, other
         if other is None or before is None:
             what = item.name if other else f"{item.name}, which only one run has"
             yield Check(
-                self._step, "initial weights", item.module, what, error, self._fixed or EXACT
+                self._step, "initial weights", item.module, what, error, self._override or EXACT
             )
         elif item.kind == "buffer":
-            yield self._check("forward", *place, _error(ours, other, floor=_FAINT))
+            yield self._check("forward", *place, _error(expected, other, floor=_FAINT))
         elif place not in self._noisy:
-            yield from self._update(place, (ours, other), before)
+            yield from self._update(place, (expected, other), before)
 
     def _update(
         self, place: tuple[str, str], now: tuple[Sketch, Sketch], before: tuple[Sketch, Sketch]
     ) -> Iterator[Check]:
+        """Check a weight's change in this step, and then the change of its norm."""
         size = max(now[0].norm, now[1].norm) or 1.0
         changes = [new + old.scaled(-1) for new, old in zip(now, before, strict=True)]
         error = changes[0].distance(changes[1]) / size
         share = self._limits.of_update(self._gradient_errors.get(place, 0.0), now[0].count)
         tolerance = share * now[0].distance(before[0]) / size + EXACT
-        yield Check(self._step, "optimizer", *place, error, self._fixed or tolerance)
+        yield Check(self._step, "optimizer", *place, error, self._override or tolerance)
         self._worst["optimizer"] = max(self._worst["optimizer"], _error(*now))
         growth = [new.norm - old.norm for new, old in zip(now, before, strict=True)]
         by_chance = _CHANCE_DEVIATIONS * error / math.sqrt(max(now[0].count, 1))
@@ -219,12 +243,18 @@ class _Model:
         allowed = self._limits.weight_norm + by_chance + inherited
         norm = abs(growth[0] - growth[1]) / size
         yield Check(
-            self._step, "optimizer", place[0], f"norm of {place[1]}", norm, self._fixed or allowed
+            self._step,
+            "optimizer",
+            place[0],
+            f"norm of {place[1]}",
+            norm,
+            self._override or allowed,
         )
 
     def _check(
         self, phase: Phase, module: str, tensor: str, error: float, replayed: bool = False
     ) -> Check:
+        """Build a check whose tolerance follows the errors upstream, and note its own error."""
         worst, limits = self._worst, self._limits
         if phase == "forward":
             floor, upstream = limits.forward, max(worst["forward"], worst["optimizer"])
@@ -232,18 +262,26 @@ class _Model:
             floor, upstream = limits.backward, max(worst.values())
         tolerance = limits.after(floor, upstream, tolerances.JUMP)
         worst[phase] = max(worst[phase], error)
-        return Check(self._step, phase, module, tensor, error, self._fixed or tolerance, replayed)
+        return Check(
+            self._step, phase, module, tensor, error, self._override or tolerance, replayed
+        )
 
 
-def _error(ours: Sketch, theirs: Sketch | None, floor: float = 0.0, by_size: bool = False) -> float:
-    """`floor` is the least root mean square that an error is relative to."""
-    if theirs is None:
+def _error(
+    expected: Sketch, actual: Sketch | None, floor: float = 0.0, by_size: bool = False
+) -> float:
+    """Estimate the relative error between two tensors from their sketches.
+
+    `floor` is the least root mean square that the error is relative to. `by_size` compares only the
+    root mean squares, for tensors whose elements the two runs arrange differently.
+    """
+    if actual is None:
         return math.inf
-    if not (math.isfinite(ours.squares) and math.isfinite(theirs.squares)):
-        return 0.0 if math.isfinite(ours.squares) == math.isfinite(theirs.squares) else math.inf
-    size = max(ours.rms, theirs.rms, floor if math.isfinite(floor) else 0.0)
+    if not (math.isfinite(expected.squares) and math.isfinite(actual.squares)):
+        return 0.0 if math.isfinite(expected.squares) == math.isfinite(actual.squares) else math.inf
+    size = max(expected.rms, actual.rms, floor if math.isfinite(floor) else 0.0)
     if not size:
         return 0.0
     if by_size:
-        return abs(ours.rms - theirs.rms) / size
-    return ours.distance(theirs) / (size * math.sqrt(max(ours.count, theirs.count, 1)))
+        return abs(expected.rms - actual.rms) / size
+    return expected.distance(actual) / (size * math.sqrt(max(expected.count, actual.count, 1)))

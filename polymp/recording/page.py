@@ -37,10 +37,11 @@ _TITLES = {"forward": "Outputs", "backward": "Gradients", "optimizer": "Weights"
 
 
 def page(comparisons: Sequence[Comparison]) -> str:
-    traces = [comparisons[0].reference, *(each.other for each in comparisons)]
+    traces = [comparisons[0].reference, *(result.other for result in comparisons)]
     verdicts = (
-        f'<p class="verdict{" differs" * bool(each.first_difference)}">{_text(each.verdict)}</p>'
-        for each in comparisons
+        f'<p class="verdict{" differs" * bool(result.first_difference)}">'
+        f"{_text(result.verdict)}</p>"
+        for result in comparisons
     )
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
@@ -72,6 +73,7 @@ def _section(comparison: Comparison) -> str:
 
 
 def _errors(comparison: Comparison, phase: str) -> str:
+    """Render one phase's errors as a table of modules by steps."""
     first, phases = comparison.first_difference, (phase, "initial weights" * (phase == "optimizer"))
     detailed = {record.step for record in comparison.other.records if record.items}
     cells: dict[str, dict[int, list[Check]]] = defaultdict(lambda: defaultdict(list))
@@ -104,6 +106,7 @@ def _cell(checks: list[Check], first: Check | None) -> str:
 
 
 def _loss_curves(traces: Sequence[Trace]) -> str:
+    """Draw the loss of each trace's first model as an SVG chart."""
     curves = [
         [
             (r.step, r.loss)

@@ -43,7 +43,7 @@ class Destination:
 
 @functools.cache
 def requested() -> Destination | None:
-    """The one that `polymp record` asks for."""
+    """Return the destination that `polymp record` set in the environment, if it set one."""
     if not (path := os.environ.get(PATH)):
         return None
     steps = int(os.environ.get(STEPS, DETAILED_STEPS))
@@ -51,7 +51,10 @@ def requested() -> Destination | None:
 
 
 class Recorder:
-    """`write` is collective. After the first steps it keeps only the loss and the data's hash."""
+    """Collects the sketches of one model's step, and writes them to the trace as one record.
+
+    After the destination's detailed steps, a record keeps only the loss and the data's hash.
+    """
 
     def __init__(self, model: Module, mesh: Mesh, destination: Destination) -> None:
         self.activations = Activations(model)
@@ -66,31 +69,38 @@ class Recorder:
         return self.records <= self._destination.detailed_steps
 
     def comparable(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that turns dropout off, unless the trace is to keep it."""
         return (
             contextlib.nullcontext() if self._destination.dropout else without_dropout(self._model)
         )
 
     def add_data(self, arrays: Sequence[Any]) -> None:
+        """Hash the rows of this rank's batch, and sketch its arrays in a detailed step."""
         if self._mesh.tp_rank or self._mesh.pp_rank:
             return
-        plain = [np.atleast_1d(_canonical(to_numpy(each))) for each in arrays]
-        if len({len(each) for each in plain}) > 1:
-            plain = [each[None] for each in plain]
+        plain = [np.atleast_1d(_canonical(to_numpy(array))) for array in arrays]
+        if len({len(array) for array in plain}) > 1:
+            plain = [array[None] for array in plain]
         rows = zip(*plain, strict=True)
         self._row_hashes = [zlib.crc32(b"".join(part.tobytes() for part in row)) for row in rows]
-        for number, each in enumerate(plain if self.is_detailed else ()):
-            self._sketches["data", "", f"array {number}"] = Sketch.of(each, salt=self._mesh.dp_rank)
+        for number, array in enumerate(plain if self.is_detailed else ()):
+            self._sketches["data", "", f"array {number}"] = Sketch.of(
+                array, salt=self._mesh.dp_rank
+            )
 
     def add_boxes(
         self,
-        held: ModelEntry,
+        entry: ModelEntry,
         boxes: Iterable[tuple[Shape, Array]],
         gradient_factor: float | None = None,
     ) -> None:
-        """Of a weight or a buffer, or with the factor that unscales it, of a weight's gradient."""
-        kind = "weight" if held.slot.is_parameter else "buffer"
-        key = kind if gradient_factor is None else "weight_grad", *held.name.rpartition(".")[::2]
-        for offset, values in boxes if not held.is_counter else ():
+        """Sketch this rank's boxes of a weight or a buffer.
+
+        With `gradient_factor`, the boxes are of the weight's gradient, which that factor unscales.
+        """
+        kind = "weight" if entry.slot.is_parameter else "buffer"
+        key = kind if gradient_factor is None else "weight_grad", *entry.name.rpartition(".")[::2]
+        for offset, values in boxes if not entry.is_counter else ():
             sketch = Sketch.of(values, offset).scaled(gradient_factor or 1)
             self._sketches[key] = self._sketches[key] + sketch if key in self._sketches else sketch
 
@@ -102,29 +112,31 @@ class Recorder:
         gradient_factor: float = 1,
         replayed: bool = False,
     ) -> None:
-        mesh, seen = self._mesh, self.activations
-        for key, sketch in seen.sketches.items():
+        """Gather the ranks' sketches into a record, which rank 0 writes. Every rank calls it."""
+        mesh, activations = self._mesh, self.activations
+        for key, sketch in activations.sketches.items():
             self._sketches[key] = sketch if key[0] == "output" else sketch.scaled(gradient_factor)
-        own = {
-            "timeline": list(seen.timeline.items()),
+        local_report = {
+            "timeline": list(activations.timeline.items()),
             "sketches": [[key, sketch.encoded()] for key, sketch in self._sketches.items()],
             "rows": self._row_hashes,
-            "passes": seen.passes,
+            "passes": activations.passes,
         }
-        seen.clear()
+        activations.clear()
         self._sketches, self._row_hashes = {}, []
-        everyone = all_gather_json(own, mesh.world_group)
+        reports = all_gather_json(local_report, mesh.world_group)
         with failing_together(mesh.world_group):
             if mesh.rank == 0:
-                rows = [each for theirs in everyone for each in theirs["rows"]]
+                rows = [row_hash for report in reports for row_hash in report["rows"]]
                 layout = {"dp": mesh.dp_size, "tp": mesh.tp_size, "pp": mesh.pp_size}
-                layout |= {"sp": mesh.sequence_parallel, "passes": own["passes"]}  # type: ignore[dict-item]
+                layout |= {"sp": mesh.sequence_parallel, "passes": local_report["passes"]}  # type: ignore[dict-item]
                 setting = {"backend": backend().name, **setting, "layout": layout}
-                details = loss, _digest(rows), _digest(sorted(rows)), replayed, _items(everyone)
+                details = loss, _digest(rows), _digest(sorted(rows)), replayed, _items(reports)
                 self._file.add(Record(self._model_number(), step, setting, *details))
         self.records += 1
 
     def _model_number(self) -> int:
+        """Number this model at its first record. The first model also starts the file."""
         if self._number < 0:
             self._number = next(self._destination.models)
             if self._number == 0:
@@ -133,6 +145,7 @@ class Recorder:
 
 
 def _canonical(array: Array) -> Array:
+    """Cast to one float or one integer dtype, so that equal data hashes alike in any run."""
     return array.astype("<f4" if is_float_dtype(array.dtype.name) else "<i8")
 
 
@@ -140,14 +153,17 @@ def _digest(rows: list[int]) -> str:
     return hashlib.sha256(np.array(rows, "<u4").tobytes()).hexdigest()[:16]
 
 
-def _items(everyone: list[dict[str, Any]]) -> list[Item]:
-    """Data, outputs, gradients in the order of the backward pass, and then the new weights."""
+def _items(reports: list[dict[str, Any]]) -> list[Item]:
+    """Add up the ranks' sketches, and sort them into the order of computation.
+
+    That is data, outputs, gradients in the order of the backward pass, and then the new weights.
+    """
     sketches: dict[Key, Sketch] = {}
     timeline: dict[Key, list[str]] = {}
-    for theirs in everyone:  # ranks count through the pipeline stages last
-        for key, consumers in theirs["timeline"]:
+    for report in reports:  # ranks count through the pipeline stages last
+        for key, consumers in report["timeline"]:
             timeline.setdefault(tuple(key), consumers)
-        for key, fields in theirs["sketches"]:
+        for key, fields in report["sketches"]:
             key, sketch = tuple(key), Sketch.decoded(fields)
             sketches[key] = sketches[key] + sketch if key in sketches else sketch
     places = {key: place for place, key in enumerate(timeline)}

@@ -15,12 +15,12 @@ COLUMNS = ("Phase", "Result", "Checks", "Error", "Tolerance", "Step", "Module", 
 
 
 def printable(text: str) -> str:
-    """Users' names may hold what a terminal obeys, or XML forbids."""
+    """Replace the characters that a terminal would obey or that XML forbids."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 
 def summary(comparison: Comparison) -> list[tuple[str, ...]]:
-    """For each phase, its check that came nearest to failing, up to the first difference."""
+    """Return a row for each phase, with its worst check up to the first difference."""
     first, reached = comparison.first_difference, []
     for check in comparison.checks:
         reached.append(check)

@@ -1,7 +1,7 @@
-"""A tensor in a few numbers, from which its distance to another can still be measured.
+"""Summarising a tensor in a few numbers, from which its distance to another can be estimated.
 
 A sketch holds sums of all elements under random signs. It is linear, so the sketches of the parts
-that ranks hold add up to that of the whole. Traces store the sums, so the signs must stay.
+that ranks hold add up to that of the whole. Traces store the sums, so the signs must never change.
 """
 
 from __future__ import annotations
@@ -24,13 +24,18 @@ _MASKED = -1e29
 
 @dataclass(frozen=True)
 class Sketch:
+    """A tensor's `SUMS` sums under random signs, its sum of squares and its number of elements."""
+
     sums: Array
     squares: float
     count: int
 
     @staticmethod
     def of(values: Array, offset: Shape | None = None, salt: int = 0) -> Sketch:
-        """Of a box at `offset` in its tensor. Tensors that are added up need different salts."""
+        """Sketch a tensor, or the box of one that begins at `offset`.
+
+        Sketches of different tensors that will be added up need different values of `salt`.
+        """
         values = np.atleast_1d(values)
         first, *rest = offset or [0] * values.ndim
         rows = max(_CHUNK_ELEMENTS * len(values) // max(values.size, 1), 1)
@@ -63,7 +68,7 @@ class Sketch:
         return math.sqrt(self.squares / max(self.count, 1))
 
     def distance(self, other: Sketch) -> float:
-        """An estimate of the norm of the tensors' difference."""
+        """Estimate the Euclidean norm of the difference between the two tensors."""
         with np.errstate(invalid="ignore", over="ignore"):
             return float(np.sqrt(np.mean((self.sums - other.sums) ** 2)))
 
@@ -93,7 +98,7 @@ def _of_box(values: Array, offset: list[int], salt: int) -> Sketch:
 
 @functools.lru_cache(maxsize=64)
 def _signs(salt: int, axis: int, start: int, length: int) -> Array:
-    """A row for each index, from the bits of its SplitMix64 hash."""
+    """Return a row of `SUMS` signs for each index of an axis, from its SplitMix64 hash."""
     stream = np.uint64((salt << 6 | axis) << 32 & 2**64 - 1)
     x = (np.arange(start + 1, start + length + 1, dtype=np.uint64) + stream) * np.uint64(
         0x9E3779B97F4A7C15

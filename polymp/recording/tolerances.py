@@ -10,31 +10,43 @@ import math
 from dataclasses import dataclass
 
 JUMP = 10
+"""How many times the worst error upstream of it a tensor's own error may be."""
 SUMMED_JUMP = 100
-"""A weight's gradient is a sum over the batch, whose terms may largely cancel."""
+"""The same for a weight's gradient, a sum over the batch whose terms may largely cancel."""
 
 
 @dataclass(frozen=True)
 class Tolerances:
+    """The relative errors that one precision allows.
+
+    `forward` and `backward` are the least tolerances for outputs and gradients, and `ceiling` is
+    the most that errors upstream can raise them to.
+    """
+
     forward: float
     backward: float
     update: float
-    """Relative to the update. Adam turns the rounding of a gradient near zero into a full step."""
+    """The tolerance relative to the update itself, which is wide because Adam turns the rounding
+    of a gradient near zero into a full step."""
     weight_norm: float
-    """Errors of rounding cancel in a weight's norm, and a wrong decay does not."""
+    """The tolerance for a weight's norm, in which rounding cancels but a wrong decay does not."""
     ceiling: float
 
     def after(self, floor: float, upstream: float, jump: float) -> float:
+        """Return the tolerance for a tensor whose inputs are already off by `upstream`."""
         return min(max(floor, jump * upstream), self.ceiling)
 
     def of_update(self, gradient_error: float, count: int) -> float:
-        """Leaves room for the steps of the elements whose sign a gradient's error may flip."""
+        """Return the tolerance for the update of a weight of `count` elements.
+
+        It leaves room for the steps of the elements whose sign the gradient's error may flip.
+        """
         two_flips = 3 / math.sqrt(count) if count >= 64 else 0.0  # unlikely among fewer
         return min(max(self.update, 20 * math.sqrt(gradient_error), two_flips), 2.0)
 
 
 EXACT = 1e-6
-"""For data and initial weights."""
+"""The tolerance for data and initial weights."""
 
 # From the finest to the coarsest.
 BY_PRECISION = {
@@ -46,6 +58,6 @@ BY_PRECISION = {
 
 
 def for_precisions(*precisions: object) -> Tolerances:
-    """Those of the coarsest."""
-    used = [each for name, each in BY_PRECISION.items() if name in precisions]
+    """Return the tolerances of the coarsest of these precisions."""
+    used = [limits for name, limits in BY_PRECISION.items() if name in precisions]
     return used[-1] if used else BY_PRECISION["fp32"]

@@ -23,6 +23,8 @@ Kind: TypeAlias = Literal[
 
 @dataclass(frozen=True)
 class Item:
+    """The sketch of one tensor in a step, and where in the model it belongs."""
+
     kind: Kind
     module: str
     name: str
@@ -38,7 +40,11 @@ class Item:
 
 @dataclass(frozen=True)
 class Record:
-    """Step 0 has the initial weights. `items` are in the order in which they were computed."""
+    """One training step of one model in a trace. Step 0 has the initial weights.
+
+    `model` numbers the models of a process, `data` is a hash of the batch, and `items` are in the
+    order in which they were computed.
+    """
 
     model: int
     step: int
@@ -63,7 +69,7 @@ class TraceWriter:
         )
 
     def add(self, record: Record) -> None:
-        items = [[*each.key, each.consumers, *each.sketch.encoded()] for each in record.items]
+        items = [[*item.key, item.consumers, *item.sketch.encoded()] for item in record.items]
         loss = record.loss if math.isfinite(record.loss) else None
         with self._path.open("a") as file:
             print(json.dumps({**vars(record), "loss": loss, "items": items}), file=file)
@@ -71,6 +77,8 @@ class TraceWriter:
 
 @dataclass(frozen=True)
 class Trace:
+    """A trace file's records, and whether dropout was on. Reports call it `name`."""
+
     name: str
     records: list[Record]
     dropout: bool
@@ -115,7 +123,7 @@ def _record(line: dict[str, Any]) -> Record:
         Item(kind, str(module), str(name), Sketch.decoded(sketch), tuple(map(str, consumers)))
         for kind, module, name, consumers, *sketch in line["items"]
     ]
-    if unknown := {each.kind for each in items} - set(get_args(Kind)):
+    if unknown := {item.kind for item in items} - set(get_args(Kind)):
         raise ValueError(f"unknown kinds {unknown}")
     loss = math.nan if line["loss"] is None else float(line["loss"])
     numbers = int(line["model"]), int(line["step"])

@@ -1,4 +1,4 @@
-"""Packages whose classes derive from the framework's, and so load on first use."""
+"""Lazy loading for packages whose classes derive from the framework's, and so bind a backend."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def attribute_loader(package: str) -> Callable[[str], Any]:
-    """A module `__getattr__` that finds each name of `__all__` in the package's own modules."""
+    """Return a module `__getattr__` that finds the names of `__all__` in the package's modules."""
 
     def load(name: str) -> Any:
         root = importlib.import_module(package)

@@ -1,4 +1,4 @@
-"""Lists of names in error messages."""
+"""Formatting lists of names for error messages."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 
 def abridged(names: list[str], most: int = 12) -> str:
+    """Join the first `most` names with commas, and end in "..." if there are more."""
     return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def listed_problems(problems: Mapping[str, list[str]]) -> str:
-    """A line for each kind of problem that has cases, with all of them."""
+    """Format one indented line for each kind of problem that has cases, listing all of them."""
     return "".join(f"\n  {kind}: {', '.join(cases)}" for kind, cases in problems.items() if cases)

@@ -1,4 +1,4 @@
-"""Reading small documents within limits, and writing files so that a crash leaves no half."""
+"""Reading JSON within limits, and writing files so that a crash leaves none half written."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ JSON_DEPTH = 32
 
 
 def read_json(path: Path, limit: int = JSON_BYTES) -> dict[str, Any]:
+    """Read a JSON object, and refuse a file that is over `limit` bytes or nests too deeply."""
     try:
         with path.open("rb") as file:
             text = file.read(min(os.fstat(file.fileno()).st_size, limit) + 1)
@@ -35,9 +36,10 @@ def read_json(path: Path, limit: int = JSON_BYTES) -> dict[str, Any]:
 
 
 def check_depth(content: Any) -> None:
+    """Raise `RecursionError` if parsed JSON nests deeper than `JSON_DEPTH` levels."""
     level = [content]
     for _ in range(JSON_DEPTH + 1):
-        nested = (each.values() if isinstance(each, dict) else each for each in level)
+        nested = (value.values() if isinstance(value, dict) else value for value in level)
         level = [
             item for items in nested if not _is_leaf(items) for item in items if not _is_leaf(item)
         ]
@@ -50,6 +52,7 @@ def _is_leaf(value: object) -> bool:
 
 
 def reason_of(error: BaseException) -> str:
+    """Describe an error for a message, without the number and the path of an `OSError`."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
@@ -59,7 +62,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 
 def flush(path: Path) -> None:
-    """For a folder, this makes its list of names durable."""
+    """Force a file's contents, or a folder's list of names, onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -75,11 +78,12 @@ def remove(path: Path) -> None:
 
 
 def hidden_beside(path: Path, purpose: str) -> Path:
+    """Return a random hidden name in the folder of `path`, with `purpose` as its suffix."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.{purpose}")
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Put a finished file or folder in place. What was there goes only once that has worked."""
+    """Rename a finished file or folder to `path`, and only then delete what was there."""
     flush(draft)
     old = hidden_beside(path, "replaced")
     if path.is_dir() or (draft.is_dir() and path.exists()):  # a rename replaces only a file
@@ -91,7 +95,10 @@ def publish(draft: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def atomic_output(path: Path, overwrite: bool) -> Iterator[Path]:
-    """A free name, whose file or folder becomes `path` if the block succeeds."""
+    """Yield a temporary path, whose file or folder is renamed to `path` if the block succeeds.
+
+    If the block fails, whatever it wrote is deleted. An `OSError` becomes a `SetupError`.
+    """
     if os.path.lexists(path) and not overwrite:
         raise SetupError(f"{path} exists. Choose another name, or ask to overwrite it.")
     draft = hidden_beside(path, "partial")

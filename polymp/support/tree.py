@@ -41,6 +41,7 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def tree_leaves(tree: Any) -> list[Any]:
+    """List the leaves of nested containers, in the order in which `tree_map` visits them."""
     leaves: list[Any] = []
 
     def collect(leaf: Any) -> Any:
@@ -52,5 +53,6 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 
 def _changes(function: Callable[[Any], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Map over each value, and return only the results that are new objects."""
     mapped = ((key, old, tree_map(function, old)) for key, old in items.items())
     return {key: new for key, old, new in mapped if new is not old}

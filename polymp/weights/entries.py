@@ -1,4 +1,8 @@
-"""A model's tensors under their neutral names and shapes."""
+"""Describing a model's tensors by their neutral names and shapes.
+
+The neutral name and shape of a tensor are those that PyTorch's version of its layer would give it,
+before any split over ranks. Checkpoints, traces and conversions all go by them.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from polymp import nn
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module, Shape
 from polymp.interfaces.weights import LayerLayout
@@ -22,7 +27,7 @@ _CARRIED = "carried_counter"
 
 @dataclass(frozen=True)
 class StoredForm:
-    """How a file or a layer keeps one tensor."""
+    """The name and layout that a file or a layer gives a tensor, relative to the neutral one."""
 
     name: str
     transposed: bool = False
@@ -42,13 +47,16 @@ class StoredForm:
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor's neutral name and shape, with the kind of layer that it belongs to."""
+
     name: str
     shape: tuple[int, ...]
     kind: str | None
-    """Of its layer; None if no rule covers it."""
+    """The kind of layer, such as "linear", or None if no rule covers the tensor."""
 
     @property
     def key(self) -> str:
+        """The tensor's name within its layer, such as "weight"."""
         return self.name.rpartition(".")[2]
 
     @property
@@ -56,7 +64,7 @@ class Entry:
         return self.key == COUNTER
 
     def form(self, layout: LayerLayout) -> StoredForm | None:
-        """None where the layer has no such tensor."""
+        """Return how a layer with this layout stores the tensor, or None if it lacks it."""
         if self.key in layout.absent:
             return None
         name = self.name.removesuffix(self.key) + layout.names.get(self.key, self.key)
@@ -64,21 +72,26 @@ class Entry:
         return StoredForm(name, self.key in layout.transposed, flattened)
 
     def form_in(self, framework: str) -> StoredForm | None:
+        """Return how that framework's own layer stores the tensor, or None if it lacks it."""
         return self.form(rules.layout_of(self.kind, framework))
 
 
 @dataclass(frozen=True)
 class ModelEntry(Entry):
-    """An entry of a live model."""
+    """The entry of a tensor in a live model, with the slot that holds it."""
 
     slot: walking.Slot
-    own: StoredForm
+    layer_form: StoredForm
+    """How the live layer stores the tensor."""
     framework: str
-    """The one whose habits its layer's author followed."""
+    """The framework whose conventions the layer follows: PyTorch for a `polymp.nn` layer."""
 
 
 def describe(model: Module, shapes: Mapping[str, Shape] | None = None) -> list[ModelEntry]:
-    """Every persistent tensor; a tied one under each name. `shapes` are those before sharding."""
+    """List an entry for each persistent tensor of the model, and for each name of a tied one.
+
+    If a Trainer has sharded the model, `shapes` gives the slots' shapes from before it did.
+    """
     found: list[ModelEntry] = []
     recurrent: tuple[str, ...] = ()
     for slot in walking.slots(model):
@@ -86,46 +99,50 @@ def describe(model: Module, shapes: Mapping[str, Shape] | None = None) -> list[M
         # Paddle lists a recurrent layer's weights a second time, under its cells.
         if not slot.persistent or (prefix.startswith(recurrent) and prefix not in recurrent):
             continue
-        found.append(_held(slot, shapes[slot.name] if shapes else slot.tensor.shape))
+        found.append(_entry_of(slot, shapes[slot.name] if shapes else slot.tensor.shape))
         if found[-1].kind == "recurrent" and "_l" in slot.key:
             recurrent += (prefix,)
     return found
 
 
-def by_tensor(held: Iterable[ModelEntry]) -> dict[int, list[ModelEntry]]:
-    """Each tensor, by its `id`, under all its names."""
+def by_tensor(entries: Iterable[ModelEntry]) -> dict[int, list[ModelEntry]]:
+    """Group entries by the `id` of their tensor, which brings a tied weight's names together."""
     found: dict[int, list[ModelEntry]] = {}
-    for each in held:
-        found.setdefault(id(each.slot.tensor), []).append(each)
+    for entry in entries:
+        found.setdefault(id(entry.slot.tensor), []).append(entry)
     return found
 
 
-def carried_counters(held: Iterable[ModelEntry]) -> dict[str, Module]:
-    """The layers that lack PyTorch's batch counter, by the name that it would have."""
+def carried_counters(entries: Iterable[ModelEntry]) -> dict[str, Module]:
+    """Return the batch norms that lack PyTorch's batch counter, by the counter's neutral name."""
     return {
-        each.name.removesuffix(each.key) + COUNTER: each.slot.owner
-        for each in held
-        if each.key == "running_mean" and not hasattr(each.slot.owner, COUNTER)
+        entry.name.removesuffix(entry.key) + COUNTER: entry.slot.owner
+        for entry in entries
+        if entry.key == "running_mean" and not hasattr(entry.slot.owner, COUNTER)
     }
 
 
 def carry(layer: Module, count: int) -> None:
-    """Remember a counter that the layer has no place for, so that it survives the way back."""
+    """Keep a loaded batch counter on a layer that has none, so that a later save can write it."""
     vars(layer)[_CARRIED] = count
 
 
 def carried(layer: Module) -> Array:
+    """Return the batch counter that `carry` kept, or 0."""
     return np.array(vars(layer).get(_CARRIED, 0), np.int64)
 
 
-def unknown_layers(held: Iterable[ModelEntry], framework: str, strict: bool) -> list[str]:
-    """Those without a rule, on their way to or from a framework with other habits."""
-    unknown = [e for e in held if e.kind is None and not rules.agree(e.framework, framework)]
+def unknown_layers(entries: Iterable[ModelEntry], framework: str, strict: bool) -> list[str]:
+    """List the tensors that no rule covers, in layers whose conventions are not `framework`'s.
+
+    With `strict`, refuse those of them that a plain copy could get wrong.
+    """
+    unknown = [e for e in entries if e.kind is None and not rules.agree(e.framework, framework)]
     # A vector has one layout everywhere, but a matrix may be meant either way round.
     doubtful = [
-        each
-        for each in unknown
-        if each.slot.is_parameter and (len(each.shape) == 2 or _has_stock_owner(each))
+        entry
+        for entry in unknown
+        if entry.slot.is_parameter and (len(entry.shape) == 2 or _has_stock_owner(entry))
     ]
     if strict and doubtful:
         raise SetupError(
@@ -136,29 +153,32 @@ def unknown_layers(held: Iterable[ModelEntry], framework: str, strict: bool) -> 
     return _with_types(unknown)
 
 
-def _has_stock_owner(held: ModelEntry) -> bool:
-    return rules.is_stock(type(held.slot.owner))
+def _has_stock_owner(entry: ModelEntry) -> bool:
+    return rules.is_stock(type(entry.slot.owner))
 
 
-def _with_types(held: Iterable[ModelEntry]) -> list[str]:
-    return [f"{each.name} ({type(each.slot.owner).__name__})" for each in held]
+def _with_types(entries: Iterable[ModelEntry]) -> list[str]:
+    return [f"{entry.name} ({type(entry.slot.owner).__name__})" for entry in entries]
 
 
-def _held(slot: walking.Slot, local_shape: Shape) -> ModelEntry:
+def _entry_of(slot: walking.Slot, local_shape: Shape) -> ModelEntry:
     layer, modules = slot.owner, backend().modules
     is_portable = isinstance(layer, modules.portable) and modules.portable is not modules.base
     framework = rules.NEUTRAL if is_portable else backend().name
     kind = rules.kind_of(layer)
     layout = rules.layout_of(kind, framework)
-    if is_portable and getattr(layer, "transposed", False):  # a native layer, since split
+    if isinstance(layer, (nn.ColumnParallelLinear, nn.RowParallelLinear)) and layer.transposed:
+        # `parallelize` made this layer from a native one, whose weight layout it keeps.
         layout = rules.layout_of(kind, backend().name)
-    key = next((ours for ours, theirs in layout.names.items() if theirs == slot.key), slot.key)
+    key = next(
+        (neutral for neutral, native in layout.names.items() if native == slot.key), slot.key
+    )
     name, shape = slot.name.removesuffix(slot.key) + key, whole_shape(local_shape, slot.split)
     if key in layout.flattened:
         shape = tuple(getattr(layer, layout.flattened[key], shape))
     elif key in layout.transposed:
         shape = shape[::-1]
-    own = Entry(name, shape, kind).form(layout) or StoredForm(slot.name)
+    layer_form = Entry(name, shape, kind).form(layout) or StoredForm(slot.name)
     return ModelEntry(
-        name, shape, kind if rules.covers(kind, layer, key) else None, slot, own, framework
+        name, shape, kind if rules.covers(kind, layer, key) else None, slot, layer_form, framework
     )

@@ -1,4 +1,4 @@
-"""The kinds of layer, and how each framework lays each kind out."""
+"""Rules that sort layers into kinds, and say how each framework stores each kind's tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from polymp.interfaces.weights import LayerLayout
 NEUTRAL = "torch"
 """The backend whose names and layout are the neutral ones."""
 
-# By the name of a stock class. The frameworks agree on these but for the letter case.
+# Each kind's pattern for the lowercase names of stock classes, on which the frameworks agree.
 _KINDS = {
     "batch_norm": r"(sync|fused)?batchnorm(\dd)?",
     "instance_norm": r"instancenorm\dd",
@@ -41,17 +41,33 @@ def register_rule(
     names: Mapping[str, str] | None = None,
     transposed: Collection[str] = (),
 ) -> None:
-    """Say how to port the tensors of a layer class of your own.
+    """Say how to port the tensors of a layer class of your own between frameworks.
 
-        polymp.register_rule(Positions)                 # the same in every framework
-        polymp.register_rule(MyDense, like="linear")    # as each framework's own Linear
-        polymp.register_rule(Gate, framework="paddle", names={"w": "kernel"}, transposed=["w"])
+    With the class alone, the rule says that its tensors are the same in every framework. A rule
+    also covers subclasses, and lasts for the rest of the process.
 
     Args:
-        like: A stock kind, such as "linear", "embedding", "batch_norm" or "layer_norm".
-        framework: One whose version of the layer differs from PyTorch's. Call once for each.
-        names: From PyTorch's name of a tensor to that framework's.
-        transposed: PyTorch's names of the matrices that it keeps transposed.
+        layer_type: The class of the layer.
+        like: A stock kind of layer whose layout it follows in each framework, such as "linear",
+            "embedding", "batch_norm" or "layer_norm".
+        framework: A framework whose version of the layer differs from PyTorch's. Call once for
+            each, with `names` or `transposed`.
+        names: Maps PyTorch's name of a tensor to that framework's.
+        transposed: PyTorch's names of the matrices that the framework keeps transposed.
+
+    Raises:
+        SetupError: `layer_type` is no class, `like` or `framework` is unknown, both are given,
+            `framework` is PyTorch, or only one of `framework` and its differences is given.
+
+    Example:
+        >>> class Gate(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.w = nn.Parameter(ops.ones([2, 3]))
+        >>> polymp.register_rule(Gate, framework="paddle", names={"w": "kernel"}, transposed=["w"])
+        >>> report = polymp.save_weights(Gate(), "gate.pdparams")
+        >>> report.renamed, report.transposed
+        (['w -> kernel'], ['kernel'])
     """
     if not isinstance(layer_type, type):
         raise SetupError(f"layer_type is {layer_type!r}; it must be a class.")
@@ -70,6 +86,7 @@ def register_rule(
 
 
 def kind_of(layer: Module) -> str | None:
+    """Return the kind of the layer's nearest class that has a rule or is stock, or else None."""
     for ancestor in type(layer).__mro__:
         if ancestor in _user_kinds:
             return _user_kinds[ancestor]
@@ -80,9 +97,12 @@ def kind_of(layer: Module) -> str | None:
 
 
 def covers(kind: str | None, layer: Module, key: str) -> bool:
-    """A subclass, or weight norm, may add tensors of which a stock kind says nothing."""
-    is_users = any(ancestor in _user_kinds for ancestor in type(layer).__mro__)
-    return kind is not None and (is_users or bool(_STOCK_TENSORS.fullmatch(key)))
+    """Whether the rule for `kind` applies to the layer's tensor `key`.
+
+    A subclass, or weight norm, may add tensors of which a stock kind says nothing.
+    """
+    has_user_rule = any(ancestor in _user_kinds for ancestor in type(layer).__mro__)
+    return kind is not None and (has_user_rule or bool(_STOCK_TENSORS.fullmatch(key)))
 
 
 def is_known(kind: str | None) -> bool:
@@ -90,13 +110,15 @@ def is_known(kind: str | None) -> bool:
 
 
 def is_stock(layer_type: type) -> bool:
+    """Whether the class comes with `polymp.nn` or with the framework's `nn` package."""
     packages = "polymp.nn.", f"{registry.backend().spec.framework}.nn."
     return layer_type.__module__.startswith(packages)
 
 
 def layout_of(kind: str | None, framework: str) -> LayerLayout:
-    own = _user_layouts.get((kind or "", framework))
-    return own or registry.specs()[framework].layer_layouts.get(kind or "", _SAME)
+    """Return how the framework's version of a kind of layer differs from PyTorch's."""
+    registered = _user_layouts.get((kind or "", framework))
+    return registered or registry.specs()[framework].layer_layouts.get(kind or "", _SAME)
 
 
 def agree(first: str, second: str) -> bool:

@@ -1,4 +1,4 @@
-"""Turning the ranks' batches into a graph's inputs, which it cuts into equal passes."""
+"""Turning the ranks' batches into a graph's inputs, which it cuts into equal micro-batches."""
 
 from __future__ import annotations
 
@@ -15,26 +15,34 @@ from polymp.errors import SetupError
 
 @dataclass(frozen=True)
 class Feed:
+    """One step's inputs to a graph. A pass is the forward and backward of one micro-batch."""
+
     batch: Batch
-    """Gives the containers around `arrays`."""
+    """A batch whose nested containers `arrays` are put back into."""
     arrays: list[flow.Tensor]
     """This rank's rows of every pass, one pass after the other."""
     is_split: bool
     """Whether the data ranks share out each pass, or all have the whole of it."""
     shares: list[float]
-    """Each pass's part in the mean."""
+    """Each pass's weight in the step's mean loss. The weights add up to 1."""
 
     def passes(self) -> list[Feed]:
-        """A feed for each pass that has weight."""
-        pieces = [each.chunk(len(self.shares)) for each in self.arrays]
+        """Split this into a feed for each pass whose weight is not 0."""
+        chunks_by_array = [array.chunk(len(self.shares)) for array in self.arrays]
         return [
-            Feed(self.batch, [each[index].clone() for each in pieces], self.is_split, [share])
+            Feed(
+                self.batch,
+                [chunks[index].clone() for chunks in chunks_by_array],
+                self.is_split,
+                [share],
+            )
             for index, share in enumerate(self.shares)
             if share
         ]
 
 
 def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> Feed:
+    """Arrange a step's batch as passes of one shape, which is all that a graph can run."""
     first = batch.shares[0]
     if any(share.layout != first.layout for share in batch.shares):
         raise SetupError(
@@ -42,15 +50,16 @@ def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> F
             'one tensor. Pad them to one shape, or use Trainer(engine="eager").'
         )
     is_even = all(share.rows == first.rows for share in batch.shares)
-    if is_even and len({each.rows for each in batch.micro_batches}) == 1:
-        own, is_split = batch.micro_batches, True
+    if is_even and len({micro_batch.rows for micro_batch in batch.micro_batches}) == 1:
+        micro_batches, is_split = batch.micro_batches, True
         counts = np.sum([share.counts for share in batch.shares], axis=0).tolist()
     else:
-        own, counts, is_split = _recut(batch, mesh, micro_batch_size)
+        micro_batches, counts, is_split = _recut(batch, mesh, micro_batch_size)
     # A pass without weight has the loss 0 / 0. Another one, weighted 0, stands in for it.
-    heaviest = own[int(np.argmax(counts))]
+    heaviest = micro_batches[int(np.argmax(counts))]
     passes = [
-        (each if count else heaviest).tensors() for each, count in zip(own, counts, strict=True)
+        (micro_batch if count else heaviest).tensors()
+        for micro_batch, count in zip(micro_batches, counts, strict=True)
     ]
     arrays = [flow.cat(parts) for parts in zip(*passes, strict=True)]
     return Feed(batch.own, arrays, is_split, [count / sum(counts) for count in counts])
@@ -59,7 +68,11 @@ def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> F
 def _recut(
     batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None
 ) -> tuple[list[Batch], list[float], bool]:
-    """Equal passes from unequal batches. A pass that the ranks cannot share runs on each."""
+    """Gather unequal batches from all data ranks, and cut them into equal passes.
+
+    Return this rank's passes, their counts, and whether the ranks share out each pass. If its rows
+    do not divide among them, every rank runs the whole pass.
+    """
     rows = [share.rows for share in batch.shares]
     everything = batch.own.replaced([_gathered(array, rows, mesh) for array in batch.own.arrays])
     limit = (micro_batch_size or everything.rows) * mesh.dp_size
@@ -67,17 +80,17 @@ def _recut(
     shareable = [size for size in sizes if size % mesh.dp_size == 0]
     size = max(shareable or [size for size in sizes if size <= limit // mesh.dp_size])
     passes = everything.split(size)
-    counts = [each.count() for each in passes]
+    counts = [one_pass.count() for one_pass in passes]
     if shareable:
-        passes = [each.split(size // mesh.dp_size)[mesh.dp_rank] for each in passes]
+        passes = [one_pass.split(size // mesh.dp_size)[mesh.dp_rank] for one_pass in passes]
     return passes, counts, bool(shareable)
 
 
 def _gathered(array: flow.Tensor, rows: list[int], mesh: Mesh) -> flow.Tensor:
-    """All ranks' rows, in the kind of array that `count_fn` is used to."""
-    own = to_numpy(array)
-    padded = np.zeros((max(rows), *own.shape[1:]), own.dtype)
-    padded[: len(own)] = own
+    """Join all data ranks' rows into an array of the same type, which `count_fn` expects."""
+    local = to_numpy(array)
+    padded = np.zeros((max(rows), *local.shape[1:]), local.dtype)
+    padded[: len(local)] = local
     parts = to_numpy(mesh.dp_group.all_gather(tensor(padded[None])))
     joined = np.concatenate([part[:count] for part, count in zip(parts, rows, strict=True)])
     return joined if isinstance(array, np.ndarray) else tensor(joined)

@@ -18,7 +18,8 @@ UPDATE_COUNT = "System-Train-TrainStep"
 
 
 def edit_job(job: Any) -> None:
-    on_cpu = all(each.parallel_conf.device_tag == "cpu" for each in job.placement.placement_group)
+    """Make a job store its gradient norm in a variable, and on a CPU sum it in float64."""
+    on_cpu = all(group.parallel_conf.device_tag == "cpu" for group in job.placement.placement_group)
     editor = _Editor(job)
     for operator in list(job.net.op):
         if "GlobalNorm-MultiReduceSumPowAbs" in operator.name and on_cpu:
@@ -27,6 +28,8 @@ def edit_job(job: Any) -> None:
 
 
 class _Editor:
+    """Adds and removes operators in a job's protobuf, where a tensor is called a blob."""
+
     def __init__(self, job: Any) -> None:
         self._job, self._numbers = job, itertools.count()
         self._groups = {
@@ -34,7 +37,10 @@ class _Editor:
         }
 
     def sum_in_float64(self, total: Any) -> None:
-        """The CPU kernel adds all squares to one float32, which loses 1e-3 at a million of them."""
+        """Replace the operator that sums the gradients' squares with one that uses float64.
+
+        The CPU kernel adds all squares to one float32, which loses 1e-3 at a million of them.
+        """
         sums = []
         for gradient in total.user_conf.input["x"].s:
             wide = self._cast(total, gradient, flow.float64)
@@ -46,7 +52,7 @@ class _Editor:
         self._replace(total, total.user_conf.output["y"].s[0], sums[0])
 
     def store_norm(self) -> None:
-        """A graph has no way to return the norm, but its variables can be read."""
+        """Assign the norm to a new variable, since a graph has no way to return it."""
         operators = {operator.name: operator for operator in self._job.net.op}
         norm = next(op for name, op in operators.items() if "GlobalNorm-GlobalPow" in name)
         variable = self._beside(norm, GRADIENT_NORM).variable_conf
@@ -92,7 +98,7 @@ class _Editor:
         return operator
 
     def _beside(self, neighbour: Any, name: str) -> Any:
-        """A new operator on the same ranks and stage."""
+        """Add an empty operator on the same ranks and stage as `neighbour`."""
         self._groups[neighbour.name].op_set.op_name.append(name)
         return self._job.net.op.add(
             name=name, device_tag=neighbour.device_tag, scope_symbol_id=neighbour.scope_symbol_id

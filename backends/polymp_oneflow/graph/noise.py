@@ -19,13 +19,20 @@ _SPREAD = 4096.0
 
 
 class TracedNoise:
+    """Pseudo-random numbers that ordinary operators compute from `key`, an input of the graph.
+
+    The key is one float64 in [0, 1), which is new for each micro-batch.
+    """
+
     def __init__(self, key: flow.Tensor) -> None:
-        """`key` is one float64 in [0, 1), new for each pass."""
         self._key = key
         self._constants = np.random.default_rng(0)
 
     def like(self, x: flow.Tensor) -> flow.Tensor:
-        """Uniform in [0, 1): a Weyl sequence over the positions, scrambled by middle squares."""
+        """Return noise in the shape of `x`, uniform in [0, 1).
+
+        It is a Weyl sequence over the positions, scrambled by the middle-square method.
+        """
         key = self._key.to_global(x.placement) if x.is_global else self._key
         noise = key = key.reshape([1] * max(x.ndim, 1))
         for dim in range(x.ndim):
@@ -41,6 +48,7 @@ traced_noise: ContextVar[TracedNoise | None] = ContextVar("polymp_noise", defaul
 
 @contextlib.contextmanager
 def keyed_by(key: flow.Tensor) -> Iterator[None]:
+    """Make the dropout that is traced in this block draw its noise from `key`."""
     token = traced_noise.set(TracedNoise(key))
     try:
         yield
@@ -49,7 +57,7 @@ def keyed_by(key: flow.Tensor) -> Iterator[None]:
 
 
 def _positions(x: flow.Tensor, dim: int) -> flow.Tensor:
-    """Split as `x` is, so that each rank computes only its own noise."""
+    """Return the indices along `dim`, split as `x` is so that a rank computes only its noise."""
     shape = [size if at == dim else 1 for at, size in enumerate(x.shape)]
     if not x.is_global:
         return flow.arange(x.shape[dim], **destination(str(x.device))).double().reshape(shape)

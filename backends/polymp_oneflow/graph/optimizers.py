@@ -17,6 +17,7 @@ _NEVER = 2**40
 
 
 def native_optimizer(job: Job, variables: Variables) -> flow.optim.Optimizer:
+    """Build OneFlow's optimizer with one parameter group, since it clips each group by itself."""
     settings = job.optimizer
     group = {
         "params": [variables.behind(weight.tensor).value for weight in job.weights],

@@ -28,32 +28,39 @@ _SUFFIXES = {"exp_avg": "m", "exp_avg_sq": "v", "momentum_buffer": "momentum"}
 
 
 class TrainingState:
-    """All graphs of an engine share it."""
+    """The optimizer state, update count and loss scale, which all graphs of an engine share."""
 
     def __init__(self, job: Job, layout: Layout, variables: Variables) -> None:
         self._job, self._layout, self._variables = job, layout, variables
         self.tensors: dict[str, flow.Tensor] = {}
-        """Under OneFlow's names."""
+        """The state under OneFlow's names, with `_ANY_GRAPH` in place of the graph's own name."""
         self.updates = 0
         self.is_compiled = False
 
     def give_to(self, graph: flow.nn.Graph) -> None:
-        """The loss scale's name contains the graph's own."""
+        """Load the state into a graph that is about to compile, under that graph's name."""
         graph.load_state_dict(
             {k.replace(_ANY_GRAPH, graph.name): v for k, v in self.tensors.items()}
         )
 
     def take_from(self, graph: flow.nn.Graph) -> None:
+        """Adopt the variables of a graph that has just compiled, which its steps will update."""
         for name, variable in private.generated_state(graph).items():
             self.tensors[name.replace(graph.name, _ANY_GRAPH)] = variable
         self.is_compiled = True
 
     def optimizer_bytes(self) -> int:
-        moments = (moment for each in self._variables for moment in self._moments(each).values())
+        moments = (
+            moment for variable in self._variables for moment in self._moments(variable).values()
+        )
         return sum(nbytes(local_part(moment)) for moment in moments)
 
     def update_counts(self) -> dict[str, int]:
-        """A graph keeps one count, and no moments for a weight that it does not use."""
+        """Return each weight's number of updates, by name.
+
+        A graph keeps one count for all weights. It has no moments for a weight that it does not
+        use, and such a weight is left out.
+        """
         has_moments = self._job.optimizer.moments
         return {
             weight.name: self.updates
@@ -62,32 +69,36 @@ class TrainingState:
         }
 
     def runs(self, with_moments: bool) -> Iterator[StateShard]:
-        """One tensor at a time is gathered over the data ranks, which then write equal runs."""
+        """Yield this rank's flat shards of the weights and, if asked, of their moments.
+
+        One tensor at a time is gathered over the data ranks, each of which takes an equal range.
+        """
         mesh = self._job.mesh
-        for each in self._variables:
-            if not each.slot.persistent:
+        for variable in self._variables:
+            if not variable.slot.persistent:
                 continue
-            moments = self._moments(each) if with_moments and self.updates else {}
-            for role, value in {"weight": each.value, **moments}.items():
-                flat = exact_array(each.local(value)).reshape(-1)
+            moments = self._moments(variable) if with_moments and self.updates else {}
+            for role, value in {"weight": variable.value, **moments}.items():
+                flat = exact_array(variable.local(value)).reshape(-1)
                 start, stop = (
                     len(flat) * n // mesh.dp_size for n in (mesh.dp_rank, mesh.dp_rank + 1)
                 )
-                yield StateShard(each.slot.tensor, role, start, flat[start:stop])
+                yield StateShard(variable.slot.tensor, role, start, flat[start:stop])
         for slot in self._variables.counters if mesh.dp_rank == 0 else ():
             yield StateShard(slot.tensor, "weight", 0, exact_array(slot.tensor).reshape(-1))
 
     def prepare_load(self, saved: CheckpointSource) -> Callable[[], None]:
+        """Read and check a checkpoint, and return the function that then applies it."""
         self._check_counts(saved)
         trainable = {id(weight.tensor) for weight in self._job.weights}
         loaded = [
-            (each, role, self._read(saved, each.slot, role, each.stages[0]))
-            for each in self._variables
+            (variable, role, self._read(saved, variable.slot, role, variable.stages[0]))
+            for variable in self._variables
             for role in (
                 "weight",
-                *(self._job.optimizer.moments if id(each.slot.tensor) in trainable else ()),
+                *(self._job.optimizer.moments if id(variable.slot.tensor) in trainable else ()),
             )
-            if saved.has(each.slot.tensor, role) or _name(each, role) in self.tensors
+            if saved.has(variable.slot.tensor, role) or _name(variable, role) in self.tensors
         ]
         counters = [
             (slot.tensor, saved.read(slot.tensor, "weight", 0, 1))
@@ -96,12 +107,12 @@ class TrainingState:
         ]
 
         def commit() -> None:
-            for each, role, values in loaded:
-                local = tensor(values, backend().tensors.dtype(each.value))
+            for variable, role, values in loaded:
+                local = tensor(values, backend().tensors.dtype(variable.value))
                 if role == "weight":
-                    self._variables.assign_(each, local)
+                    self._variables.assign_(variable, local)
                 else:
-                    self._set(_name(each, role), self._variables.spread_like(each, local))
+                    self._set(_name(variable, role), self._variables.spread_like(variable, local))
             for counter, values in counters:
                 backend().tensors.copy_(counter, tensor(values.reshape(counter.shape)))
             self.set_counters(saved.updates)
@@ -109,7 +120,7 @@ class TrainingState:
         return commit
 
     def _read(self, saved: CheckpointSource, slot: walking.Slot, role: str, stage: int) -> Array:
-        """Zeros on another stage, and for moments that the checkpoint has not begun."""
+        """Read a weight or a moment, or return zeros if it is another stage's or was not saved."""
         shape = self._job.stages.shapes[slot.name]
         if stage == self._job.mesh.pp_rank and saved.has(slot.tensor, role):
             return saved.read(slot.tensor, role, 0, math.prod(shape)).reshape(shape)
@@ -125,6 +136,7 @@ class TrainingState:
             )
 
     def set_counters(self, updates: int) -> None:
+        """Set the graph's update count, and give it the job's current loss scale."""
         self.updates, scaler = updates, self._job.scaler
         counters: dict[str, Tensor] = {UPDATE_COUNT: tensor([updates])}
         if scaler:
@@ -145,4 +157,5 @@ class TrainingState:
 
 
 def _name(variable: Variable, role: str) -> str:
+    """Return OneFlow's name for one of a variable's moments."""
     return f"variables.{variable.key}-{_SUFFIXES.get(role)}"

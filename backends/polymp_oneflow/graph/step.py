@@ -27,9 +27,11 @@ class DanglingCast(Exception):
 
 
 class StepGraph(flow.nn.Graph):
-    """Takes each pass's share and dropout key, any FP8 scales and the batch's arrays.
+    """An `nn.Graph` that runs the loss over a step's micro-batches (passes), and may train on it.
 
-    It returns each pass's loss and metrics, its FP8 amax values, and any ids out of range.
+    It takes each pass's weight in the mean (`share`) and dropout key, any FP8 scales and the
+    batch's arrays. It returns each pass's loss and metrics, its FP8 amax values, and any ids that
+    were out of range.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class StepGraph(flow.nn.Graph):
     def _losses(
         self, trace: Trace, share: flow.Tensor, arrays: tuple[flow.Tensor, ...]
     ) -> tuple[dict[str, flow.Tensor], dict[str, flow.Tensor], flow.Tensor]:
+        """Return the loss with its metrics, the ids out of range, and the loss to differentiate."""
         with self.index_checks.collecting():
             values = trace.loss(self._batch.with_arrays(arrays), self._passes)
         outputs = {key: self._whole(value) for key, value in values.items()}
@@ -97,11 +100,13 @@ class StepGraph(flow.nn.Graph):
         return outputs, offenders, (outputs["loss"] * share).sum()
 
     def _whole(self, scalar: flow.Tensor) -> flow.Tensor:
+        """Give every rank of the last stage the whole value of a scalar, with shape [1]."""
         if scalar.is_global:
             scalar = self._layout.moved(scalar.to_global(sbp=self._layout.whole), -1)
         return scalar.reshape(1)
 
     def _add_regions(self) -> None:
+        """Add the empty modules through which code gets a pipeline stage or is recomputed."""
         recomputed = self._job.recompute if self._trains else {}
         self.recomputed = flow.nn.ModuleList([Region() for _ in recomputed])
         # A region can only be entered from one scope, so each of its uses has its own.
@@ -137,6 +142,7 @@ class StepGraph(flow.nn.Graph):
         self.config.set_auto_parallel_wait_time(settings.wait_time)
 
     def _check_operators(self) -> None:
+        """Refuse the traced operators that a graph would run wrongly or abort on."""
         operators = [op.user_conf for op in private.traced_operators()]
         if any(op.op_type_name == "dropout" and op.attr["rate"].at_float for op in operators):
             raise NotCompilable(
@@ -145,7 +151,9 @@ class StepGraph(flow.nn.Graph):
             )
         if any(op.op_type_name == "assign" for op in operators):
             raise NotCompilable("A graph would not apply the model's copy_() in each pass.")
-        consumed = {blob for op in operators for each in op.input.values() for blob in each.s}
+        consumed = {
+            blob for op in operators for argument in op.input.values() for blob in argument.s
+        }
         for op in operators if self._fuse_cast_scale else ():
             if op.op_type_name in ("cast", "scalar_mul") and op.output["out"].s[0] not in consumed:
                 raise DanglingCast
@@ -155,7 +163,7 @@ class StepGraph(flow.nn.Graph):
         if not (settings and settings.sbp_collector):
             return
         for op in private.traced_operators() if self._layout.is_global else ():
-            blobs = [blob for each in op.user_conf.input.values() for blob in each.s]
+            blobs = [blob for argument in op.user_conf.input.values() for blob in argument.s]
             if len(set(blobs)) < len(blobs):
                 raise SetupError(
                     f"The operator {op.name} takes one tensor twice, as in x * x, on which OneFlow "

@@ -29,11 +29,13 @@ _STATISTICS = ("running_mean", "running_var")
 
 @dataclass(frozen=True, eq=False)
 class Variable:
+    """One parameter or buffer of the model as a graph holds it, under the attribute `key`."""
+
     key: str
     slot: walking.Slot
     value: flow.Tensor
     stages: list[int]
-    """Those that use it. It lives on the first."""
+    """The pipeline stages that use the variable, which lives on the first of them."""
     sbp: list[flow.sbp.sbp]
     """The layout that the model expects. ZeRO and automatic parallelism give `value` another."""
     flattened: tuple[int, ...] | None
@@ -41,18 +43,21 @@ class Variable:
 
     @property
     def is_resharded(self) -> bool:
-        """Whether it no longer shares its memory with the model's tensor."""
+        """Whether its layout differs from the model's tensor's, so that they share no memory."""
         return bool(self.flattened or (self.value.is_global and list(self.value.sbp) != self.sbp))
 
     def local(self, value: flow.Tensor) -> flow.Tensor:
-        """This rank's part of it, or of a moment, as the model expects it. It is collective."""
+        """Return this rank's part of the variable, or of a moment of it, in the model's layout.
+
+        Every rank calls it.
+        """
         part = local_part(detached(value), self.sbp)
         if self.flattened and numel(part):
             return part.narrow(0, 0, math.prod(self.flattened)).reshape(self.flattened)
         return part
 
     def expected(self, traced: flow.Tensor) -> flow.Tensor:
-        """As `local`, for the global tensor in a graph."""
+        """Convert the variable's global tensor, inside a graph, to the model's layout."""
         traced, shape, split = traced.to_global(sbp=self.sbp), self.flattened, self.slot.split
         if shape is None:
             return traced
@@ -68,6 +73,8 @@ class Variable:
 
 
 class Variables:
+    """All of a model's variables, registered on the module `holder` for graphs to share."""
+
     def __init__(self, job: Job, layout: Layout) -> None:
         self._job, self._layout = job, layout
         self.holder = flow.nn.Module()
@@ -78,81 +85,102 @@ class Variables:
         for slot in slots:
             if slot.key != COUNTER:
                 self._adopt(slot, id(slot.tensor) in trainable)
-        self._places = [(slot, self._by_id.get(id(slot.tensor))) for slot in job.stages.slots]
+        self._slot_variables = [
+            (slot, self._by_id.get(id(slot.tensor))) for slot in job.stages.slots
+        ]
 
     def __iter__(self) -> Iterator[Variable]:
         return iter(self._by_id.values())
 
     def behind(self, tensor: Tensor) -> Variable:
-        """The variable behind one of the model's tensors."""
+        """Return the variable behind one of the model's tensors."""
         return self._by_id[id(tensor)]
 
     def spread_like(self, variable: Variable, local: flow.Tensor) -> flow.Tensor:
-        """The inverse of `Variable.local`. It is global even in a single process."""
+        """Build a global tensor from the ranks' parts, as the inverse of `Variable.local`.
+
+        The result is global even in a single process.
+        """
         stored = self._padded(local) if variable.flattened else local
         placement = self._layout.placements[variable.stages[0]]
         return stored.to_global(placement, variable.sbp, check_meta=False)
 
     def assign_(self, variable: Variable, local: flow.Tensor) -> None:
+        """Write this rank's part into the variable and the model's tensor. Every rank calls it."""
         assign_(variable.value, self.spread_like(variable, local))
-        own = variable.slot.tensor
-        if variable.is_resharded and numel(own):
-            backend().tensors.copy_(own, local)
+        model_tensor = variable.slot.tensor
+        if variable.is_resharded and numel(model_tensor):
+            backend().tensors.copy_(model_tensor, local)
 
     def smallest_shard(self) -> int:
-        """The size below which ZeRO must leave variables whole: it aborts on norm statistics."""
+        """Return the size below which ZeRO must not shard, since it aborts on norm statistics."""
         sizes = [numel(v.value) for v in self._by_id.values() if v.slot.key in _STATISTICS]
         return max(sizes, default=0) + 1
 
     def read(self, proxy: Any, stage: int, passes: int) -> dict[Variable, flow.Tensor]:
-        """The stage's variables, in a graph that reaches them through `proxy`."""
-        found = (each for each in self._by_id.values() if each.stages[0] == stage)
-        return {each: self._gated(each, getattr(proxy, each.key), passes) for each in found}
+        """Return the traced values of a stage's variables, given the graph's proxy of `holder`."""
+        found = (variable for variable in self._by_id.values() if variable.stages[0] == stage)
+        return {
+            variable: self._traced_value(variable, getattr(proxy, variable.key), passes)
+            for variable in found
+        }
 
     def placed(self, read: dict[Variable, flow.Tensor]) -> list[tuple[walking.Slot, Any]]:
-        """What belongs in each of the model's slots while a graph traces it."""
+        """Pair each of the model's slots with the value that it gets while a graph traces it."""
         # A graph drops the in-place add to a batch counter, so `count_batches` does it instead.
-        return [(slot, variable and read[variable]) for slot, variable in self._places]
+        return [(slot, variable and read[variable]) for slot, variable in self._slot_variables]
 
     def tied_into(self, stage: int, read: dict[Variable, flow.Tensor]) -> list[tuple[Any, Any]]:
-        """The slots whose variable lives on an earlier stage, and its value on this one."""
-        tied = (each for each in self._by_id.values() if stage in each.stages[1:])
-        sent = {each: self._layout.moved(read[each], stage) for each in tied}
-        return [(slot, sent[variable]) for slot, variable in self._places if variable in sent]
+        """Pair the slots that are tied to an earlier stage with their values, sent to this one."""
+        tied = (
+            tied_variable
+            for tied_variable in self._by_id.values()
+            if stage in tied_variable.stages[1:]
+        )
+        sent = {
+            tied_variable: self._layout.moved(read[tied_variable], stage) for tied_variable in tied
+        }
+        return [
+            (slot, sent[variable]) for slot, variable in self._slot_variables if variable in sent
+        ]
 
     def count_batches(self, passes: int) -> None:
+        """Advance the batch norms' counters, which a graph does not update."""
         for slot in self.counters:
             if slot.owner.training:
                 counter: flow.Tensor = slot.tensor
                 counter.add_(passes)
 
     def update_model(self) -> None:
-        """After a step, update the model's parameters, or free those it is not to hold."""
+        """After a step, refresh the model's parameters, or free those that this rank drops."""
         own_stage = self._layout.mesh.pp_rank
-        for each in self._by_id.values():
-            if not each.slot.is_parameter:
+        for variable in self._by_id.values():
+            if not variable.slot.is_parameter:
                 continue
-            keeps = each.stages[0] == own_stage and not (each.is_resharded and self._job.zero == 3)
+            keeps = variable.stages[0] == own_stage and not (
+                variable.is_resharded and self._job.zero == 3
+            )
             # Every rank takes part in a change of layout, or in none.
-            if each.is_resharded and self._job.zero < 3:
-                parameter: flow.Tensor = each.slot.tensor
-                parameter.data = each.local(each.value)
-            elif not keeps and numel(each.slot.tensor):
-                release(each.slot)
+            if variable.is_resharded and self._job.zero < 3:
+                parameter: flow.Tensor = variable.slot.tensor
+                parameter.data = variable.local(variable.value)
+            elif not keeps and numel(variable.slot.tensor):
+                release(variable.slot)
 
     def current(self, tensor: Tensor) -> Tensor:
-        """This rank's up-to-date value for one of the model's tensors."""
+        """Return this rank's up-to-date value for one of the model's tensors."""
         variable = self._by_id.get(id(tensor))
         if variable is None or not variable.is_resharded:
             return tensor
         return variable.local(variable.value)
 
     def weight_bytes(self) -> int:
-        parameters = [each for each in self._by_id.values() if each.slot.is_parameter]
-        shards = [local_part(each.value) for each in parameters if each.is_resharded]
-        return sum(map(nbytes, [*shards, *(each.slot.tensor for each in parameters)]))
+        parameters = [variable for variable in self._by_id.values() if variable.slot.is_parameter]
+        shards = [local_part(variable.value) for variable in parameters if variable.is_resharded]
+        return sum(map(nbytes, [*shards, *(variable.slot.tensor for variable in parameters)]))
 
-    def _gated(self, variable: Variable, traced: flow.Tensor, passes: int) -> flow.Tensor:
+    def _traced_value(self, variable: Variable, traced: flow.Tensor, passes: int) -> flow.Tensor:
+        """Return what the model sees of a variable in a trace, for a step of `passes` passes."""
         if variable.slot.key in _STATISTICS:  # those change in place
             return traced
         if traced.is_global:  # sending a variable itself to other ranks aborts the process
@@ -170,10 +198,11 @@ class Variables:
         return flow.cat([local.flatten(), local.new_zeros(ranks - numel(local) % ranks)])
 
     def _adopt(self, slot: walking.Slot, trainable: bool) -> None:
-        own: flow.Tensor = slot.tensor
+        """Make a variable for one of the model's tensors, sharing its memory where possible."""
+        model_tensor: flow.Tensor = slot.tensor
         key = f"{len(self._by_id)}_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII)
-        stages = self._job.stages.holders(own)
-        local, mesh = detached(own).contiguous(), self._layout.mesh
+        stages = self._job.stages.holders(model_tensor)
+        local, mesh = detached(model_tensor).contiguous(), self._layout.mesh
         tp_dim = slot.split.dim if slot.split else None
         flattened, ranks = None, mesh.dp_size * mesh.tp_size
         shards_twice = self._job.zero and slot.is_parameter and min(mesh.dp_size, mesh.tp_size) > 1
@@ -184,11 +213,11 @@ class Variables:
         sbp = self._layout.sbp(tp_dim=tp_dim)
         value = self._layout.spread(local, sbp, stages[0])
         if stages[0] == mesh.pp_rank and not flattened:
-            own.data = local_part(value)
+            model_tensor.data = local_part(value)
         if trainable:
             self.holder.register_parameter(key, flow.nn.Parameter(value))
         else:
             self.holder.register_buffer(key, value)
-        self._by_id[id(own)] = Variable(
+        self._by_id[id(model_tensor)] = Variable(
             key, slot, getattr(self.holder, key), stages, sbp, flattened
         )

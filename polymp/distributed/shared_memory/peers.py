@@ -32,19 +32,19 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 class Peers:
-    """A socket to each other rank of the group."""
+    """This rank's Unix sockets to the other ranks of a group, for signals and file descriptors."""
 
     def __init__(self, group: Collectives, ranks: tuple[int, ...], timeout: float) -> None:
         self.rank, self.size = group.rank, group.size
-        self.others = [each for each in range(self.size) if each != self.rank]
+        self.others = [rank for rank in range(self.size) if rank != self.rank]
         self._ranks, self._timeout = ranks, timeout
-        here = max(self.size, environment.local_world_size())
-        self._has_own_core = here <= environment.usable_cores()
+        local_ranks = max(self.size, environment.local_world_size())
+        self._has_own_core = local_ranks <= environment.usable_cores()
         self._sockets: dict[int, socket.socket] = {}
 
     @staticmethod
     def find(group: Collectives, ranks: tuple[int, ...], timeout: float) -> Peers | None:
-        """Collective. All get None unless every rank reaches every other."""
+        """Connect all pairs of ranks. Every rank calls it, and all get None if any pair fails."""
         peers = Peers(group, ranks, timeout)
         # An abstract name cannot be reached from another host or network namespace.
         names = all_gather_json(f"\0polymp-{secrets.token_hex(16)}", group)
@@ -52,7 +52,7 @@ class Peers:
             listener.bind(names[group.rank])
             listener.listen(socket.SOMAXCONN)
             group.barrier()
-            reached = all(peers._call(peer, names[peer]) for peer in range(group.rank))
+            reached = all(peers._connect(peer, names[peer]) for peer in range(group.rank))
             if not all(all_gather_json(reached, group)):
                 return None
             while len(peers._sockets) < group.size - 1:
@@ -63,7 +63,10 @@ class Peers:
         return peers
 
     def share(self, size: int) -> list[Array] | None:
-        """Each rank's `size` bytes of zeros, which only it writes. All get None if one has none."""
+        """Map `size` bytes of zeros for each rank, and return the regions by rank.
+
+        Every rank calls it, and can write only its own region. All get None if any has no memory.
+        """
         with contextlib.ExitStack() as stack:
             try:
                 descriptors = [os.memfd_create("polymp")]
@@ -78,8 +81,8 @@ class Peers:
                 socket.send_fds(connection, [note.encode()], descriptors)
             notes = {note}
             for peer, connection in self._sockets.items():
-                theirs, received, _, _ = socket.recv_fds(connection, 256, 1)
-                notes.add(theirs.decode() or f"rank {self._ranks[peer]} has ended")
+                peer_note, received, _, _ = socket.recv_fds(connection, 256, 1)
+                notes.add(peer_note.decode() or f"rank {self._ranks[peer]} has ended")
                 for descriptor in received:
                     stack.callback(os.close, descriptor)
                     memory[peer] = _mapped(descriptor, mmap.ACCESS_READ)
@@ -94,18 +97,18 @@ class Peers:
         return None
 
     def meet(self, operation: str, size: int, peers: Sequence[int]) -> None:
-        """Return once these peers have come this far too, in an operation of this kind and size."""
-        own = _SIGNAL.pack(operation.encode(), size)
+        """Wait until `peers` get here too, and raise if one is in another operation or size."""
+        own_signal = _SIGNAL.pack(operation.encode(), size)
         try:
             for peer in peers:
-                self._sockets[peer].sendall(own, socket.MSG_NOSIGNAL)
+                self._sockets[peer].sendall(own_signal, socket.MSG_NOSIGNAL)
             for peer in peers:
-                self._look_out_for(peer)
-                theirs = self._sockets[peer].recv(_SIGNAL.size)
-                if not theirs:
+                self._spin_for(peer)
+                peer_signal = self._sockets[peer].recv(_SIGNAL.size)
+                if not peer_signal:
                     raise ConnectionResetError
-                if theirs != own:
-                    name, their_size = _SIGNAL.unpack(theirs)
+                if peer_signal != own_signal:
+                    name, their_size = _SIGNAL.unpack(peer_signal)
                     raise RuntimeError(
                         f"Rank {self._ranks[peer]} is in {name.rstrip(bytes(1)).decode()} of "
                         f"{their_size} bytes, not in {operation} of {size}."
@@ -116,15 +119,15 @@ class Peers:
         except ConnectionError:
             raise RuntimeError(f"Rank {self._ranks[peer]} has ended.") from None
 
-    def _look_out_for(self, peer: int) -> None:
-        """Falling asleep and being woken takes as long as a round, so wait awake for a moment."""
+    def _spin_for(self, peer: int) -> None:
+        """Poll briefly before blocking, since sleeping and waking takes as long as a round."""
         if self._has_own_core and threading.current_thread() is threading.main_thread():
             poller, deadline = select.poll(), time.monotonic() + _AWAKE_SECONDS
             poller.register(self._sockets[peer], select.POLLIN)
             while not poller.poll(0) and time.monotonic() < deadline:
                 os.sched_yield()
 
-    def _call(self, peer: int, name: str) -> bool:
+    def _connect(self, peer: int, name: str) -> bool:
         connection = self._socket()
         if connection.connect_ex(name) or not _is_same_user(connection):
             connection.close()
@@ -134,9 +137,9 @@ class Peers:
         return True
 
     def _socket(self) -> socket.socket:
-        made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        made.settimeout(self._timeout)
-        return made
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        connection.settimeout(self._timeout)
+        return connection
 
 
 def _is_same_user(connection: socket.socket) -> bool:

@@ -21,13 +21,17 @@ from polymp.registry import backend
 
 
 def chosen_transport() -> str:
+    """Return "shared" or "native", as `POLYMP_TRANSPORT` asks."""
     name = os.environ.get("POLYMP_TRANSPORT", "").strip().lower() or "shared"
     check_choice("POLYMP_TRANSPORT", name, ("shared", "native"))
     return name
 
 
 def connect_shared(group: Group, timeout: float) -> Transport | None:
-    """Collective, over the group's own transport. None if that one is to stay."""
+    """Return a shared-memory transport for the group, or None if it must keep the framework's.
+
+    Every rank of the group calls it, and they agree on the answer over the framework's transport.
+    """
     is_wanted = chosen_transport() == "shared" and group.device == "cpu"
     can_share = is_wanted and hasattr(os, "memfd_create") and _is_viewable("float32")
     if not all(all_gather_json(can_share, group)):
@@ -38,6 +42,8 @@ def connect_shared(group: Group, timeout: float) -> Transport | None:
 
 
 class SharedTransport(Transport):
+    """Runs collectives on NumPy views of CPU tensors, in the order in which they were started."""
+
     name = "shared"
 
     def __init__(self, peers: Peers, windows: Sequence[Array]) -> None:
@@ -47,9 +53,9 @@ class SharedTransport(Transport):
         self.dtypes = [*filter(_is_viewable, FLOAT_DTYPES), "int64", "int32"]
 
     def allocate(self, lengths: Sequence[int]) -> list[Tensor] | None:
-        self._worker.run(lambda: None)  # what has been started comes first
+        self._worker.run(lambda: None)  # waits for the operations that were started earlier
         arrays = self._buckets.allocate(lengths)
-        return None if arrays is None else [backend().tensors.over_host(each) for each in arrays]
+        return None if arrays is None else [backend().tensors.over_host(array) for array in arrays]
 
     def all_reduce_(self, tensor: Tensor, op: Literal["sum", "max"]) -> Wait:
         flat = _view(tensor)
@@ -72,7 +78,7 @@ class SharedTransport(Transport):
         return joined
 
     def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> bool:
-        self._all_gather_shards_([[_view(run) for run in held] for held in runs])
+        self._all_gather_shards_([[_view(shard) for shard in shards] for shards in runs])
         return True
 
     def broadcast_(self, tensor: Tensor, source: int) -> None:
@@ -84,8 +90,8 @@ class SharedTransport(Transport):
     def receive_(self, tensor: Tensor, source: int) -> None:
         self._worker.run(self._rounds.pass_on_, _view(tensor), source, self._rank)
 
-    def _all_gather_shards_(self, runs: list[list[Array]]) -> None:
-        self._worker.run(self._rounds.all_gather_shards_, runs)
+    def _all_gather_shards_(self, shards: list[list[Array]]) -> None:
+        self._worker.run(self._rounds.all_gather_shards_, shards)
 
 
 def _view(tensor: Tensor) -> Array:

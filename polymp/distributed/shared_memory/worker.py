@@ -1,4 +1,4 @@
-"""Running operations in the order of their start: in a thread, unless their caller waits first."""
+"""Running a transport's operations in the background, in the order in which they were started."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _CALLERS_TURN_SECONDS = 0.005
 
 
 class Worker:
+    """A queue of operations, run by a thread or by a caller that waits for one of them first."""
+
     def __init__(self) -> None:
         self._pending: deque[Callable[[], None]] = deque()
         self._started = self._finished = 0
@@ -24,9 +26,11 @@ class Worker:
         threading.Thread(target=self._serve, name="polymp-shared", daemon=True).start()
 
     def run(self, operation: Callable[..., None], *arguments: Any) -> None:
+        """Run an operation in the calling thread, after all that were started before it."""
         self._queue(operation, arguments)()
 
     def start(self, operation: Callable[..., None], *arguments: Any) -> Wait:
+        """Queue an operation for the background thread, and return a function that waits for it."""
         wait = self._queue(operation, arguments)
         self._has_work.set()
         return wait
@@ -50,7 +54,7 @@ class Worker:
     def _run_next(self) -> None:
         try:
             operation = self._pending.popleft()
-            if self._failure is None:  # after one, the ranks are out of step for good
+            if self._failure is None:  # after a failure, the ranks are out of step for good
                 operation()
         except BaseException as error:
             self._failure = error
