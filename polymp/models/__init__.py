@@ -1,4 +1,4 @@
-"""Ready-made models. The first use of one binds the backend."""
+"""Ready-made models. Naming any but `LlamaConfig` imports the framework and fixes the backend."""
 
 from typing import TYPE_CHECKING
 

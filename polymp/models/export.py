@@ -10,11 +10,12 @@ from typing import Any
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
-from polymp.models.hub import COMPANIONS
+from polymp.models.hub import COMPANION_FILES
 from polymp.native.arrays import contiguous
 from polymp.porting.files import write_safetensors
 from polymp.support import storage
 
+# The layer types by name pattern, for converting a Llama's weights without building the model.
 LAYER_KINDS = {"*_proj": "linear", "embed_tokens": "embedding"}
 
 
@@ -25,7 +26,11 @@ def export_llama(
     original: Path | None,
     overwrite: bool,
 ) -> None:
-    """The tokenizer's files are copied from the `original` model's folder."""
+    """Write a Llama's weights and config as a folder that transformers can load.
+
+    The folder appears whole or not at all. If `original`, the folder of the model that training
+    started from, is given, the tokenizer's files are copied from there.
+    """
     if folder.is_dir() and any(folder.iterdir()) and not (folder / "config.json").exists():
         raise SetupError(f"{folder} is a folder with other things in it. Choose another name.")
     left_out = "lm_head.weight" if config.get("tie_word_embeddings") else None
@@ -37,6 +42,6 @@ def export_llama(
         write_safetensors(draft / "model.safetensors", weights, {})
         settings = {**config, "dtype": dtype, "torch_dtype": dtype}
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        for name in COMPANIONS:
+        for name in COMPANION_FILES:
             if original and (original / name).is_file():
                 shutil.copyfile(original / name, draft / name)

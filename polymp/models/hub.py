@@ -20,40 +20,43 @@ from polymp.models.config import LlamaConfig
 from polymp.porting.files import weight_files
 from polymp.support.storage import read_json
 
-COMPANIONS = (
+# What a model needs beside its config and weights, and an export therefore carries over.
+COMPANION_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
     "generation_config.json",
 )  # fmt: skip
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
-_UNREAD = ("*.gguf", "*.h5", "*.msgpack", "*.onnx")
-_CONFIG_BYTES = 2**20
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_UNSUPPORTED_WEIGHT_FILES = ("*.gguf", "*.h5", "*.msgpack", "*.onnx")
+_MAX_CONFIG_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Where a Llama's config, weights and tokenizer are, found without loading a framework."""
+
     config: LlamaConfig
     weights: tuple[Path, ...] = ()
-    """No files means fresh weights."""
+    """The safetensors files. Without any, the model starts from random weights."""
     tokenizer: Path | None = None
-    """Without one, tokens are UTF-8 bytes."""
+    """The `tokenizer.json`. Without one, tokens are UTF-8 bytes."""
     source: str | None = None
-    """An absolute path or a hub id."""
+    """The folder's absolute path or the hub id; None for "tiny"."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """All of `config.json`."""
+    """The whole `config.json`, with the keys that `config` does not have."""
 
     @staticmethod
     def find(source: str | os.PathLike[str], with_weights: bool = True) -> ModelFiles:
-        """`source` is "tiny", a folder or a hub id."""
+        """Locate and check the files of "tiny", a folder or a hub id, downloading if needed."""
         if source == "tiny":
             return ModelFiles(LlamaConfig.tiny())
         folder, is_local = model_folder(source, with_weights), Path(source).expanduser().is_dir()
-        settings = read_json(folder / "config.json", _CONFIG_BYTES)
+        settings = read_json(folder / "config.json", _MAX_CONFIG_BYTES)
         config = LlamaConfig.from_dict(settings)
         weights = tuple(weight_files(folder)) if with_weights else ()
         if (
             with_weights
             and not weights
-            and (not is_local or any(any(folder.glob(each)) for each in _UNREAD))
+            and (not is_local or any(any(folder.glob(each)) for each in _UNSUPPORTED_WEIGHT_FILES))
         ):
             raise SetupError(f"{source} has no safetensors weights.")
         tokenizer = folder / "tokenizer.json"
@@ -67,7 +70,7 @@ class ModelFiles:
         )
 
     def encoder(self) -> Callable[[str], Array]:
-        """From a text to its token ids, with no special tokens added."""
+        """Return a function from a text to its token ids, which adds no special tokens."""
         if self.tokenizer is None:
             return lambda text: np.frombuffer(text.encode(), np.uint8)
         tokenizer = _read_tokenizer(self.tokenizer)
@@ -80,13 +83,14 @@ def _read_tokenizer(path: Path) -> Any:
     settings = {**read_json(path), "padding": None, "truncation": None}
     try:
         tokenizer = reader.from_str(json.dumps(settings))
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
+        # The tokenizers library has `compile` from its version 1.0 on.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # the library raises nothing more specific
         raise SetupError(f"Cannot read {path}: {error}") from error
 
 
 def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
-    """The folder itself, or the hub's copy."""
+    """Return a local model's folder, or download a hub model and return its cached folder."""
     name = str(source)
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
@@ -95,18 +99,21 @@ def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
             f'The model {name!r} is not "tiny", a folder, or a hub id like owner/name.'
         )
     hub = import_extra("huggingface_hub", "hub")
-    wanted = ["config.json", *COMPANIONS, *(_WEIGHTS if with_weights else ())]
+    wanted = ["config.json", *COMPANION_FILES, *(_WEIGHT_FILES if with_weights else ())]
     try:
         with _progress_only_if_needed(hub, name):
             return Path(hub.snapshot_download(name, allow_patterns=wanted))
-    except Exception as error:  # of the hub's client, or of its HTTP library
+    except Exception as error:  # the hub's client and its HTTP library share no base class
         reason = (str(error).splitlines() or [type(error).__name__])[0]
         raise SetupError(f"{name} is no folder, and the hub did not give it: {reason}") from error
 
 
 @contextlib.contextmanager
 def _progress_only_if_needed(hub: Any, name: str) -> Iterator[None]:
-    """The hub would draw its bars on every rank, also for files that it has already."""
+    """Hide the hub's progress bars for a cached model, and when stderr is not a terminal.
+
+    The hub would draw them on every rank, also for files that it has already.
+    """
     is_cached = isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
     hides = (is_cached or not sys.stderr.isatty()) and not hub.utils.are_progress_bars_disabled()
     if hides:

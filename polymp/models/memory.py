@@ -10,31 +10,33 @@ from pathlib import Path
 from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
 
-_LAYER_OBJECT_BYTES = 2**15
+_LAYER_OBJECT_BYTES = 2**15  # for the Python objects of one decoder layer
 _CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A layout's least use of memory on a CPU. Real runs need more."""
+    """A run's layout, from which a lower bound on its CPU memory follows. Real runs need more."""
 
-    ranks_here: int = 1
+    ranks_on_machine: int = 1
     dp: int = 1
     tp: int = 1
     pp: int = 1
     zero: int = 0
     trains: bool = False
-    tokens_a_pass: int = 0
+    micro_batch_tokens: int = 0
 
     def check(self, config: LlamaConfig) -> None:
+        """Raise `SetupError` if even the lower bound exceeds the machine's memory."""
         count = parameter_count(config)
-        weights = 4 * count // self.tp  # every rank builds all stages first
+        weights = 4 * count // self.tp  # each rank first builds all pipeline stages
+        # ZeRO shards the weights from stage 3, the gradients from 2, and both moments from 1.
         shards = [self.dp if self.zero >= stage else 1 for stage in (3, 2, 1, 1)]
         state = sum(weights // (self.pp * each) for each in shards) if self.trains else 0
-        logits = 4 * self.tokens_a_pass * config.vocab_size // (self.tp * self.pp)
+        logits = 4 * self.micro_batch_tokens * config.vocab_size // (self.tp * self.pp)
         objects = _LAYER_OBJECT_BYTES * config.num_hidden_layers
-        needed, present = self.ranks_here * (max(weights, state) + logits + objects), _memory()
-        if needed > present:
+        needed = self.ranks_on_machine * (max(weights, state) + logits + objects)
+        if needed > (present := _machine_memory()):
             raise SetupError(
                 f"A model of {count:,} parameters needs at least {needed // 2**20:,} MiB in this "
                 f"run, but the machine has {present // 2**20:,}. Use a smaller model or "
@@ -43,7 +45,7 @@ class Footprint:
 
 
 def parameter_count(config: LlamaConfig) -> int:
-    """Of the matrices."""
+    """Count the elements of a Llama's weight matrices, leaving out norms and biases."""
     heads = 2 * (config.num_attention_heads + config.key_value_heads)
     layer = heads * config.head_width + 3 * config.intermediate_size
     tables = config.vocab_size * (1 if config.tie_word_embeddings else 2)
@@ -51,12 +53,13 @@ def parameter_count(config: LlamaConfig) -> int:
 
 
 def is_surely_cpu(device: str | None) -> bool:
-    """Without loading a framework."""
+    """Tell, without loading a framework, whether a run with this `device` must use the CPU."""
     has_driver = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")
     return device == "cpu" or (device is None and not has_driver)
 
 
-def _memory() -> int:
+def _machine_memory() -> int:
+    """The bytes of physical memory, or a container's limit if that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in _CGROUP_LIMITS:
         with contextlib.suppress(OSError, ValueError):

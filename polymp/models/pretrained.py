@@ -14,9 +14,24 @@ from polymp.porting.load import load_file
 
 
 def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
-    """A Llama with fp32 weights, from a folder or a hub id. Each rank reads only its slices.
+    """Build a Llama with float32 weights from a Hugging Face folder or hub id.
 
-    A folder with only a `config.json`, or the name "tiny", gives fresh weights.
+    Under tensor parallel, each rank reads only its own shards of the weights.
+
+    Args:
+        source: A folder with a `config.json` and safetensors weights, or a hub id such as
+            "HuggingFaceTB/SmolLM2-135M". A folder with only the config, or the name "tiny", gives a
+            model with fresh random weights.
+
+    Raises:
+        SetupError: The model cannot be found or read, it uses a feature that is not implemented,
+            the tensor ranks cannot share it equally, or it cannot fit in this machine's memory.
+
+    Example:
+        >>> from polymp.models import load_llama
+        >>> model = load_llama("tiny")
+        >>> tuple(model(polymp.tensor([list(b"Hello")])).shape)
+        (1, 5, 256)
     """
     files = source if isinstance(source, ModelFiles) else ModelFiles.find(source)
     if current_mesh().device == "cpu":

@@ -1,4 +1,4 @@
-"""Layers for models that are written once. The first use of one binds the backend."""
+"""Layers that run on every backend. Naming one imports the framework and fixes the backend."""
 
 from typing import TYPE_CHECKING
 

@@ -10,7 +10,27 @@ from polymp.nn.module import Module
 
 
 class Attention(Module):
-    """Attention over `[batch, length, embed_dim]`, with its four projections."""
+    """Multi-head attention with its query, key, value and output projections.
+
+    Call it as `layer(x, context=None, mask=None)`, with `x` of shape `[batch, length, embed_dim]`.
+    It attends from `x` to `context`, or to `x` itself, and returns a tensor in the shape of `x`.
+    `mask` is as for `ops.attention`. The projections are `q_proj`, `k_proj`, `v_proj` and `o_proj`.
+
+    Args:
+        embed_dim: The number of input and output features, which the heads share equally.
+        num_heads: The number of heads.
+        causal: Keep each position from attending to later ones.
+        dropout: The probability of zeroing an attention weight, in training mode.
+        bias: Whether the projections have biases.
+
+    Raises:
+        SetupError: `num_heads` does not divide `embed_dim`, or a setting is out of range.
+
+    Example:
+        >>> layer = nn.Attention(16, num_heads=4)
+        >>> tuple(layer(ops.ones([2, 5, 16]), context=ops.ones([2, 9, 16])).shape)
+        (2, 5, 16)
+    """
 
     def __init__(
         self,

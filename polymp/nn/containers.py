@@ -23,7 +23,21 @@ class _Container(Module):
 
 
 class ModuleList(_Container):
-    """Layers by index."""
+    """A list of modules that registers each as a child, so that its parameters are trained.
+
+    It supports `len`, iteration, slicing, and reading or replacing a module by index.
+
+    Args:
+        modules: The first members, either polymp's modules or the framework's own.
+
+    Raises:
+        SetupError: A member is not a module of the backend in use.
+
+    Example:
+        >>> layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        >>> len(layers[1:]), len(list(layers.parameters()))
+        (2, 6)
+    """
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         super().__init__()
@@ -31,6 +45,11 @@ class ModuleList(_Container):
             self.append(module)
 
     def append(self, module: Module) -> None:
+        """Add a module at the end.
+
+        Raises:
+            SetupError: `module` is not a module of the backend in use.
+        """
         self._add(str(len(self)), module)
 
     def __iter__(self) -> Iterator[Module]:
@@ -48,7 +67,19 @@ class ModuleList(_Container):
 
 
 class Sequential(ModuleList):
-    """Layers that run one after the other."""
+    """A `ModuleList` that calls its modules in order, each on the output of the one before.
+
+    Args:
+        modules: The modules to call, either polymp's or the framework's own.
+
+    Raises:
+        SetupError: A member is not a module of the backend in use.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> tuple(model(ops.ones([5, 4])).shape)
+        (5, 2)
+    """
 
     def __init__(self, *modules: Module) -> None:
         super().__init__(modules)
@@ -63,7 +94,22 @@ class Sequential(ModuleList):
 
 
 class ModuleDict(_Container):
-    """Layers by name."""
+    """A dictionary of modules that registers each as a child, so that its parameters are trained.
+
+    It supports `len`, iteration over the names, and reading or setting a module by name.
+
+    Args:
+        modules: The first members by name, either polymp's modules or the framework's own.
+
+    Raises:
+        SetupError: A member is not a module of the backend in use.
+
+    Example:
+        >>> heads = nn.ModuleDict({"policy": nn.Linear(8, 4)})
+        >>> heads["value"] = nn.Linear(8, 1)
+        >>> list(heads)
+        ['policy', 'value']
+    """
 
     def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
         super().__init__()
@@ -80,7 +126,9 @@ class ModuleDict(_Container):
         self._add(name, module)
 
     def items(self) -> Iterable[tuple[str, Module]]:
+        """Return the pairs of name and module, in the order in which they were added."""
         return self._members().items()
 
     def values(self) -> Iterable[Module]:
+        """Return the modules, in the order in which they were added."""
         return self._members().values()

@@ -17,6 +17,20 @@ from polymp.ops._checks import pair
 class Linear(Layer):
     """A linear layer, whose weight is `[out_features, in_features]` on every backend.
 
+    The weight and bias start from PyTorch's uniform distribution. The seed of `polymp.init` gives
+    the same values on every backend.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        out_features: The size of the output's last dimension.
+        bias: Whether to add a learned bias.
+        dtype: The parameters' floating dtype; float32 by default.
+        device: The parameters' device; this rank's by default.
+
+    Raises:
+        SetupError: A size is not a positive integer, or `dtype` is not floating. A call raises it
+            for an input with another number of features.
+
     Example:
         >>> layer = nn.Linear(4, 3)
         >>> tuple(layer.weight.shape), tuple(layer(ops.ones([2, 4])).shape)
@@ -48,7 +62,25 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
-    """Its rows start from a normal distribution with the deviation `init_std`."""
+    """A table of learned vectors that are looked up by integer id.
+
+    Args:
+        num_embeddings: The number of rows, such as the size of a vocabulary.
+        embedding_dim: The size of each row.
+        padding_idx: A row that starts as zeros and gets no gradient. It may count from the end.
+        init_std: The standard deviation of the normal distribution that the rows start from.
+        dtype: The weight's floating dtype; float32 by default.
+        device: The weight's device; this rank's by default.
+
+    Raises:
+        SetupError: A size is not a positive integer, `padding_idx` is out of range, or `dtype` is
+            not floating. A call raises it for ids that are not integers or are out of range.
+
+    Example:
+        >>> table = nn.Embedding(10, 3, padding_idx=0)
+        >>> polymp.to_numpy(table(polymp.tensor([0]))).tolist()
+        [[0.0, 0.0, 0.0]]
+    """
 
     def __init__(
         self,
@@ -75,7 +107,7 @@ class Embedding(Layer):
 
 
 class _Convolution(Layer):
-    _dims: int
+    _spatial_dims: int
 
     def __init__(
         self,
@@ -98,15 +130,36 @@ class _Convolution(Layer):
         check_choice("groups", groups, (n for n in range(1, common + 1) if common % n == 0))
         self.stride, self.dilation = pair("stride", stride), pair("dilation", dilation)
         self.padding, self.groups = pair("padding", padding, 0), groups
-        kernel = pair("kernel_size", kernel_size)[: self._dims]
+        kernel = pair("kernel_size", kernel_size)[: self._spatial_dims]
         shape = (out_channels, in_channels // groups, *kernel)
         self.weight, self.bias = initial.weight_and_bias(shape, bias, dtype, device)
 
 
 class Conv1d(_Convolution):
-    """A convolution over `[batch, channels, length]`."""
+    """A one-dimensional convolution over inputs of shape `[batch, channels, length]`.
 
-    _dims = 1
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The length of the kernel.
+        stride: The step between the kernel's positions.
+        padding: The number of zeros to add at each end.
+        dilation: The spacing between the kernel's elements.
+        groups: The number of separate convolutions that the channels are divided into.
+        bias: Whether to add a learned bias.
+        dtype: The parameters' floating dtype; float32 by default.
+        device: The parameters' device; this rank's by default.
+
+    Raises:
+        SetupError: A size is invalid, `groups` does not divide both channel counts, or `dtype` is
+            not floating. A call raises it for an input with another number of channels.
+
+    Example:
+        >>> tuple(nn.Conv1d(3, 8, kernel_size=5)(ops.ones([2, 3, 20])).shape)
+        (2, 8, 16)
+    """
+
+    _spatial_dims = 1
 
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.stride[0], self.padding[0], self.dilation[0]
@@ -114,9 +167,32 @@ class Conv1d(_Convolution):
 
 
 class Conv2d(_Convolution):
-    """A convolution over `[batch, channels, height, width]`."""
+    """A two-dimensional convolution over inputs of shape `[batch, channels, height, width]`.
 
-    _dims = 2
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: The kernel's size. This and the next three are each one integer, or one for
+            height and one for width.
+        stride: The step between the kernel's positions.
+        padding: The rows and columns of zeros to add on each side.
+        dilation: The spacing between the kernel's elements.
+        groups: The number of separate convolutions that the channels are divided into.
+        bias: Whether to add a learned bias.
+        dtype: The parameters' floating dtype; float32 by default.
+        device: The parameters' device; this rank's by default.
+
+    Raises:
+        SetupError: A size is invalid, `groups` does not divide both channel counts, or `dtype` is
+            not floating. A call raises it for an input with another number of channels.
+
+    Example:
+        >>> layer = nn.Conv2d(3, 8, kernel_size=3, stride=2, padding=1)
+        >>> tuple(layer(ops.ones([2, 3, 16, 16])).shape)
+        (2, 8, 8, 8)
+    """
+
+    _spatial_dims = 2
 
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.stride, self.padding, self.dilation

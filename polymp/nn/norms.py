@@ -18,7 +18,7 @@ from polymp.registry import backend
 
 
 class _FeatureNorm(Layer):
-    """Under sequence parallel it expects this rank's positions, unless told otherwise."""
+    """The base of the norms over trailing dimensions, whose parameters every tensor rank holds."""
 
     def __init__(
         self,
@@ -43,14 +43,32 @@ class _FeatureNorm(Layer):
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"
 
-    def _shared(self, weight: Tensor | None) -> Tensor | None:
+    def _with_summed_gradient(self, weight: Tensor | None) -> Tensor | None:
+        """Under sequence parallel each rank sees other positions, so their gradients are summed."""
         if weight is None:
             return None
         return shared_by_positions(weight, self.group, self.sequence_parallel)
 
 
 class LayerNorm(_FeatureNorm):
-    """`ops.layer_norm`, with a weight and a bias."""
+    """Layer normalisation with a learned weight and bias, computed in float32.
+
+    Args:
+        normalized_shape: The sizes of the trailing dimensions to normalise over.
+        eps: Added to the variance.
+        elementwise_affine: Whether the layer has any parameters.
+        bias: Whether it has a bias beside the weight.
+        sequence_parallel: Whether the input holds only this rank's positions, so that the
+            parameters' gradients are summed over the tensor ranks. The mesh's setting by default.
+
+    Raises:
+        SetupError: A size is not a positive integer, or `eps` is negative. A call raises it for an
+            input whose shape does not end in `normalized_shape`.
+
+    Example:
+        >>> print(polymp.to_numpy(nn.LayerNorm(2)(polymp.tensor([[1.0, 5.0]]))).round(3))
+        [[-1.  1.]]
+    """
 
     def __init__(
         self,
@@ -66,12 +84,31 @@ class LayerNorm(_FeatureNorm):
         self.bias = parameter(np.zeros(self.normalized_shape)) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self._shared(self.weight), self._shared(self.bias)
+        weight, bias = (
+            self._with_summed_gradient(self.weight),
+            self._with_summed_gradient(self.bias),
+        )
         return ops.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(_FeatureNorm):
-    """`ops.rms_norm`, with a weight."""
+    """Root-mean-square normalisation with a learned weight, computed in float32.
+
+    Args:
+        normalized_shape: The sizes of the trailing dimensions to normalise over.
+        eps: Added to the mean square. The default is float32's machine epsilon.
+        elementwise_affine: Whether the layer has a weight.
+        sequence_parallel: Whether the input holds only this rank's positions, so that the weight's
+            gradient is summed over the tensor ranks. The mesh's setting by default.
+
+    Raises:
+        SetupError: A size is not a positive integer, or `eps` is negative. A call raises it for an
+            input whose shape does not end in `normalized_shape`.
+
+    Example:
+        >>> print(polymp.to_numpy(nn.RMSNorm(2)(polymp.tensor([[1.0, 7.0]]))).round(3))
+        [[0.2 1.4]]
+    """
 
     def __init__(
         self,
@@ -84,14 +121,16 @@ class RMSNorm(_FeatureNorm):
         super().__init__(normalized_shape, eps, elementwise_affine, sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.normalized_shape, self._shared(self.weight), self.eps)
+        return ops.rms_norm(
+            x, self.normalized_shape, self._with_summed_gradient(self.weight), self.eps
+        )
 
 
 class _BatchNorm(Layer):
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor | None
-    _ndims: tuple[int, ...]
+    _input_ndims: tuple[int, ...]
 
     def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
         super().__init__()
@@ -106,8 +145,8 @@ class _BatchNorm(Layer):
         self.register_buffer("num_batches_tracked", ops.zeros([], "int64"))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim not in self._ndims:
-            allowed = " or ".join(map(str, self._ndims))
+        if x.ndim not in self._input_ndims:
+            allowed = " or ".join(map(str, self._input_ndims))
             raise SetupError(
                 f"{type(self).__name__} needs {allowed} dimensions, but got {tuple(x.shape)}."
             )
@@ -119,12 +158,44 @@ class _BatchNorm(Layer):
 
 
 class BatchNorm1d(_BatchNorm):
-    """Over `[batch, channels]` or `[batch, channels, length]`, with this rank's statistics."""
+    """Batch normalisation of `[batch, channels]` or `[batch, channels, length]` inputs.
 
-    _ndims = (2, 3)
+    In training mode it uses the statistics of this rank's batch alone, and updates `running_mean`
+    and `running_var`. In evaluation mode it uses those.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance.
+        momentum: The weight of each new batch in the running statistics, as in PyTorch.
+
+    Raises:
+        SetupError: A setting is out of range. A call raises it for an input of another shape, and
+            for a training batch with only one value for each channel.
+
+    Example:
+        >>> norm = nn.BatchNorm1d(1)
+        >>> y = norm(polymp.tensor([[1.0], [3.0]]))
+        >>> print(polymp.to_numpy(norm.running_mean).round(3))
+        [0.2]
+    """
+
+    _input_ndims = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """Over `[batch, channels, height, width]`, with this rank's statistics."""
+    """Batch normalisation of `[batch, channels, height, width]` inputs.
 
-    _ndims = (4,)
+    In training mode it uses the statistics of this rank's batch alone, and updates `running_mean`
+    and `running_var`. In evaluation mode it uses those.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance.
+        momentum: The weight of each new batch in the running statistics, as in PyTorch.
+
+    Raises:
+        SetupError: A setting is out of range. A call raises it for an input of another shape, and
+            for a training batch with only one value for each channel.
+    """
+
+    _input_ndims = (4,)

@@ -1,4 +1,7 @@
-"""Layers without weights: each applies one function of `polymp.ops`."""
+"""Layers without weights: each applies one function of `polymp.ops`.
+
+That function checks the layer's options, so most wrong ones are refused at the first call.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,9 @@ from polymp.ops.losses import LossReduction
 from polymp.ops.pooling import Size
 
 
-class _Function(Module):
+class _FunctionLayer(Module):
+    """A layer that calls a function on its inputs, with fixed keyword options."""
+
     def __init__(self, function: Callable[..., Tensor], **options: Any) -> None:
         super().__init__()
         self._function, self._options = function, options
@@ -26,14 +31,27 @@ class _Function(Module):
 
 
 class Identity(Module):
-    """Returns its input."""
+    """A layer that returns its input unchanged."""
 
     def forward(self, x: Any) -> Any:
         return x
 
 
 class Dropout(Module):
-    """`ops.dropout`, in training mode only."""
+    """A layer that applies `ops.dropout` in training mode, and does nothing in evaluation mode.
+
+    Args:
+        p: The probability of zeroing an element.
+
+    Raises:
+        SetupError: `p` is not a number from 0 to 1.
+
+    Example:
+        >>> layer = nn.Dropout(0.9)
+        >>> _ = layer.eval()
+        >>> polymp.to_numpy(layer(ops.ones([3]))).tolist()
+        [1.0, 1.0, 1.0]
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         super().__init__()
@@ -44,92 +62,164 @@ class Dropout(Module):
         return ops.dropout(x, self.p, self.training)
 
 
-class ReLU(_Function):
-    """`ops.relu` as a layer."""
+class ReLU(_FunctionLayer):
+    """A layer that applies the ReLU activation, `max(x, 0)`."""
 
     def __init__(self) -> None:
         super().__init__(ops.relu)
 
 
-class SiLU(_Function):
-    """`ops.silu` as a layer."""
+class SiLU(_FunctionLayer):
+    """A layer that applies the SiLU activation, `x * sigmoid(x)`."""
 
     def __init__(self) -> None:
         super().__init__(ops.silu)
 
 
-class Tanh(_Function):
-    """`ops.tanh` as a layer."""
+class Tanh(_FunctionLayer):
+    """A layer that applies the hyperbolic tangent."""
 
     def __init__(self) -> None:
         super().__init__(ops.tanh)
 
 
-class Sigmoid(_Function):
-    """`ops.sigmoid` as a layer."""
+class Sigmoid(_FunctionLayer):
+    """A layer that applies the logistic sigmoid, `1 / (1 + exp(-x))`."""
 
     def __init__(self) -> None:
         super().__init__(ops.sigmoid)
 
 
-class GELU(_Function):
-    """`ops.gelu` as a layer."""
+class GELU(_FunctionLayer):
+    """A layer that applies the GELU activation.
+
+    Args:
+        approximate: "none" for the exact form, or "tanh" for the approximation that GPT-2 uses.
+
+    Raises:
+        SetupError: At a call, if `approximate` is neither of these.
+    """
 
     def __init__(self, approximate: Literal["none", "tanh"] = "none") -> None:
         super().__init__(ops.gelu, approximate=approximate)
 
 
-class LeakyReLU(_Function):
-    """`ops.leaky_relu` as a layer."""
+class LeakyReLU(_FunctionLayer):
+    """A layer that keeps positive elements, and multiplies the others by `negative_slope`."""
 
     def __init__(self, negative_slope: float = 0.01) -> None:
         super().__init__(ops.leaky_relu, negative_slope=negative_slope)
 
 
-class Softmax(_Function):
-    """`ops.softmax` as a layer."""
+class Softmax(_FunctionLayer):
+    """A layer that applies the softmax, in at least float32.
+
+    Args:
+        dim: The dimension along which the results add up to 1.
+
+    Raises:
+        SetupError: At a call, if the input has no dimension `dim`.
+    """
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__(ops.softmax, dim=dim)
 
 
-class Flatten(_Function):
-    """`ops.flatten` as a layer."""
+class Flatten(_FunctionLayer):
+    """A layer that merges a range of dimensions into one, by default all but the batch.
+
+    Args:
+        start_dim: The first dimension to merge.
+        end_dim: The last dimension to merge, inclusive.
+
+    Raises:
+        SetupError: At a call, if the input lacks one of the two dimensions.
+
+    Example:
+        >>> tuple(nn.Flatten()(ops.zeros([2, 3, 4])).shape)
+        (2, 12)
+    """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__(ops.flatten, start_dim=start_dim, end_dim=end_dim)
 
 
-class MaxPool2d(_Function):
-    """`ops.max_pool2d` as a layer."""
+class MaxPool2d(_FunctionLayer):
+    """A layer that takes the largest value in each window of `[batch, channels, height, width]`.
+
+    Args:
+        kernel_size: The window's size: one integer, or one for height and one for width.
+        stride: The step between windows; `kernel_size` by default.
+        padding: The rows and columns to add on each side. They never give the maximum.
+
+    Raises:
+        SetupError: At a call, if the input does not have four dimensions, or a size is invalid.
+    """
 
     def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0) -> None:
         super().__init__(ops.max_pool2d, kernel_size=kernel_size, stride=stride, padding=padding)
 
 
-class AvgPool2d(_Function):
-    """`ops.avg_pool2d` as a layer."""
+class AvgPool2d(_FunctionLayer):
+    """A layer that takes the mean of each window of `[batch, channels, height, width]`.
+
+    Args:
+        kernel_size: The window's size: one integer, or one for height and one for width.
+        stride: The step between windows; `kernel_size` by default.
+        padding: The rows and columns of zeros to add on each side. They count in the mean.
+
+    Raises:
+        SetupError: At a call, if the input does not have four dimensions, or a size is invalid.
+    """
 
     def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0) -> None:
         super().__init__(ops.avg_pool2d, kernel_size=kernel_size, stride=stride, padding=padding)
 
 
-class AdaptiveAvgPool2d(_Function):
-    """`ops.adaptive_avg_pool2d` as a layer."""
+class AdaptiveAvgPool2d(_FunctionLayer):
+    """A layer that averages `[batch, channels, height, width]` to a fixed height and width.
+
+    Args:
+        output_size: The result's height and width: one integer for both, or two.
+
+    Raises:
+        SetupError: At a call, if the input does not have four dimensions, or the size is invalid.
+    """
 
     def __init__(self, output_size: Size) -> None:
         super().__init__(ops.adaptive_avg_pool2d, output_size=output_size)
 
 
-class MSELoss(_Function):
-    """`ops.mse_loss` as a layer."""
+class MSELoss(_FunctionLayer):
+    """A layer that returns the squared error when called as `layer(prediction, target)`.
+
+    Args:
+        reduction: "mean", "sum", or "none" for the loss of each element.
+
+    Raises:
+        SetupError: At a call, if the two shapes differ, or `reduction` is invalid.
+    """
 
     def __init__(self, *, reduction: LossReduction = "mean") -> None:
         super().__init__(ops.mse_loss, reduction=reduction)
 
 
-class CrossEntropyLoss(_Function):
-    """`ops.cross_entropy` as a layer."""
+class CrossEntropyLoss(_FunctionLayer):
+    """A layer that returns `ops.cross_entropy` when called as `layer(logits, labels)`.
+
+    Args:
+        ignore_index: A label that counts neither in the sum nor in the divisor of the mean.
+        reduction: "mean", "sum", or "none" for a loss in the shape of the labels.
+        label_smoothing: The share of the target, from 0 to 1, to spread evenly over all classes.
+
+    Raises:
+        SetupError: At a call, for the reasons that `ops.cross_entropy` gives.
+
+    Example:
+        >>> criterion = nn.CrossEntropyLoss(reduction="sum")
+        >>> round(polymp.to_numpy(criterion(ops.zeros([2, 2]), polymp.tensor([0, 1]))).item(), 3)
+        1.386
+    """
 
     def __init__(
         self,

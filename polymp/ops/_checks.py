@@ -14,7 +14,10 @@ def shape_of(x: Tensor) -> tuple[int, ...]:
 
 
 def checked_dim(x: Tensor, dim: int, extra: int = 0) -> int:
-    """`dim` counted from the front. `extra` allows for a dimension that is about to be added."""
+    """Return `dim` as a non-negative index, and refuse one that `x` does not have.
+
+    `extra` is the number of dimensions that are about to be added.
+    """
     count = x.ndim + extra
     if not -count <= dim < count:
         raise SetupError(f"dim is {dim}, which a tensor of shape {shape_of(x)} does not have.")
@@ -22,6 +25,7 @@ def checked_dim(x: Tensor, dim: int, extra: int = 0) -> int:
 
 
 def pair(setting: str, value: int | Sequence[int], minimum: int = 1) -> Pair:
+    """Return a setting for height and width, given as one integer for both or as two."""
     values = tuple(value) if isinstance(value, Sequence) else (value, value)
     if len(values) != 2:
         raise SetupError(f"{setting} is {value!r}; it must be one integer or two.")

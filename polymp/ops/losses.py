@@ -23,9 +23,26 @@ def cross_entropy(
     reduction: LossReduction = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Logits are `[rows, classes, ...]`, and integer labels `[rows, ...]`.
+    """Return the cross-entropy between logits and class labels, computed in at least float32.
 
-    A label equal to `ignore_index` counts neither in the sum nor in the divisor of the mean.
+    Args:
+        logits: Unnormalised scores of shape `[rows, classes, ...]`. Flatten the batch and length of
+            a language model's `[batch, length, classes]` first.
+        labels: Integer classes of shape `[rows, ...]`.
+        ignore_index: A label that counts neither in the sum nor in the divisor of the mean.
+        reduction: "mean", "sum", or "none" for a loss in the shape of `labels`.
+        label_smoothing: The share of the target, from 0 to 1, to spread evenly over all classes.
+
+    Raises:
+        SetupError: The shapes do not match, the labels are not integers, a label is out of range,
+            or a setting is invalid.
+
+    Example:
+        >>> logits, labels = ops.zeros([3, 4]), polymp.tensor([2, -100, 0])
+        >>> print(polymp.to_numpy(ops.cross_entropy(logits, labels, reduction="none")).round(3))
+        [1.386 0.    1.386]
+        >>> round(polymp.to_numpy(ops.cross_entropy(logits, labels)).item(), 3)
+        1.386
     """
     check_number("label_smoothing", label_smoothing, 0, 1, bounds="[]")
     shape = shape_of(logits)
@@ -44,30 +61,70 @@ def cross_entropy(
 
 
 def mse_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "mean") -> Tensor:
-    """The squared error. The shapes must be equal."""
-    prediction, target = _matched("mse_loss", prediction, target)
+    """Return the squared error between a prediction and its target, in at least float32.
+
+    Args:
+        prediction: A floating tensor.
+        target: A tensor of exactly the same shape. It is not broadcast.
+        reduction: "mean", "sum", or "none" for the loss of each element.
+
+    Raises:
+        SetupError: The shapes differ, or `reduction` is invalid.
+
+    Example:
+        >>> polymp.to_numpy(ops.mse_loss(polymp.tensor([1.0, 3.0]), ops.zeros([2]))).item()
+        5.0
+    """
+    prediction, target = _checked_operands("mse_loss", prediction, target)
     return _reduce(backend().kernels.elementwise("square", prediction - target), reduction)
 
 
 def l1_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "mean") -> Tensor:
-    """The absolute error. The shapes must be equal."""
-    prediction, target = _matched("l1_loss", prediction, target)
+    """Return the absolute error between a prediction and its target, in at least float32.
+
+    Args:
+        prediction: A floating tensor.
+        target: A tensor of exactly the same shape. It is not broadcast.
+        reduction: "mean", "sum", or "none" for the loss of each element.
+
+    Raises:
+        SetupError: The shapes differ, or `reduction` is invalid.
+    """
+    prediction, target = _checked_operands("l1_loss", prediction, target)
     return _reduce(arithmetic.abs(prediction - target), reduction)
 
 
 def binary_cross_entropy_with_logits(
     logits: Tensor, target: Tensor, *, reduction: LossReduction = "mean"
 ) -> Tensor:
-    """For targets from 0 to 1, in the shape of the logits."""
-    x, target = _matched("binary_cross_entropy_with_logits", logits, target)
+    """Return the binary cross-entropy of `sigmoid(logits)`, computed in at least float32.
+
+    Args:
+        logits: Unnormalised scores.
+        target: Probabilities from 0 to 1, in exactly the shape of `logits`.
+        reduction: "mean", "sum", or "none" for the loss of each element.
+
+    Raises:
+        SetupError: The shapes differ, or `reduction` is invalid.
+
+    Example:
+        >>> loss = ops.binary_cross_entropy_with_logits(ops.zeros([2]), polymp.tensor([0, 1]))
+        >>> round(polymp.to_numpy(loss).item(), 3)
+        0.693
+    """
+    x, target = _checked_operands("binary_cross_entropy_with_logits", logits, target)
     # max(x, 0) as (x + |x|) / 2, which has the right gradient at 0.
-    size = arithmetic.abs(x)
-    softplus = (x + size) * 0.5 + arithmetic.log(1 + arithmetic.exp(-size))
+    magnitude = arithmetic.abs(x)
+    softplus = (x + magnitude) * 0.5 + arithmetic.log(1 + arithmetic.exp(-magnitude))
     return _reduce(softplus - x * target, reduction)
 
 
 def class_labels(labels: Tensor, ignore_index: int, count: int) -> tuple[Tensor, Tensor]:
-    """Flat labels with class 0 in place of the ignored ones, and which of them count."""
+    """Return the labels as flat int64 classes, and a mask of those that count in the loss.
+
+    An ignored label becomes class 0, so that it can be used as an index. `count` is the number of
+    classes.
+    """
     if "int" not in tensors.dtype(labels):
         raise SetupError(f"cross_entropy needs integer labels, but got {tensors.dtype(labels)}.")
     flat = tensors.astype(tensors.reshape(labels, (-1,)), "int64")
@@ -79,13 +136,15 @@ def class_labels(labels: Tensor, ignore_index: int, count: int) -> tuple[Tensor,
 def reduce_counted(
     losses: Tensor, counted: Tensor, labels: Tensor, reduction: LossReduction
 ) -> Tensor:
+    """Reduce flat per-label losses, leaving out those for which the mask `counted` is False."""
     losses = arithmetic.where(counted, losses, 0.0)
     if reduction != "mean":
         return _reduce(tensors.reshape(losses, labels.shape), reduction)
     return arithmetic.sum(losses) / arithmetic.sum(tensors.astype(counted, tensors.dtype(losses)))
 
 
-def _matched(loss: str, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+def _checked_operands(loss: str, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Refuse unequal shapes, and return both tensors in the prediction's upcast dtype."""
     if shape_of(prediction) != shape_of(target):
         raise SetupError(
             f"{loss} needs equal shapes, but got {shape_of(prediction)} and {shape_of(target)}."

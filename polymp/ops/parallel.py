@@ -16,7 +16,19 @@ SEQUENCE_DIM = -2
 
 
 def split_sequence(x: Tensor) -> Tensor:
-    """This rank's positions of `[..., length, width]`. Without sequence parallel, all of them."""
+    """Keep this rank's share of the positions under sequence parallel, or else return `x`.
+
+    Every tensor rank must call it, because the backward pass gathers the gradient.
+
+    Args:
+        x: A tensor of shape `[..., length, width]` that is the same on every tensor rank.
+
+    Returns:
+        Under sequence parallel, a tensor of shape `[..., length / tp_size, width]`.
+
+    Raises:
+        SetupError: The tensor ranks cannot share `length` equally.
+    """
     mesh = current_mesh()
     if not mesh.sequence_parallel:
         return x
@@ -25,7 +37,16 @@ def split_sequence(x: Tensor) -> Tensor:
 
 
 def gather_sequence(x: Tensor) -> Tensor:
-    """The inverse of `split_sequence`."""
+    """Join the positions of all tensor ranks under sequence parallel, or else return `x`.
+
+    This undoes `split_sequence`. Every tensor rank must call it.
+
+    Args:
+        x: This rank's positions, of shape `[..., length / tp_size, width]`.
+
+    Returns:
+        A tensor of shape `[..., length, width]` that is the same on every tensor rank.
+    """
     mesh = current_mesh()
     if not mesh.sequence_parallel:
         return x
@@ -41,9 +62,28 @@ def vocab_parallel_cross_entropy(
     reduction: LossReduction = "mean",
     group: Collectives | None = None,
 ) -> Tensor:
-    """`cross_entropy` of `[rows, classes]` logits of which each rank has an equal run of classes.
+    """Return the cross-entropy of logits whose classes are split over the tensor ranks.
 
-    The logits are never gathered: the ranks exchange three numbers a row.
+    The logits are never gathered: the ranks exchange three numbers for each row. Every rank of the
+    group must call it, and gets the same loss. With one rank, it is `cross_entropy`.
+
+    Args:
+        logits: This rank's shard, of shape `[rows, classes / ranks]`, as `nn.VocabParallelHead`
+            gives it. Rank 0 holds the first classes.
+        labels: Integer classes of the whole vocabulary, of shape `[rows]`, the same on every rank.
+        ignore_index: A label that counts neither in the sum nor in the divisor of the mean.
+        reduction: "mean", "sum", or "none" for the loss of each row.
+        group: The ranks that split the classes; the mesh's tensor-parallel group by default.
+
+    Raises:
+        SetupError: The shapes do not match, the labels are not integers, a label is out of range,
+            or `reduction` is invalid.
+
+    Example:
+        >>> logits = nn.VocabParallelHead(8, vocab_size=100)(ops.zeros([2, 8]))
+        >>> loss = ops.vocab_parallel_cross_entropy(logits, polymp.tensor([7, 99]))
+        >>> round(polymp.to_numpy(loss).item(), 3)  # log(100)
+        4.605
     """
     if logits.ndim != 2 or shape_of(labels) != shape_of(logits)[:1]:
         raise SetupError(

@@ -10,9 +10,24 @@ from polymp.registry import backend
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair `x[..., i]`, `x[..., half + i]` by its position's angle, in float32.
+    """Apply rotary position embeddings (RoPE) to queries or keys, in at least float32.
 
-    `x` is `[..., length, 2 * half]`, and the tables are `[length, half]`.
+    Features `i` and `half + i` form a pair, as in Hugging Face's Llama. Each pair is rotated by the
+    angle that the tables give for its position.
+
+    Args:
+        x: A tensor of shape `[..., length, 2 * half]`.
+        cos: The cosines of the angles, of shape `[length, half]`.
+        sin: The sines of the angles, of the same shape.
+
+    Raises:
+        SetupError: The shapes do not match.
+
+    Example:
+        >>> x = polymp.tensor([[1.0, 2.0], [1.0, 2.0]])
+        >>> cos, sin = polymp.tensor([[1.0], [0.0]]), polymp.tensor([[0.0], [1.0]])  # 0 and 90°
+        >>> polymp.to_numpy(ops.rotary(x, cos, sin)).tolist()
+        [[1.0, 2.0], [-2.0, 1.0]]
     """
     table = shape_of(cos)
     if len(table) != 2 or shape_of(sin) != table or shape_of(x)[-2:] != (table[0], 2 * table[1]):
@@ -24,7 +39,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     autograd, rotate = backend().autograd, backend().kernels.rotate
     if backend().runtime.is_tracing() or autograd.requires_grad(cos) or autograd.requires_grad(sin):
         return rotate(x, cos, sin)
-    # Turning back is cheaper than the gradients of the slices.
+    # The gradient is the inverse rotation, which is cheaper than differentiating the slices.
     return autograd.custom_gradient(
         x, lambda values: rotate(values, cos, sin), lambda gradient: rotate(gradient, cos, -sin)
     )

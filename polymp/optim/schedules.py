@@ -1,4 +1,4 @@
-"""Learning-rate schedules. They are data, so that a graph can compile them."""
+"""Learning-rate schedules. They are data and not functions, so that a graph can compile them."""
 
 from __future__ import annotations
 
@@ -18,11 +18,28 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Schedule:
-    """A factor on the optimizer's rate. Skipped steps do not advance it.
+    """A learning-rate schedule: a factor on the optimizer's rate that changes with each update.
 
-    Update `k` of the warm-up has the factor `k / warmup_steps`, and the next one has 1. From
-    there "linear" and "cosine" fall to `final_factor`, which they reach after `total_steps`
-    updates and keep; "step" multiplies by `gamma` every `step_size` updates.
+    A step that is skipped, as after an overflow, does not advance the schedule.
+
+    Args:
+        kind: What follows the warm-up. "constant" stays at 1, "linear" and "cosine" fall from 1 to
+            `final_factor`, and "step" multiplies by `gamma` every `step_size` updates.
+        warmup_steps: The length of a linear warm-up. Its update `k`, counted from 1, has the factor
+            `k / warmup_steps`, and the update that follows it has the factor 1.
+        total_steps: For "linear" and "cosine", the number of updates, warm-up included, after which
+            the factor reaches `final_factor` and stays there. It must exceed `warmup_steps`.
+        final_factor: For "linear" and "cosine", the last factor, from 0 to 1.
+        step_size: For "step", the number of updates between two decays.
+        gamma: For "step", the factor of each decay, above 0 and at most 1.
+
+    Raises:
+        SetupError: A setting is out of range, or is given to a kind that does not use it.
+
+    Example:
+        >>> schedule = polymp.Schedule("linear", warmup_steps=2, total_steps=6)
+        >>> [schedule.factor(updates) for updates in range(8)]
+        [0.5, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
     """
 
     kind: Literal["constant", "linear", "cosine", "step"] = "constant"
@@ -48,7 +65,7 @@ class Schedule:
             check_number("gamma", self.gamma, 0, 1, bounds="(]")
 
     def factor(self, updates: int) -> float:
-        """The factor for the update that follows `updates` earlier ones."""
+        """Return the factor on the learning rate for the update after `updates` earlier ones."""
         if updates < self.warmup_steps:
             return (updates + 1) / self.warmup_steps
         since = updates - self.warmup_steps

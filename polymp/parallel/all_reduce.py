@@ -19,23 +19,33 @@ from polymp.registry import backend, require
 
 
 class FusedAllReduceBuffer:
-    """Keeps gradients in flat buckets, and averages them over ranks during the backward pass.
+    """A buffer that averages gradients over ranks in flat buckets, during the backward pass.
 
-        buffer = polymp.FusedAllReduceBuffer(model.parameters())
-        loss.backward()
-        buffer.finish()
-        optimizer.step()
-        buffer.zero()
-
-    Making one is collective: every rank's parameters take the values of the group's first rank.
+    It takes the place of `DistributedDataParallel` in a hand-written loop. Every rank of the group
+    must create it, and their parameters then take the values of the group's first rank.
 
     Args:
-        parameters: In the same order on every rank. Frozen ones get no bucket.
-        accumulation_steps: The backward passes in a step; a step may also have fewer.
-        bucket_bytes: The size limit of a bucket.
+        parameters: The model's parameters, in the same order on every rank. Frozen ones get no
+            bucket.
+        accumulation_steps: The number of backward passes in a step. A step may also have fewer.
+        bucket_bytes: The size limit of a bucket, which is the unit of communication.
         fp32_main_grad: Accumulate the gradients of half-precision parameters in float32.
         fp8_reduce: Send gradients as FP8, one byte an element, and sum them in float32.
         group: The ranks to average over; the mesh's data-parallel group by default.
+
+    Raises:
+        SetupError: A setting is out of range, differs between the ranks or is not supported by the
+            backend, or `parameters` holds something other than the backend's tensors.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> buffer = polymp.FusedAllReduceBuffer(model.parameters(), accumulation_steps=2)
+        >>> for micro_batch in [[1.0, 2.0]], [[3.0, 4.0]]:
+        ...     ops.sum(model(polymp.tensor(micro_batch))).backward()
+        >>> buffer.finish()
+        >>> polymp.to_numpy(model.weight.grad).tolist()  # ready for optimizer.step()
+        [[4.0, 6.0]]
+        >>> buffer.zero()
     """
 
     def __init__(
@@ -65,13 +75,13 @@ class FusedAllReduceBuffer:
             bucket_bytes,
             lambda dtype: "float32" if fp32_main_grad and dtype in HALF_DTYPES else dtype,
         )
-        self._places = {
+        self._bucket_positions = {
             id(parameter): (number, index)
             for number, bucket in enumerate(self.buckets)
             for index, parameter in enumerate(bucket.members)
         }
-        self._passes = accumulation_steps
-        self._open: GradientReducer | None = GradientReducer(
+        self._accumulation_steps = accumulation_steps
+        self._reducer_if_open: GradientReducer | None = GradientReducer(
             self.buckets, summation(group, fp8_reduce), group.size
         )
         self.zero()
@@ -79,7 +89,12 @@ class FusedAllReduceBuffer:
     def finish(self) -> None:
         """Wait until each `.grad` is the sum over micro-batches, averaged over ranks.
 
-        A parameter that no rank has used gets None, so that the optimizer leaves it alone.
+        Every rank calls it once a step, before the optimizer's step. A parameter that no rank has
+        used gets the gradient None, so that the optimizer leaves it alone.
+
+        Raises:
+            PolympError: The step had more backward passes than `accumulation_steps`, or the buffer
+                is closed.
         """
         tensors = backend().tensors
         for bucket, flags in zip(self.buckets, self._reducer.finish(), strict=True):
@@ -88,28 +103,41 @@ class FusedAllReduceBuffer:
                 backend().autograd.set_grad(
                     parameter, tensors.for_users(gradient) if used else None
                 )
-        self._reducer.begin(self._passes)
+        self._reducer.begin(self._accumulation_steps)
 
     def zero(self) -> None:
-        """Clear the gradients for the next step."""
+        """Set the gradients to zero for the next step, in place of the optimizer's `zero_grad`.
+
+        Raises:
+            PolympError: The buffer is closed.
+        """
         self._reducer.stop()
         self._reducer.zero()
-        self._reducer.begin(self._passes)
+        self._reducer.begin(self._accumulation_steps)
 
     def main_grad(self, parameter: Tensor) -> Tensor:
-        """The parameter's part of its bucket, which is float32 with `fp32_main_grad`."""
-        if id(parameter) not in self._places:
+        """Return a parameter's gradient as a view of its bucket, in the bucket's dtype.
+
+        Args:
+            parameter: One of the buffer's trainable parameters. If it is in half precision, the
+                view is float32 with `fp32_main_grad`.
+
+        Raises:
+            SetupError: The parameter is frozen, or was not given to the buffer.
+            PolympError: The buffer is closed.
+        """
+        if id(parameter) not in self._bucket_positions:
             raise SetupError("This tensor has no bucket: it is frozen, or was not in `parameters`.")
-        return self._reducer.gradient(*self._places[id(parameter)])
+        return self._reducer.gradient(*self._bucket_positions[id(parameter)])
 
     def close(self) -> None:
-        """Stop watching the parameters. Dropping the buffer does the same."""
-        if self._open is not None:
-            self._open.stop()
-        self._open = None
+        """Stop collecting and averaging the gradients, as dropping the buffer also does."""
+        if self._reducer_if_open is not None:
+            self._reducer_if_open.stop()
+        self._reducer_if_open = None
 
     @property
     def _reducer(self) -> GradientReducer:
-        if self._open is None:
+        if self._reducer_if_open is None:
             raise PolympError("This FusedAllReduceBuffer is closed.")
-        return self._open
+        return self._reducer_if_open

@@ -17,21 +17,26 @@ from polymp.registry import backend
 
 
 class GradientReducer:
-    """Owns the buckets' memory and the hooks. A step runs from `begin` to `finish`.
+    """Collects gradients in flat buckets, and sums each bucket over ranks once it is complete.
 
-    Buckets are sent strictly in order, so ranks may get their gradients in any order.
+    It owns the buckets' memory and the gradient hooks. A step runs from `begin` to `finish`.
+    Buckets are sent strictly in order, so ranks may compute their gradients in any order. A
+    parameter is addressed by its bucket's `number` and its `index` among that bucket's members.
 
-    After `zero`, each `.grad` lies in its bucket. After `clear` there is none: a gradient is moved
-    in as it comes, while it is in the cache, which spares a pass of zeros.
+    There are two ways to reset the gradients for a step. After `zero`, each `.grad` is a view of
+    its bucket, and the framework accumulates there. After `clear`, each `.grad` is None, and a hook
+    copies each new gradient into its bucket while it is still in the cache. That saves the pass
+    over memory which fills the buckets with zeros.
     """
 
     def __init__(self, buckets: Sequence[Bucket], summation: Summation, divisor: float) -> None:
         self.buckets = buckets
-        self._moves, self._spent = False, SpentGradient()
+        self._moves_gradients, self._spent = False, SpentGradient()
         self._summation, self._divisor = summation, divisor
         group = summation.group
-        usual = [each for each in buckets if (each.dtype, each.device) == ("float32", group.device)]
-        fast = dict(zip(usual, group.allocate([each.size for each in usual]), strict=True))
+        # The group may have memory that it sums faster, such as shared memory.
+        fp32 = [each for each in buckets if (each.dtype, each.device) == ("float32", group.device)]
+        fast = dict(zip(fp32, group.allocate([each.size for each in fp32]), strict=True))
         self.flats = [fast[each] if each in fast else each.allocate() for each in buckets]
         self._views = [
             [bucket.view(flat, index) for index in range(len(bucket.members))]
@@ -39,36 +44,39 @@ class GradientReducer:
         ]
         self._passes: int | None = None
         self._waits: list[Wait] = []
-        self._arrivals = [[0] * len(bucket.members) for bucket in buckets]
-        self._missing = [len(bucket.members) for bucket in buckets]
+        self._gradient_counts = [[0] * len(bucket.members) for bucket in buckets]
+        self._members_pending = [len(bucket.members) for bucket in buckets]
         watch_gradients(buckets, self._on_gradient)
 
     def gradient(self, number: int, index: int) -> Tensor:
-        """The memory of a bucket's member."""
+        """Return the view of a bucket that holds one member's gradient."""
         return self.buckets[number].view(self.flats[number], index)
 
     def end_pass(self) -> None:
+        """Free the last gradient of a backward pass, for which no later hook comes."""
         self._spent.free()
 
     def begin(self, passes: int) -> None:
-        """Expect this many backward passes."""
+        """Start a step, in which a bucket is sent after this many backward passes."""
         self._passes = passes
-        self._arrivals = [[0] * len(bucket.members) for bucket in self.buckets]
-        self._missing = [len(bucket.members) for bucket in self.buckets]
+        self._gradient_counts = [[0] * len(bucket.members) for bucket in self.buckets]
+        self._members_pending = [len(bucket.members) for bucket in self.buckets]
 
     def stop(self) -> None:
-        """Let what was sent arrive, and ignore gradients until the next `begin`."""
+        """Wait for the buckets that were sent, and ignore gradients until the next `begin`."""
         waits, self._waits, self._passes = self._waits, [], None
         for wait in waits:
             wait()
 
     def clear(self) -> None:
-        self._moves = True
+        """Set each `.grad` to None, and from here on move new gradients into their buckets."""
+        self._moves_gradients = True
         for bucket in self.buckets:
             for parameter in bucket.members:
                 backend().autograd.set_grad(parameter, None)
 
     def zero(self) -> None:
+        """Fill the buckets with zeros, and make each `.grad` a view of one if the dtypes agree."""
         for number, bucket in enumerate(self.buckets):
             backend().tensors.zero_(self.flats[number])
             for index, parameter in enumerate(bucket.members):
@@ -76,14 +84,19 @@ class GradientReducer:
                 backend().autograd.set_grad(parameter, memory)
 
     def finish(self) -> list[list[bool]]:
-        """Send the rest and wait. Returns, by bucket, which members any rank has used."""
+        """Send the remaining buckets, and wait for all sums.
+
+        Returns:
+            For each member of each bucket, whether any rank computed a gradient for it.
+        """
         while len(self._waits) < len(self.buckets):
             self._send_next()
-        passes, used = self._passes or 0, [list(map(bool, counts)) for counts in self._arrivals]
-        used = used_anywhere(used, self._summation.group)  # while the buckets are on their way
+        passes = self._passes or 0
+        used = [list(map(bool, counts)) for counts in self._gradient_counts]
+        used = used_anywhere(used, self._summation.group)  # overlaps with the buckets' sums
         self.stop()
         # Not raised in the hook, since Paddle would replace the error with a meaningless one.
-        if (most := max(map(max, self._arrivals), default=0)) > passes:
+        if (most := max(map(max, self._gradient_counts), default=0)) > passes:
             raise PolympError(
                 f"This step had {most} backward passes, but its gradients were sent after "
                 f"{passes}. Set accumulation_steps to the passes in a step, and finish() each step."
@@ -93,16 +106,22 @@ class GradientReducer:
     def _on_gradient(self, number: int, index: int) -> None:
         if self._passes is None:
             return
-        self._arrivals[number][index] += 1
-        arrivals = self._arrivals[number][index]
-        if self._moves or self._is_widened(number, index):
-            self._move_in(number, index, first=arrivals == 1)
-        if arrivals == self._passes:
-            self._missing[number] -= 1
-            while len(self._waits) < len(self.buckets) and not self._missing[len(self._waits)]:
+        self._gradient_counts[number][index] += 1
+        count = self._gradient_counts[number][index]
+        if self._hook_moves(number, index):
+            self._move_in(number, index, first=count == 1)
+        if count == self._passes:
+            self._members_pending[number] -= 1
+            pending = self._members_pending
+            while len(self._waits) < len(self.buckets) and not pending[len(self._waits)]:
                 self._send_next()
 
+    def _hook_moves(self, number: int, index: int) -> bool:
+        """Whether the hook must move a member's gradient into its bucket."""
+        return self._moves_gradients or self._is_widened(number, index)
+
     def _is_widened(self, number: int, index: int) -> bool:
+        """Whether a half-precision member has a float32 bucket, which its `.grad` cannot view."""
         bucket = self.buckets[number]
         return backend().tensors.dtype(bucket.members[index]) != bucket.dtype
 
@@ -112,7 +131,7 @@ class GradientReducer:
         if (gradient := backend().autograd.grad(parameter)) is None:
             gradient = tensors.full(memory.shape, 0, tensors.dtype(memory), tensors.device(memory))
         (tensors.copy_ if first else tensors.add_)(memory, gradient)
-        if self._moves:
+        if self._moves_gradients:
             self._spent.hold(parameter)
         else:
             tensors.zero_(gradient)
@@ -120,10 +139,10 @@ class GradientReducer:
     def _send_next(self) -> None:
         tensors, number = backend().tensors, len(self._waits)
         for index, parameter in enumerate(self.buckets[number].members):
-            if self._arrivals[number][index] and (self._moves or self._is_widened(number, index)):
+            if self._gradient_counts[number][index] and self._hook_moves(number, index):
                 continue
             memory, gradient = self._views[number][index], backend().autograd.grad(parameter)
-            # An optimizer's own zero_grad() takes the gradient out of the bucket.
+            # After an optimizer's own zero_grad(), `.grad` may be None or lie outside the bucket.
             if gradient is None:
                 tensors.zero_(memory)
             elif not tensors.same_memory(gradient, memory):
@@ -133,11 +152,15 @@ class GradientReducer:
 
 
 class SpentGradient:
-    """Frees each gradient one hook late, since OneFlow crashes if that happens inside its own."""
+    """Frees a gradient that has been copied to its bucket, but only in the next gradient hook.
+
+    OneFlow crashes if a parameter's gradient is freed inside that parameter's own hook.
+    """
 
     _parameter: Tensor | None = None
 
     def hold(self, parameter: Tensor) -> None:
+        """Free the gradient that was held so far, and hold this parameter's."""
         self.free()
         self._parameter = parameter
 
@@ -148,7 +171,10 @@ class SpentGradient:
 
 
 def watch_gradients(buckets: Sequence[Bucket], method: Callable[[int, int], None]) -> None:
-    """Call `method(bucket's number, member's index)` for each gradient, while its object lives."""
+    """Call `method(number, index)` whenever a member of a bucket has received a gradient.
+
+    `method` must be a bound method. The calls end when its object is garbage-collected.
+    """
     reference = weakref.WeakMethod(method)  # not every framework can remove a hook
 
     def notify(number: int, index: int) -> None:
@@ -161,12 +187,12 @@ def watch_gradients(buckets: Sequence[Bucket], method: Callable[[int, int], None
 
 
 def used_anywhere(used: list[list[bool]], group: Collectives) -> list[list[bool]]:
-    """By bucket, which members any rank has used, given which this one has."""
+    """Combine the ranks' flags, one for each member of each bucket, with a logical or."""
     flags = [flag for bucket in used for flag in bucket]
     if group.size == 1 or not flags:
         return used
     counts = group.on_host.all_reduce(tensor(flags, "int32", group.on_host.device))
-    if all(flags):  # then the answer is known without waiting for a card
+    if all(flags):  # the result is known, so the counts need not be read from a GPU
         return used
     answers = iter((to_numpy(counts) > 0).tolist())
     return [[next(answers) for _ in bucket] for bucket in used]

@@ -12,25 +12,32 @@ from polymp.interfaces.types import Tensor
 from polymp.numerics.fp8_recipe import FP8, inverse_of, scales_from
 from polymp.registry import backend
 
-_BYTES_A_WORD = 4
+_BYTES_PER_WORD = 4  # FP8 values travel packed into 32-bit words
 
 
 class Summation:
-    """With `scatter`, each rank needs only its own share of the sum."""
+    """Sums a flat bucket over the ranks of a group, in the bucket's own dtype.
+
+    With `scatter`, each rank needs only its own shard of the sum, as in a reduce-scatter.
+    """
 
     def __init__(self, group: Collectives, scatter: bool) -> None:
         self.group, self._scatter = group, scatter
 
     def start_(self, flat: Tensor, sizes: Sequence[int], divisor: float = 1) -> Wait:
-        """Start replacing `flat`, which holds gradients of these sizes, with its sum."""
+        """Start replacing `flat` with its sum over ranks, divided by `divisor`.
+
+        `sizes` are the element counts of the gradients in `flat`. Call the result to wait.
+        """
         return self.group.start_sum_(flat, divisor, self._scatter)
 
 
 class Fp8Summation(Summation):
-    """One byte an element travels: each rank sums its share in float32, and sends that back.
+    """Sums a bucket while sending only FP8 values, one byte an element.
 
-    Each gradient has a scale of its own, which the ranks share. The exchange runs when it is
-    waited for, since it takes several collectives.
+    An all-to-all gives each rank one shard of every rank's bucket. The rank sums those in float32,
+    and an all-gather returns the sums, again as FP8. Each gradient has a scale of its own, which
+    all ranks share. Since this takes several collectives, it runs only when it is waited for.
     """
 
     def start_(self, flat: Tensor, sizes: Sequence[int], divisor: float = 1) -> Wait:
@@ -49,16 +56,16 @@ class Fp8Summation(Summation):
 
         amax = group.all_reduce(kernels.concat([fp8.amax(g) for g in members(flat)], 0), "max")
         scale = scales_from(amax, E4M3, FP8(), tensors.full(amax.shape, 1, "float32", device))
-        padding = tensors.full([-starts[-1] % (_BYTES_A_WORD * group.size)], 0, "float32", device)
+        padding = tensors.full([-starts[-1] % (_BYTES_PER_WORD * group.size)], 0, "float32", device)
         scaled = [
             tensors.cast(g, "float32") * scale[n : n + 1] for n, g in enumerate(members(flat))
         ]
         words = fp8.pack(kernels.concat([*scaled, padding], 0), E4M3)
         terms = kernels.reshape(fp8.unpack(group.all_to_all(words), E4M3), [group.size, -1])
-        headroom = 2 ** (group.size - 1).bit_length()  # so that the sum fits the format again
+        headroom = 2 ** (group.size - 1).bit_length()  # so that the sum fits in FP8 again
         share = kernels.reduce("sum", terms, [0], False) * (1 / headroom)
         total = fp8.unpack(group.all_gather(fp8.pack(share, E4M3)), E4M3)
-        # The amax carries an inf or a NaN, which the bytes may have lost.
+        # FP8 may have lost an inf or a NaN. The amax has kept it, and `amax * 0` passes it on.
         factor = inverse_of(scale) * (headroom / divisor) + amax * 0.0
         for n, (gradient, summed) in enumerate(zip(members(flat), members(total), strict=True)):
             tensors.copy_(gradient, summed * factor[n : n + 1])

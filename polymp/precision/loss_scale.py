@@ -15,18 +15,32 @@ from polymp.registry import backend
 
 
 class LossScaler:
-    """Scales the loss so that small fp16 gradients survive, and finds overflows.
+    """A dynamic loss scale, which keeps small fp16 gradients from underflowing and finds overflows.
 
-        scaler.scale(loss).backward()
-        buffer.finish()
-        if scaler.unscale(model.parameters()):
-            optimizer.step()
-        buffer.zero()
-
-    The scale halves on an overflow, down to 1, and doubles after `growth_interval` good steps.
+    It takes the place of PyTorch's `GradScaler`, in `Trainer` or in a hand-written loop. The scale
+    halves on an overflow, down to 1, and doubles after `growth_interval` finite steps in a row. The
+    attribute `value` is the current scale.
 
     Args:
+        initial_scale: The first scale, from 1 to `2**127`.
+        growth_interval: How many steps without an overflow double the scale.
         group: The ranks that skip a step together; all of them by default.
+
+    Raises:
+        SetupError: A setting is out of range.
+
+    Example:
+        >>> model = polymp.PrecisionWrapper(nn.Linear(2, 1), "fp16")
+        >>> buffer = polymp.FusedAllReduceBuffer(model.parameters())
+        >>> scaler = polymp.LossScaler(65536)  # above fp16's largest value, so step 0 overflows
+        >>> for step in range(2):
+        ...     scaler.scale(ops.sum(model(ops.ones([1, 2])))).backward()
+        ...     buffer.finish()
+        ...     finite = scaler.unscale(model.parameters())  # if True, call optimizer.step()
+        ...     buffer.zero()
+        ...     print(step, finite, scaler.value)
+        0 False 32768.0
+        1 True 32768.0
     """
 
     def __init__(
@@ -44,19 +58,30 @@ class LossScaler:
         self._group = group
 
     def scale(self, loss: Tensor) -> Tensor:
+        """Return the loss times the current scale, in at least float32, for the backward pass."""
         return upcast(loss) * self.value
 
     def unscale(self, parameters: Iterable[Tensor]) -> bool:
-        """Divide the gradients by the scale, and update the scale. Every rank calls it once a step.
+        """Divide the gradients by the scale in place, check them for overflow and update the scale.
 
-        Returns whether every rank's gradients are finite. If not, skip the optimizer's step.
+        Every rank of the group calls it once a step, after the gradients have been averaged.
+
+        Args:
+            parameters: The parameters whose gradients to unscale, such as `model.parameters()`.
+
+        Returns:
+            Whether every rank's gradients are finite. If not, skip the optimizer's step.
+
+        Raises:
+            NonFiniteError: The gradients overflow although the scale is already 1.
+            SetupError: `parameters` holds something other than the backend's tensors.
         """
         tensors, kernels, mesh = backend().tensors, backend().kernels, current_mesh()
         probe = tensors.full([1], 0, "float32", mesh.device)
         for parameter in distinct_parameters(parameters):
             if (gradient := backend().autograd.grad(parameter)) is not None:
                 tensors.scale_(gradient, 1 / self.value)
-                # Zero times a number is zero, and NaN otherwise: this sum cannot overflow.
+                # x * 0 is NaN exactly if x is not finite, and a sum of zeros cannot overflow.
                 zeros = kernels.reshape(tensors.cast(gradient, "float32") * 0.0, [-1])
                 probe = probe + kernels.reduce("sum", zeros, [0], True)
         finite = bool(to_numpy((self._group or mesh.world_group).all_reduce(probe))[0] == 0)
@@ -64,7 +89,14 @@ class LossScaler:
         return finite
 
     def update(self, finite: bool) -> None:
-        """Record a step's outcome. `unscale` calls this itself."""
+        """Grow or shrink the scale after a step; `unscale` calls this itself.
+
+        Args:
+            finite: Whether the step's gradients were finite on every rank.
+
+        Raises:
+            NonFiniteError: They were not, although the scale is already 1.
+        """
         if finite:
             self.good_steps += 1
             if self.good_steps >= self.growth_interval:
@@ -79,7 +111,9 @@ class LossScaler:
         self.value = max(self.value / 2, 1.0)
 
     def state_dict(self) -> dict[str, float]:
+        """Return the scale and the count of finite steps towards its next growth, for saving."""
         return {"scale": self.value, "good_steps": self.good_steps}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
+        """Restore the scale and the count of finite steps from what `state_dict` returned."""
         self.value, self.good_steps = float(state["scale"]), int(state["good_steps"])

@@ -20,36 +20,53 @@ from polymp.support import listing
 
 
 class ScalingState:
-    """Keeps the scaling records of FP8 linears in flat buffers, and updates them all at once.
+    """The owner of FP8 scales: it keeps those of all FP8 linears in flat buffers and updates them.
 
-        wrapped = polymp.PrecisionWrapper(model, "fp8")
-        state = polymp.ScalingState()
-        state.register(wrapped)
-        ...
-        optimizer.step()
-        state.update()
+    An FP8 linear has a scaling record for each of four roles: "input", "weight", "output_grad" and
+    "weight_grad". A record holds a scale and the history of the tensor's amax, its largest
+    magnitude. Packing the records lets one all-reduce for each role serve every layer.
+
+    `Trainer` makes its own state. A hand-written loop needs one for delayed scaling.
 
     Args:
         group: The ranks that share their amax values; all of them by default.
+
+    Example:
+        >>> model = polymp.PrecisionWrapper(nn.Sequential(nn.Linear(16, 16)), "fp8")
+        >>> state = polymp.ScalingState()
+        >>> state.register(model)
+        >>> ops.sum(model(ops.full([16, 16], 7.0))).backward()
+        >>> state.update()  # after optimizer.step()
+        >>> state.state_dict()["0/input/scale"].tolist()  # E4M3's largest value is 448 = 7 * 64
+        [64.0]
     """
 
     def __init__(self, *, group: Collectives | None = None) -> None:
         self._group = group or current_mesh().world_group
         self._layers: dict[str, Module] = {}
-        self._models = 0
+        self._model_count = 0
         self.roles: dict[str, FlatRecords] = {}
 
     def register(self, model: Module) -> None:
-        """Pack the records of a model, or of its wrapper. Several models may share a state.
+        """Move the scaling records of a model's FP8 linears into this state's flat buffers.
 
-        A model that is not wrapped yet gets the records of the default recipe, for its wrapper.
+        Afterwards each layer's records are views of those buffers, and assigning a new tensor to
+        one raises an error. Several models may share a state.
+
+        Args:
+            model: A model or its `PrecisionWrapper`. A model that is not wrapped yet gets the
+                records of the default recipe, which a wrapper with that recipe then uses.
+
+        Raises:
+            SetupError: `model` is not a module of the backend, has no linear to run in FP8, or
+                belongs to another state; or the registered layers differ in recipe or device.
         """
         walking.check_module(model)
         while isinstance(model, backend().precision_wrapper):
             model = model.module
-        found = _with_records(model) or attach_records(model, FP8())
+        found = _layers_with_records(model) or attach_records(model, FP8())
         known = {id(layer) for layer in self._layers.values()}
-        prefix = f"{self._models}:" if self._models else ""
+        prefix = f"{self._model_count}:" if self._model_count else ""
         new = {prefix + name: layer for name, layer in found.items() if id(layer) not in known}
         if not new:
             return
@@ -60,15 +77,18 @@ class ScalingState:
             role: FlatRecords(role, {name: records_of(each)[role] for name, each in joined.items()})
             for role in ROLES
         }
-        self._layers, self._models = joined, self._models + 1
+        self._layers, self._model_count = joined, self._model_count + 1
         for flat in self.roles.values():
             flat.pack(self._device())
 
     def update(self, skipped: bool = False) -> None:
-        """Enter this step's amax values, and compute the scales. Every rank calls it once a step.
+        """Add this step's amax values to the histories, and compute the next scales.
 
-        Only training forwards, and their backward passes, leave such values. With `skipped`, for
-        a step that overflowed, they are dropped.
+        Every rank of the group calls it once a step. Only forward passes in training mode, and
+        their backward passes, record amax values.
+
+        Args:
+            skipped: The step overflowed, so drop its amax values and keep the scales.
         """
         for flat in self.roles.values():
             if skipped:
@@ -77,7 +97,14 @@ class ScalingState:
                 flat.update(self._group)
 
     def verify(self) -> None:
-        """Raise unless every layer's records are still views of the buffers, on its device."""
+        """Check that every layer's scaling records are still views of this state's buffers.
+
+        If the layers have moved to another device, the buffers follow them.
+
+        Raises:
+            PolympError: A record has been replaced, so that updates would not reach it.
+            SetupError: The layers are on several devices.
+        """
         strays = []
         for role, flat in self.roles.items():
             strays += [f"{each} ({role})" for each in flat.strays()]
@@ -94,7 +121,11 @@ class ScalingState:
                 flat.pack(self._device())
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies, under "layer/role/field". The second model's layers begin with "1:"."""
+        """Return NumPy copies of all scaling records, under keys of the form "layer/role/field".
+
+        The fields are "scale", "inverse_scale", "history" and "count". The keys of the second
+        registered model begin with "1:", those of the third with "2:", and so on.
+        """
         return {
             f"{name}/{role}/{field}": row
             for role, flat in self.roles.items()
@@ -103,6 +134,7 @@ class ScalingState:
         }
 
     def check_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Raise `SetupError` if `load_state_dict` would refuse `state`, and change nothing."""
         own = self.state_dict()
         problems = {
             "missing": sorted(own.keys() - state.keys()),
@@ -115,6 +147,15 @@ class ScalingState:
             raise SetupError(f"The FP8 state does not fit this model and recipe.{listed}")
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Restore all scaling records in place, and drop the amax values of the current step.
+
+        Args:
+            state: What `state_dict` returned, on any backend.
+
+        Raises:
+            SetupError: Keys are missing or unexpected, or the histories have another length.
+                Nothing has then been changed.
+        """
         self.check_state_dict(state)
         for role, flat in self.roles.items():
             flat.load(
@@ -131,5 +172,5 @@ class ScalingState:
         return devices.pop()
 
 
-def _with_records(model: Module) -> dict[str, Module]:
+def _layers_with_records(model: Module) -> dict[str, Module]:
     return {name: layer for name, layer in walking.first_names(model).items() if records_of(layer)}
