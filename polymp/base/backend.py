@@ -1,6 +1,8 @@
-"""A backend that takes the core's implementation of each interface."""
+"""The base class of backends."""
 
 from __future__ import annotations
+
+import pkgutil
 
 from polymp.distributed.tensor_parallel import ShardedTensorParallel
 from polymp.interfaces.all_reduce import FusedAllReduceBuffer
@@ -13,16 +15,22 @@ from polymp.precision.fp8 import state
 
 
 class BaseBackend(Backend):
-    """A subclass supplies the primitives, and overrides what its framework does better."""
+    """The base class of backends, with the core's implementation of every contract.
+
+    A subclass sets `spec`, `version`, `tensors`, `autograd`, `kernels`, `modules` and `runtime`,
+    and overrides a contract only where its framework does better.
+    """
 
     tensor_parallel = ShardedTensorParallel()
 
     @property
     def precision_wrapper(self) -> type[PrecisionWrapper]:
-        # It derives from the framework's module class, so it loads only once that is known.
-        from polymp.precision import wrapper
-
-        return wrapper.PrecisionWrapper
+        # The wrapper derives from the framework's module class, so its file can load only after
+        # the backend is bound. It is named like the classes in a `BackendSpec`.
+        wrapper: type[PrecisionWrapper] = pkgutil.resolve_name(
+            "polymp.precision.wrapper:PrecisionWrapper"
+        )
+        return wrapper
 
     @property
     def all_reduce_buffer(self) -> type[FusedAllReduceBuffer]:
