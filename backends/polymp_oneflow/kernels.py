@@ -11,6 +11,7 @@ from oneflow.nn import functional
 
 from polymp.base.torch_like import TorchLikeKernels
 from polymp.distributed.mesh import current_mesh
+from polymp.interfaces.kernels import Kernels
 from polymp_oneflow import private
 from polymp_oneflow.graph.noise import traced_noise
 from polymp_oneflow.randomness import Randomness
@@ -38,10 +39,7 @@ class OneFlowKernels(TorchLikeKernels):
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.sparse_softmax_cross_entropy(labels, logits)
 
-    def layer_norm(self, x: Tensor, dims: int, eps: float) -> Tensor:
-        last = list(range(x.ndim - dims, x.ndim))
-        centred = x - x.mean(last, keepdim=True)
-        return centred * flow.rsqrt(centred.square().mean(last, keepdim=True) + eps)
+    layer_norm = Kernels.layer_norm  # the composed form, since OneFlow has no CPU kernel for it
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
         traced = traced_noise.get()

@@ -1,4 +1,4 @@
-"""OneFlow's processes. Its runtime joins the ranks when it is imported."""
+"""OneFlow's devices, random state and communication. Importing OneFlow already joins the ranks."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Literal
 import oneflow as flow
 
 from polymp.interfaces.runtime import Runtime, Transport, Wait
+from polymp.registry import backend
 from polymp_oneflow import private
 from polymp_oneflow.randomness import Randomness, State
 from polymp_oneflow.watchdog import Watchdog, exit_at_once
@@ -24,7 +25,8 @@ class OneFlowTransport(Transport):
 
     def __init__(self, ranks: Sequence[int], watchdog: Watchdog) -> None:
         self._ranks, self._watchdog = ranks, watchdog
-        self._own = flow.env.get_rank()
+        self._global_rank = flow.env.get_rank()
+        super().__init__(backend().kernels, ranks.index(self._global_rank), len(ranks))
 
     def all_reduce_(self, tensor: flow.Tensor, op: Literal["sum", "max"]) -> Wait:
         if op == "max":  # OneFlow only sums
@@ -40,23 +42,15 @@ class OneFlowTransport(Transport):
         return wait
 
     def all_gather(self, tensor: flow.Tensor) -> flow.Tensor:
-        parts = {self._own: tensor}
+        parts = {self._global_rank: tensor}
         with self._completed("all_gather"):
             # One order of the pairs for everyone, so that no two ranks wait for each other.
             for source, target in itertools.permutations(self._ranks, 2):
-                if source == self._own:
+                if source == self._global_rank:
                     flow.comm.send(tensor, target, send_meta=False)
-                elif target == self._own:
+                elif target == self._global_rank:
                     parts[source] = _receive(tensor, source)
         return flow.cat([parts[rank] for rank in self._ranks])
-
-    def broadcast_(self, tensor: flow.Tensor, source: int) -> None:
-        if self._ranks[source] != self._own:
-            self.receive_(tensor, source)
-            return
-        for target in range(len(self._ranks)):
-            if target != source:
-                self.send(tensor, target)
 
     def send(self, tensor: flow.Tensor, target: int) -> None:
         with self._completed("send"):
@@ -68,7 +62,7 @@ class OneFlowTransport(Transport):
 
     @contextlib.contextmanager
     def _completed(self, operation: str) -> Iterator[None]:
-        """Operators run asynchronously: without this, the wait would fall at some later read."""
+        """Wait for the enclosed asynchronous operators here, where the watchdog times them."""
         with self._watchdog.timing(operation):
             yield
             private.synchronize()

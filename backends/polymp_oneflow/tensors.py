@@ -15,13 +15,13 @@ from polymp_oneflow import private
 
 
 def destination(device: str) -> dict[str, Any]:
-    """Where a new tensor goes: while a graph over several ranks is traced, on all of them."""
+    """Return the arguments that place a new tensor: on all ranks while their graph is traced."""
     mode = flow.utils.global_view.current_global_mode()
     return {"placement": mode.placement, "sbp": mode.sbp} if mode.is_enabled else {"device": device}
 
 
 def detached(tensor: flow.Tensor) -> flow.Tensor:
-    """`detach()` and `.data` forget where in its memory a view starts, and give other values."""
+    """Detach a tensor. A view is copied, since `detach()` and `.data` lose its storage offset."""
     if tensor.is_lazy or tensor.is_global or not tensor.storage_offset():
         return tensor.detach()
     with flow.no_grad():
@@ -106,7 +106,9 @@ class OneFlowAutograd(TorchLikeAutograd):
         self, tensor: flow.Tensor, forward: Callable[[Any], Any], backward: Callable[[Any], Any]
     ) -> flow.Tensor:
         return private.apply_function(
-            lambda _, x: self.distinct(forward(x), x), lambda _, grad: backward(grad), tensor
+            lambda _, x: self.distinct_from_input(forward(x), x),
+            lambda _, grad: backward(grad),
+            tensor,
         )
 
     def custom_function(

@@ -1,4 +1,4 @@
-"""The Paddle backend, put together."""
+"""The Paddle backend, assembled from its primitives."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from polymp.native.arrays import numpy_dtype
 from polymp.porting import pickles
 
 _INTERNAL_NAMES = "StructuredToParameterName@@"
-_CUT_TENSORS = "UnpackBigParamInfor@@"
+_SLICED_TENSORS = "UnpackBigParamInfor@@"
 
 
 class PaddleFormat(WeightFormat):
@@ -26,7 +26,7 @@ class PaddleFormat(WeightFormat):
     def read(self, path: Path) -> object:
         with path.open("rb") as file:
             content = pickles.load(file, {"builtins.tuple": tuple, "__builtin__.tuple": tuple})
-        return _cleaned(pickles.resolved(content))
+        return _as_plain_arrays(pickles.resolved(content))
 
     def write(self, path: Path, arrays: Mapping[str, Array]) -> None:
         stored = {
@@ -37,16 +37,16 @@ class PaddleFormat(WeightFormat):
             pickle.dump(stored | {_INTERNAL_NAMES: {name: name for name in arrays}}, file, 4)
 
 
-def _cleaned(content: Any) -> Any:
+def _as_plain_arrays(content: Any) -> Any:
     match content:
         case (str(), np.ndarray() as array):  # a nested tensor comes with its internal name
-            return _cleaned(array)
+            return _as_plain_arrays(array)
         case np.ndarray() if content.dtype == np.uint16:
             return content.view(numpy_dtype("bfloat16"))
         case dict():
             content.pop(_INTERNAL_NAMES, None)
-            for name, cut in content.pop(_CUT_TENSORS, {}).items():
+            for name, cut in content.pop(_SLICED_TENSORS, {}).items():
                 pieces = [content.pop(piece) for piece in cut["slices"]]
                 content[name] = np.concatenate(pieces).reshape(cut["OriginShape"])
-            return {key: _cleaned(value) for key, value in content.items()}
+            return {key: _as_plain_arrays(value) for key, value in content.items()}
     return content

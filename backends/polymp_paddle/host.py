@@ -23,10 +23,12 @@ from polymp_paddle.tensors import AUTOGRAD
 # Below this many multiplications, the call costs more than it saves.
 _SMALL_PRODUCT = 2**18
 
-_quietly = functools.partial(np.errstate, all="ignore")  # an overflow is for the loss scaler
+# NumPy must not warn of an overflow, which the loss scaler handles.
+_ignoring_overflow = functools.partial(np.errstate, all="ignore")
 
 
-def takes(*tensors: Tensor) -> bool:
+def supports(*tensors: Tensor) -> bool:
+    """Tell whether NumPy can work on these tensors: eager, float32, on the CPU and not empty."""
     return paddle.in_dynamic_mode() and all(
         each.dtype == paddle.float32 and each.place.is_cpu_place() and 0 not in each.shape
         for each in tensors
@@ -35,7 +37,7 @@ def takes(*tensors: Tensor) -> bool:
 
 def matmul(x: Tensor, y: Tensor, transpose_y: bool = False) -> Tensor:
     fits = y.ndim == 2 and x.ndim >= 2 and x.shape[-1] == y.shape[transpose_y]
-    if not (fits and takes(x, y)) or math.prod(x.shape[:-1] + y.shape) < _SMALL_PRODUCT:
+    if not (fits and supports(x, y)) or math.prod(x.shape[:-1] + y.shape) < _SMALL_PRODUCT:
         return paddle.matmul(x, y, transpose_y=transpose_y)
     needs_x, needs_y = not x.stop_gradient, not y.stop_gradient
 
@@ -60,12 +62,12 @@ def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: fl
     batch, heads, length, _ = query.shape
 
     def grouped(of_queries: Array) -> Array:
-        """The heads that share a key become more rows."""
+        """Fold the query heads that share a key head into more rows."""
         return of_queries.reshape(batch, key.shape[1], -1, of_queries.shape[-1])
 
-    @_quietly()
+    @_ignoring_overflow()
     def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        weights, scores = _new([batch, heads, length, k.shape[2]])
+        weights, scores = _empty_with_array([batch, heads, length, k.shape[2]])
         np.matmul(grouped(_array(q) * scale), _array(k).swapaxes(2, 3), out=grouped(scores))
         if causal:
             scores += np.triu(np.full(scores.shape[2:], -np.inf, np.float32), 1)
@@ -73,9 +75,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: fl
         np.exp(scores, out=scores)
         scores /= scores.sum(-1, keepdims=True)
         result = _product(grouped(scores), _array(v), [batch, heads, length, v.shape[3]])
-        return result, [*map(_packed, (q, k, v)), weights]
+        return result, [*map(_contiguous, (q, k, v)), weights]
 
-    @_quietly()
+    @_ignoring_overflow()
     def backward(gradient: Tensor, *kept: Tensor) -> list[Tensor | None]:
         if paddle.is_grad_enabled():
             raise UnsupportedError("As in PyTorch, fused attention has no second derivative.")
@@ -94,9 +96,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: fl
     return AUTOGRAD.custom_function(forward, backward, query, key, value)
 
 
-@_quietly()
+@_ignoring_overflow()
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    result, values = _new(x.shape)
+    result, values = _empty_with_array(x.shape)
     (a, b), cosines, sines = np.split(_array(x), 2, -1), _array(cos), _array(sin)
     np.concatenate([b, a], -1, out=values)
     values *= np.hstack([-sines, sines])
@@ -104,22 +106,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return result
 
 
-@_quietly()
+@_ignoring_overflow()
 def _product(a: Array, b: Array, shape: Shape) -> Tensor:
-    result, values = _new(shape)
+    result, values = _empty_with_array(shape)
     np.matmul(a, b, out=values.reshape(*a.shape[:-1], b.shape[-1]))
     return result
 
 
-def _new(shape: Shape) -> tuple[Tensor, Array]:
+def _empty_with_array(shape: Shape) -> tuple[Tensor, Array]:
     tensor = private.empty_on_cpu(shape)
     return tensor, _array(tensor)
 
 
-def _packed(x: Tensor) -> Tensor:
+def _contiguous(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return x
-    copy, values = _new(x.shape)
+    copy, values = _empty_with_array(x.shape)
     values[...] = _array(x)
     return copy
 
@@ -129,6 +131,6 @@ def _rows(x: Tensor) -> Array:
 
 
 def _array(x: Tensor) -> Array:
-    """With its strides, since Paddle is also slow to make a tensor contiguous."""
+    """View a tensor's memory with its strides, since Paddle is slow to make one contiguous."""
     strides = tuple(4 * stride for stride in x.strides)
     return array_at(x.data_ptr(), tuple(x.shape), "<f4", x, strides)

@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from polymp.base.torch_like import TorchLikeKernels
-from polymp.interfaces.kernels import Elementwise, OptimizerUpdate, Pair, Reduction
+from polymp.interfaces.kernels import Elementwise, Kernels, OptimizerUpdate, Pair, Reduction
 from polymp.interfaces.types import Shape
 from polymp_paddle import host, private
 from polymp_paddle.tensors import AUTOGRAD, cast_values, place
@@ -56,7 +56,7 @@ class PaddleKernels(TorchLikeKernels):
         return paddle.arange(count, dtype="int64", device=place(device))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
-        if 0 in shape:  # to reshape, a 0 means "keep this size"
+        if 0 in shape:  # to Paddle's reshape, a 0 means "keep this size"
             return paddle.zeros(list(shape), x.dtype)
         return super().reshape(x, shape)
 
@@ -79,16 +79,10 @@ class PaddleKernels(TorchLikeKernels):
     def avg_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
         return functional.avg_pool2d(x, kernel, stride, padding, exclusive=False)
 
-    def softmax(self, x: Tensor, dim: int) -> Tensor:
-        return functional.softmax(x, dim)
-
-    def log_softmax(self, x: Tensor, dim: int) -> Tensor:
-        # Paddle's own clips at -64.
-        shifted = x - paddle.max(x.detach(), axis=dim, keepdim=True)
-        return shifted - paddle.log(self.reduce("sum", paddle.exp(shifted), [dim], True))
+    log_softmax = Kernels.log_softmax  # the composed form, since Paddle's own clips at -64
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        # Paddle's own clips at 64.
+        # Paddle's own cross-entropy clips the loss at 64.
         shifted = logits - paddle.max(logits.detach(), axis=1, keepdim=True)
         chosen = paddle.index_sample(shifted, labels.unsqueeze(1)).squeeze(1)
         return paddle.log(self.reduce("sum", paddle.exp(shifted), [1], False)) - chosen
@@ -125,12 +119,12 @@ class PaddleKernels(TorchLikeKernels):
         bias: Tensor | None = None,
         dropout: float = 0.0,
     ) -> Tensor | None:
-        if bias is not None or dropout or not host.takes(query, key, value):
+        if bias is not None or dropout or not host.supports(query, key, value):
             return None
         return host.attention(query, key, value, causal, scale)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if host.takes(x, cos, sin) and not paddle.is_grad_enabled():
+        if host.supports(x, cos, sin) and not paddle.is_grad_enabled():
             return host.rotate(x, cos, sin)
         return super().rotate(x, cos, sin)
 

@@ -17,42 +17,45 @@ from polymp.interfaces.types import Array
 
 
 def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
-    """Public slices are views only while a global flag says so."""
+    """View part of a tensor's memory. Public slices are views only under a global flag."""
     flat = tensor.detach().reshape([-1])  # named, since `get_tensor` does not keep it alive
-    return _around(flat.get_tensor()._slice(start, stop), flat)
+    return _tensor_over(flat.get_tensor()._slice(start, stop), flat)
 
 
 def empty_on_cpu(shape: Sequence[int]) -> paddle.Tensor:
-    """`paddle.empty` spends longer on its arguments than a small product takes."""
+    """Allocate float32. `paddle.empty` spends longer on arguments than a small product takes."""
     return paddle._C_ops.empty(list(shape), paddle.float32, paddle.CPUPlace())
 
 
 def from_numpy(array: Array) -> paddle.Tensor:
-    """On the CPU. `to_tensor` leaks, as the constructor does."""
+    """Copy an array into a CPU tensor. `paddle.to_tensor` leaks memory at each call."""
     tensor = empty_on_cpu([0])
     tensor.get_tensor().set(array, paddle.CPUPlace())
     return tensor
 
 
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:
-    """The same memory under a new version counter, so that a pending backward accepts a write."""
-    return _around(tensor.get_tensor(), tensor)
+    """View a tensor under a new version counter, so that a pending backward accepts a write."""
+    return _tensor_over(tensor.get_tensor(), tensor)
 
 
-def _around(memory: Any, like: paddle.Tensor) -> paddle.Tensor:
-    """Each call of the constructor `paddle.Tensor` leaks 100 bytes."""
+def _tensor_over(memory: Any, like: paddle.Tensor) -> paddle.Tensor:
+    """Make a tensor over `memory`. The constructor `paddle.Tensor` leaks 100 bytes a call."""
     tensor = paddle._C_ops.empty([0], paddle.float32, like.place)
     tensor.get_tensor()._share_data_with(memory)
     return tensor
 
 
 def share_memory(target: paddle.Tensor, source: paddle.Tensor) -> None:
-    """`target.data = source` would copy."""
+    """Make `target` use the memory of `source`. `target.data = source` would copy."""
     target.get_tensor()._share_data_with(source.get_tensor())
 
 
 def set_grad(parameter: paddle.Tensor, gradient: paddle.Tensor | None) -> None:
-    """`parameter.grad = gradient` would copy, and `clear_gradient` frees the object it is given."""
+    """Make a parameter's gradient use the memory of `gradient`, or clear it.
+
+    `parameter.grad = gradient` would copy. It gets an alias, since `clear_gradient` frees that.
+    """
     if gradient is None:
         parameter.clear_gradient(False)
     else:
@@ -60,12 +63,12 @@ def set_grad(parameter: paddle.Tensor, gradient: paddle.Tensor | None) -> None:
 
 
 def on_grad(parameter: paddle.Tensor, callback: Callable[[], None]) -> None:
-    """The public `register_hook` fires before the gradient has accumulated."""
+    """Hook a parameter. The public `register_hook` fires before the gradient has accumulated."""
     parameter._register_backward_hook(callback)
 
 
 def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> None:
-    """The kernel of `paddle.optimizer.AdamW`, which itself only takes whole parameters."""
+    """Run the kernel of `paddle.optimizer.AdamW`, which itself only takes whole parameters."""
     rate = paddle.full([1], update.lr, "float32")
     powers = [paddle.full([1], beta**update.step, "float32") for beta in betas]
     for weight, gradient, moments in update.each():
@@ -77,7 +80,7 @@ def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> N
 
 @contextlib.contextmanager
 def dense_gradient(embedding: paddle.nn.Embedding) -> Iterator[None]:
-    """A sparse one does not go into a bucket, and only the constructor takes the setting."""
+    """Give an embedding a dense gradient, which buckets need. No public setter exists."""
     was_sparse, embedding._sparse = embedding._sparse, False
     try:
         yield
@@ -86,24 +89,24 @@ def dense_gradient(embedding: paddle.nn.Embedding) -> Iterator[None]:
 
 
 def open_store(host: str, port: int, is_server: bool, timeout: float) -> Any:
-    """`new_group` over one shared store often hangs at four ranks; a store each is reliable."""
+    """Open one group's own store. `new_group` shares a store, and often hangs at four ranks."""
     return core.TCPStore(host, port, is_server, 0, max(round(timeout), 1))
 
 
-def open_prompt_store(host: str, port: int, timeout: float) -> Any:
-    """A request is several small writes, which would wait 40 ms for an acknowledgement.
+def open_low_latency_store(host: str, port: int, timeout: float) -> Any:
+    """Connect to a store with TCP_NODELAY, without which each request waits 40 ms.
 
-    Not for making gloo groups, whose ranks then at times fail to connect.
+    Do not make gloo groups over this connection: their ranks then at times fail to connect.
     """
-    before = set(_connections(port))
+    before = set(_sockets_connected_to(port))
     store = open_store(host, port, False, timeout)
-    for descriptor in set(_connections(port)) - before:
+    for descriptor in set(_sockets_connected_to(port)) - before:
         with socket.socket(fileno=os.dup(descriptor)) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return store
 
 
-def _connections(port: int) -> Iterator[int]:
+def _sockets_connected_to(port: int) -> Iterator[int]:
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
@@ -117,7 +120,7 @@ def gloo_group(store: Any, rank: int, size: int, number: int) -> Any:
 
 
 def generator_state(fields: tuple[Any, ...]) -> Any:
-    """The class has no constructor, and is meant to be unpickled."""
+    """Rebuild a generator's state as unpickling would, since its class has no constructor."""
     state = core.GeneratorState.__new__(core.GeneratorState)
     state.__setstate__(fields)
     return state

@@ -1,4 +1,4 @@
-"""Paddle's processes, over paddle.distributed."""
+"""Paddle's devices, random state and communication, over paddle.distributed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from polymp_paddle.tensors import place
 
 
 class PaddleTransport(Transport):
-    """Over a native process group."""
+    """The transport over one of Paddle's process groups, which cards use as it is."""
 
     # Over gloo, half formats are summed wrongly and an int16 kills the process.
     dtypes = ("float32", "float64", "int64", "int32")
@@ -48,11 +48,11 @@ class PaddleTransport(Transport):
         self._start(functools.partial(self._group.broadcast, tensor, source))()
 
     def send(self, tensor: paddle.Tensor, target: int) -> None:
-        group, peer = self._towards(target)
+        group, peer = self._route_to(target)
         self._start_in_pair(functools.partial(group.send, tensor, peer))()
 
     def receive_(self, tensor: paddle.Tensor, source: int) -> None:
-        group, peer = self._towards(source)
+        group, peer = self._route_to(source)
         self._start_in_pair(functools.partial(group.recv, tensor, peer))()
 
     def _start(self, call: Callable[..., Any]) -> Wait:
@@ -61,18 +61,21 @@ class PaddleTransport(Transport):
     def _start_in_pair(self, call: Callable[..., Any]) -> Wait:
         return self._start(call)
 
-    def _towards(self, peer: int) -> tuple[Any, int]:
+    def _route_to(self, peer: int) -> tuple[Any, int]:
         return self._group, peer
 
 
-class _Arrivals:
-    """gloo gives up on a peer after 30 s, whatever it is told, so ranks first wait in the store."""
+class _StoreBarrier:
+    """A barrier in the store, where ranks wait for each other before a gloo call.
+
+    gloo itself gives up on a peer after 30 s, whatever timeout it is given.
+    """
 
     def __init__(self, store: Any, timeout: float) -> None:
         self._store, self._timeout = store, timeout
         self._expected: Counter[str] = Counter()
 
-    def gather(self, name: str, count: int) -> None:
+    def wait_for(self, name: str, count: int) -> None:
         self._expected[name] += count
         arrived, started = self._store.add(name, 1), time.monotonic()
         while arrived < self._expected[name]:
@@ -83,15 +86,18 @@ class _Arrivals:
 
 
 class GlooTransport(PaddleTransport):
-    """Paddle's gloo calls block but release the GIL, so a thread lets them overlap other work."""
+    """The transport for CPUs.
+
+    Paddle's gloo calls block but release the GIL, so a thread lets them overlap other work.
+    """
 
     def __init__(
         self, address: tuple[str, int], rank: int, size: int, number: int, timeout: float
     ) -> None:
-        """It takes the `size * size` group numbers from `number` on."""
+        """Join the group, which reserves `size * size` gloo group ids from `number` on."""
         store = private.open_store(*address, False, timeout)
-        self._arrivals = _Arrivals(private.open_prompt_store(*address, timeout), timeout)
-        self._arrivals.gather("all", size)
+        self._barrier = _StoreBarrier(private.open_low_latency_store(*address, timeout), timeout)
+        self._barrier.wait_for("all", size)
         super().__init__(private.gloo_group(store, rank, size, number), size)
         self._store, self._rank, self._number, self._timeout = store, rank, number, timeout
         self._pairs: dict[int, Any] = {}
@@ -101,10 +107,14 @@ class GlooTransport(PaddleTransport):
         # A daemon, unlike an executor's thread, cannot keep a failed rank from exiting.
         threading.Thread(target=self._serve, name="polymp-gloo", daemon=True).start()
 
-    def _towards(self, peer: int) -> tuple[Any, int]:
-        """A group tags its calls by counting them, so a send would put the others out of step."""
+    def _route_to(self, peer: int) -> tuple[Any, int]:
+        """Return a group of this rank and `peer` alone, and the peer's rank in it.
+
+        A gloo group tags its calls by counting them, so a send within the whole group would put
+        the other ranks out of step.
+        """
         low, high = sorted((self._rank, peer))
-        self._submit(functools.partial(self._arrivals.gather, f"{low} and {high}", 2))()
+        self._submit(functools.partial(self._barrier.wait_for, f"{low} and {high}", 2))()
         if peer not in self._pairs:
             number = self._number + low * self._size + high
             self._pairs[peer] = private.gloo_group(self._store, int(self._rank == high), 2, number)
@@ -112,7 +122,7 @@ class GlooTransport(PaddleTransport):
 
     def _start(self, call: Callable[..., Any]) -> Wait:
         def run() -> None:
-            self._arrivals.gather("all", self._size)
+            self._barrier.wait_for("all", self._size)
             call(True)
 
         return self._submit(run)
@@ -149,7 +159,7 @@ class GlooTransport(PaddleTransport):
 class PaddleRuntime(Runtime):
     def __init__(self) -> None:
         self._stores: list[Any] = []
-        self._next_number = 1000  # clear of those that new_group hands out
+        self._next_group_id = 1000  # clear of those that new_group hands out
 
     def cuda_devices(self) -> int:
         return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
@@ -197,7 +207,7 @@ class PaddleRuntime(Runtime):
         return [private.generator_state(tuple(fields)) for fields in encoded]
 
     def _connect_gloo(self, partition: Sequence[Sequence[int]]) -> Transport:
-        """Rank 0 serves one store for each group."""
+        """Connect each group through a store of its own, which global rank 0 serves."""
         rank, host = dist.get_rank(), environment.required("PADDLE_MASTER").rpartition(":")[0]
         ports = []
         for _ in partition:
@@ -208,12 +218,12 @@ class PaddleRuntime(Runtime):
         dist.all_reduce(shared)
         index, ranks = next(each for each in enumerate(partition) if rank in each[1])
         address = host, int(shared[index])
-        number, self._next_number = self._next_number, self._next_number + len(ranks) ** 2
+        number, self._next_group_id = self._next_group_id, self._next_group_id + len(ranks) ** 2
         return GlooTransport(address, ranks.index(rank), len(ranks), number, self._timeout)
 
 
 def _end_quietly_on_sigterm() -> None:
-    """Paddle's own handler prints a C++ stack trace whenever a launcher ends a rank."""
+    """Remove Paddle's handler, which prints a C++ stack trace when a launcher ends a rank."""
     is_users = callable(signal.getsignal(signal.SIGTERM))
     if not is_users and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

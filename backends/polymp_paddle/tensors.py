@@ -16,10 +16,12 @@ from polymp_paddle import private
 
 
 def place(device: str) -> str:
+    """Return Paddle's name for a device."""
     return device.replace("cuda", "gpu")
 
 
 def cast_values(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
+    """Cast a tensor's values correctly. `PaddleTensors.cast` does so for the gradient too."""
     if dtype == "float16" and tensor.dtype != paddle.float16 and tensor.place.is_cpu_place():
         # The CPU cast turns magnitudes near 1e-25 into values up to 1e-4. They round to zero.
         tensor = tensor.astype("float32")
@@ -84,7 +86,7 @@ class PaddleTensors(TorchLikeTensors):
 
 
 class _Anchor(paddle.autograd.PyLayer):
-    """Depends on its inputs, and gives them no gradient."""
+    """A dummy result that depends on all of its inputs, and gives them no gradient."""
 
     @staticmethod
     def forward(context: Any, *inputs: paddle.Tensor) -> paddle.Tensor:
@@ -97,7 +99,7 @@ class _Anchor(paddle.autograd.PyLayer):
 
 
 class _Function(paddle.autograd.PyLayer):
-    """Takes its inputs as one list, behind an anchor that depends on them all.
+    """A custom function whose inputs come as one list, which begins with an `_Anchor` of them.
 
     Under `paddle.grad`, a PyLayer must not return a gradient that was not asked for, and is not
     told which those are. Of a list, Paddle checks only the first, and the anchor is always needed.
@@ -117,7 +119,7 @@ class _Function(paddle.autograd.PyLayer):
 
 
 class PaddleAutograd(TorchLikeAutograd):
-    _saving: Any = None
+    _saved_tensor_hooks: Any = None
 
     def input_gradients(self, *gradients: paddle.Tensor | None) -> Any:
         return gradients
@@ -127,7 +129,7 @@ class PaddleAutograd(TorchLikeAutograd):
     ) -> paddle.Tensor:
         return _Function.apply([_Anchor.apply(*inputs), *inputs], (forward, backward))
 
-    def distinct(self, result: paddle.Tensor, given: paddle.Tensor) -> paddle.Tensor:
+    def distinct_from_input(self, result: paddle.Tensor, given: paddle.Tensor) -> paddle.Tensor:
         return private.alias(given) if result is given else result
 
     def set_grad(self, parameter: paddle.Tensor, gradient: paddle.Tensor | None) -> None:
@@ -139,7 +141,8 @@ class PaddleAutograd(TorchLikeAutograd):
     def recompute(self, function: Callable[[], Any]) -> Any:
         # Paddle warns unless one of the arguments needs a gradient.
         marker = paddle.to_tensor(0.0, stop_gradient=False)
-        outer = self._saving  # it allows one pair of saving hooks at a time, and needs its own
+        # Paddle allows one pair of saved-tensor hooks at a time, and its recompute needs its own.
+        outer = self._saved_tensor_hooks
         if outer:
             outer.__exit__(None, None, None)
         try:
@@ -151,12 +154,14 @@ class PaddleAutograd(TorchLikeAutograd):
 
     @contextlib.contextmanager
     def saving_with(self, pack: Callable[[Any], Any]) -> Iterator[None]:
-        self._saving = paddle.autograd.saved_tensors_hooks(pack, lambda unpack: unpack())
+        self._saved_tensor_hooks = paddle.autograd.saved_tensors_hooks(
+            pack, lambda unpack: unpack()
+        )
         try:
-            with self._saving:
+            with self._saved_tensor_hooks:
                 yield
         finally:
-            self._saving = None
+            self._saved_tensor_hooks = None
 
 
 AUTOGRAD = PaddleAutograd(paddle, paddle.autograd.PyLayer)

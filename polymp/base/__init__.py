@@ -1,1 +1,1 @@
-"""Base classes for backends, which implement what can be written once."""
+"""The base classes that backends derive from, with the code that they can share."""

@@ -1,4 +1,8 @@
-"""Primitives for a framework whose API follows PyTorch's. A backend overrides where it does not."""
+"""Primitives for a framework whose API follows PyTorch's.
+
+Each class takes the framework's top-level module, and calls its native function for every method,
+the composed ones included. A backend overrides the methods where its framework differs.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +21,20 @@ from polymp.native.arrays import array_at
 
 
 class TorchLikeTensors(Tensors):
+    """`Tensors` through the functions and tensor methods that PyTorch has."""
+
     def __init__(self, framework: Any) -> None:
         self.framework = framework
         self.dtypes = {
             name: getattr(framework, name) for name in DTYPES if hasattr(framework, name)
         }
-        self._names = {dtype: name for name, dtype in self.dtypes.items()}
+        self._dtype_names = {dtype: name for name, dtype in self.dtypes.items()}
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, self.framework.Tensor)
 
     def dtype(self, tensor: Any) -> str:
-        return self._names.get(tensor.dtype) or str(tensor.dtype)
+        return self._dtype_names.get(tensor.dtype) or str(tensor.dtype)
 
     def device(self, tensor: Any) -> str:
         return "cpu" if tensor.device.type == "cpu" else str(tensor.device)
@@ -92,6 +98,11 @@ class TorchLikeTensors(Tensors):
 
 
 class TorchLikeAutograd(Autograd):
+    """`Autograd` through PyTorch's API, less `on_grad` and `recompute`, which vary too much.
+
+    `function_base` is the framework's counterpart of `torch.autograd.Function`.
+    """
+
     def __init__(self, framework: Any, function_base: type) -> None:
         self.framework = framework
 
@@ -99,7 +110,7 @@ class TorchLikeAutograd(Autograd):
             @staticmethod
             def forward(context: Any, tensor: Any, rules: Any) -> Any:
                 forward, context.rule = rules
-                return self.distinct(forward(tensor), tensor)
+                return self.distinct_from_input(forward(tensor), tensor)
 
             @staticmethod
             def backward(context: Any, gradient: Any) -> Any:
@@ -120,11 +131,11 @@ class TorchLikeAutograd(Autograd):
         self._custom_gradient, self._custom_function = CustomGradient, CustomFunction
 
     def input_gradients(self, *gradients: Any) -> Any:
-        """What a custom function's backward returns, for its tensors and one other argument."""
+        """Return a custom function's gradients, with None for its last, non-tensor argument."""
         return *gradients, None
 
-    def distinct(self, result: Any, given: Any) -> Any:
-        """Autograd cannot tell a custom function's result from its input if they are one."""
+    def distinct_from_input(self, result: Any, given: Any) -> Any:
+        """Return `result` as another object than the input, so autograd can tell them apart."""
         return self.detach(given) if result is given else result
 
     def no_grad(self) -> AbstractContextManager[object]:
@@ -167,6 +178,8 @@ class TorchLikeAutograd(Autograd):
 
 
 class TorchLikeKernels(Kernels):
+    """`Kernels` through the functions of `framework` and `framework.nn.functional`."""
+
     def __init__(self, framework: Any) -> None:
         self.framework, self.functional = framework, framework.nn.functional
 
@@ -192,11 +205,6 @@ class TorchLikeKernels(Kernels):
 
     def reduce(self, name: Reduction, x: Any, dims: Sequence[int], keepdim: bool) -> Any:
         return getattr(self.framework, name)(x, list(dims), keepdim=keepdim)
-
-    def sum_of_squares(self, tensors: Sequence[Any]) -> Any:
-        wide = (self.reshape(each, [math.prod(each.shape)]).double() for each in tensors)
-        sums = [self.reduce("sum", each * each, [0], True) for each in wide]
-        return self.reduce("sum", self.concat(sums, 0), [0], True)
 
     def argmax(self, x: Any, dim: int) -> Any:
         return self.framework.argmax(x, dim)

@@ -1,4 +1,4 @@
-"""Primitives for gradients."""
+"""The contract of a backend's automatic differentiation."""
 
 from __future__ import annotations
 
@@ -11,45 +11,47 @@ from polymp.interfaces.types import Tensor
 
 
 class Autograd(ABC):
+    """A backend's primitives for gradients, over the framework's own autograd."""
+
     @abstractmethod
-    def no_grad(self) -> AbstractContextManager[object]: ...
+    def no_grad(self) -> AbstractContextManager[object]:
+        """Return a context in which operators are not recorded for a backward pass."""
 
     @abstractmethod
     def is_recording(self) -> bool:
-        """False under `no_grad`."""
+        """Tell whether operators are being recorded, which they are not under `no_grad`."""
 
     @abstractmethod
-    def requires_grad(self, tensor: Tensor) -> bool: ...
+    def requires_grad(self, tensor: Tensor) -> bool:
+        """Tell whether a backward pass computes a gradient for the tensor."""
 
     @abstractmethod
-    def set_requires_grad(self, tensor: Tensor, required: bool) -> None: ...
+    def set_requires_grad(self, tensor: Tensor, required: bool) -> None:
+        """Make a leaf tensor trainable, or freeze it."""
 
     @abstractmethod
-    def detach(self, tensor: Tensor) -> Tensor: ...
+    def detach(self, tensor: Tensor) -> Tensor:
+        """Return the same values, through which no gradient flows. They may share memory."""
 
     @abstractmethod
-    def grad(self, tensor: Tensor) -> Tensor | None: ...
+    def grad(self, tensor: Tensor) -> Tensor | None:
+        """Return a leaf's accumulated gradient itself, dense and not a copy, or None."""
 
     @abstractmethod
     def set_grad(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        """Later gradients accumulate into `gradient`'s memory; optimizers pass over None."""
+        """Make `gradient` the parameter's gradient, without copying it.
+
+        Later backward passes accumulate into its memory. None clears the gradient, so that the
+        framework's optimizers skip the parameter.
+        """
 
     @abstractmethod
     def on_grad(self, parameter: Tensor, callback: Callable[[], None]) -> None:
-        """Call back once per backward pass, after the parameter's gradient has accumulated."""
+        """Call `callback` once per backward pass, after the gradient has accumulated."""
 
     @abstractmethod
     def observe(self, tensor: Tensor, callback: Callable[[Tensor], None]) -> None:
-        """Call back with the gradient of a computed tensor, and leave it as it is."""
-
-    @abstractmethod
-    def custom_gradient(
-        self,
-        tensor: Tensor,
-        forward: Callable[[Tensor], Tensor],
-        backward: Callable[[Tensor], Tensor],
-    ) -> Tensor:
-        """`forward(tensor)`, whose gradient is `backward(gradient)`. Either may be the identity."""
+        """Call `callback` with the gradient of a non-leaf tensor, and leave that unchanged."""
 
     @abstractmethod
     def custom_function(
@@ -58,23 +60,53 @@ class Autograd(ABC):
         backward: Callable[..., Sequence[Tensor | None]],
         *inputs: Tensor,
     ) -> Tensor:
-        """`forward(*inputs)` gives a new tensor, and the tensors to keep for the backward pass.
+        """Apply a function with a hand-written gradient, like PyTorch's `autograd.Function`.
 
-        `backward(gradient, *kept)` gives each input's gradient, or None if it needs none.
+        Args:
+            forward: `forward(*inputs)` runs unrecorded. It returns the result, which is none of
+                the inputs, and the tensors to save for the backward pass.
+            backward: `backward(gradient, *saved)` returns each input's gradient, or None for an
+                input that needs none.
+            inputs: The tensors that the result depends on.
         """
 
     @abstractmethod
-    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None: ...
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Run one backward pass from all of `outputs`, given the gradient of each."""
 
     @abstractmethod
     def recompute(self, function: Callable[[], Any]) -> Any:
-        """Call it without keeping its activations; the backward pass calls it again for them."""
+        """Call `function` under activation checkpointing, and return its result.
+
+        Its activations are dropped, and the backward pass calls it again. The tensors that it
+        closes over must get their gradients, as in PyTorch's non-reentrant checkpointing. The
+        caller restores the random state.
+        """
+
+    def custom_gradient(
+        self,
+        tensor: Tensor,
+        forward: Callable[[Tensor], Tensor],
+        backward: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Return `forward(tensor)`, with `backward(gradient)` as the gradient of `tensor`.
+
+        Either function may return its argument.
+        """
+
+        def run(x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+            result = forward(x)
+            return self.detach(x) if result is x else result, ()
+
+        return self.custom_function(run, lambda gradient: [backward(gradient)], tensor)
 
     def saving_with(
         self, pack: Callable[[Tensor], Callable[[], Tensor]]
     ) -> AbstractContextManager[object]:
-        """Keep `pack(tensor)` for the backward pass, in place of each tensor that it needs.
+        """Return a context in which autograd saves `pack(tensor)` in place of each tensor.
 
-        Only of use with `Tensors.same_memory` and `Tensors.viewer_like`.
+        The backward pass calls what `pack` returned to get the tensor back. With it, ZeRO 3 frees
+        gathered weights between the two passes. That also takes `Tensors.same_memory` and
+        `Tensors.viewer_like`.
         """
         return nullcontext()

@@ -21,21 +21,26 @@ from polymp.interfaces.weights import LayerLayout
 
 @dataclass(frozen=True)
 class BackendSpec:
-    """What an entry point in the group `polymp.backends` names. It imports no framework."""
+    """The description of a backend, to which its entry point in `polymp.backends` refers.
+
+    Its module must not import the framework, since polymp loads every installed backend's spec.
+    """
 
     name: str
+    """What POLYMP_BACKEND and `polymp.set_backend` call the backend."""
     framework: str
     """The framework's import name."""
     implementation: str
     """The `Backend` subclass, as "module:Class"."""
     capabilities: Callable[[str], Capabilities]
-    """The table for "cpu" or "cuda"."""
+    """A function that returns the capability table for "cpu" or "cuda"."""
     install_hint: str
+    """A sentence on how to install the framework, for error messages."""
     aliases: tuple[str, ...] = ()
     priority: int = 100
     """Without POLYMP_BACKEND, the installed backend with the lowest number is used."""
     rank_environment: Callable[[int, int, str, int], Mapping[str, str]] | None = None
-    """Further variables for a rank, given the rank, the world size, and rank 0's host and port."""
+    """Returns a rank's extra environment variables from (rank, world size, master host, port)."""
     launcher_variables: Mapping[str, str] = field(default_factory=dict)
     """What the framework's own launcher calls WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE."""
     rank_zero_first: bool = False
@@ -45,16 +50,21 @@ class BackendSpec:
     weight_format: str | None = None
     """The `WeightFormat` of the framework's own files, as "module:Class"."""
     graph_engine: str | None = None
-    """With the capability "graph": an `Engine` that is made from a `Job`, as "module:Class"."""
+    """For the capability "graph": an `Engine` constructed from a `Job`, as "module:Class"."""
     compiler: str | None = None
     """Without a graph, for the capability "compile": a `Compiler`, as "module:Class"."""
 
 
 class Backend(ABC):
-    """A framework's primitives, and its implementation of each interface."""
+    """A framework's primitives, and the classes that it supplies for polymp's contracts.
+
+    Derive from `polymp.base.backend.BaseBackend`, and set the attributes on the class. polymp
+    makes one instance, with no arguments.
+    """
 
     spec: BackendSpec
     version: str
+    """The framework's version."""
     tensors: Tensors
     autograd: Autograd
     kernels: Kernels
@@ -62,25 +72,33 @@ class Backend(ABC):
     runtime: Runtime
     tensor_parallel: TensorParallel
 
+    def __init__(self) -> None:
+        self.kernels.tensors, self.kernels.autograd = self.tensors, self.autograd
+
     @property
     def name(self) -> str:
+        """The backend's name, such as "torch"."""
         return self.spec.name
 
     @property
     @abstractmethod
-    def precision_wrapper(self) -> type[PrecisionWrapper]: ...
+    def precision_wrapper(self) -> type[PrecisionWrapper]:
+        """The class behind `polymp.PrecisionWrapper`."""
 
     @property
     @abstractmethod
-    def all_reduce_buffer(self) -> type[FusedAllReduceBuffer]: ...
+    def all_reduce_buffer(self) -> type[FusedAllReduceBuffer]:
+        """The class behind `polymp.FusedAllReduceBuffer`."""
 
     @property
     @abstractmethod
-    def scaling_state(self) -> type[ScalingState]: ...
+    def scaling_state(self) -> type[ScalingState]:
+        """The class behind `polymp.ScalingState`, which `Trainer` uses too."""
 
     @abstractmethod
-    def fp8_kernels(self, device: str, emulated: bool) -> Fp8Kernels: ...
+    def fp8_kernels(self, device: str, emulated: bool) -> Fp8Kernels:
+        """Return the FP8 kernels for a device. `emulated` is False only if it `has_kernels`."""
 
     def has_kernels(self, precision: str, device: str) -> bool:
-        """Whether the framework can multiply in "bf16", "fp16" or "fp8" there, however slowly."""
+        """Tell whether the framework multiplies in "bf16", "fp16" or "fp8" on a device at all."""
         return device != "cpu" and precision != "fp8"

@@ -12,37 +12,44 @@ ReduceOp: TypeAlias = Literal["sum", "mean", "max", "min"]
 
 
 class Collectives(Protocol):
-    """Every member calls the same operations in the same order.
+    """A group of ranks, such as `mesh.dp_group`, with collectives that suit every dtype.
 
-    Tensors may have any dtype and strides. Results are new tensors with no history.
+    The core builds it on a backend's `Transport`. Every member must call the same operations in
+    the same order. Tensors may have any dtype and strides. Results are new tensors, detached from
+    autograd.
     """
 
     @property
     def rank(self) -> int:
-        """This process's place in the group."""
+        """This process's rank within the group."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of ranks in the group."""
 
     @property
-    def device(self) -> str: ...
+    def device(self) -> str:
+        """The device of the tensors that the group carries."""
 
     @property
     def on_host(self) -> Collectives:
-        """The same ranks, for messages that must not wait for a card."""
+        """A group of the same ranks, for small messages that must not wait for a card."""
 
     @property
     def transport(self) -> str | None:
-        """Whether tensors travel through "shared" memory or the "native" engine; None if alone."""
+        """How tensors travel: "shared" memory, the framework's "native" way, or None if alone."""
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp = "sum") -> Tensor:
-        """Half formats are summed in float32, and a NaN on any rank survives "max" and "min"."""
+        """Reduce a tensor over the ranks.
+
+        Half precision is summed in float32, and a NaN on any rank survives "max" and "min".
+        """
 
     def allocate(self, lengths: Sequence[int]) -> list[Tensor]:
-        """Flat float32 zeros, in the memory that `start_sum_` is fastest on."""
+        """Return flat float32 zeros, in the memory on which `start_sum_` is fastest."""
 
     def start_sum_(self, flat: Tensor, divisor: float = 1, scatter: bool = False) -> Wait:
-        """Start replacing `flat` with its sum over `divisor`, and return at once.
+        """Start replacing `flat` with its sum over the ranks divided by `divisor`, without waiting.
 
         With `scatter`, only this rank's share of `ceil(length / size)` elements need be right.
         """
@@ -51,19 +58,22 @@ class Collectives(Protocol):
         """Give the flat float32 tensors `runs[r]` the values that they have on rank r."""
 
     def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """The equally shaped tensors of all ranks, joined along `dim`."""
+        """Concatenate the equally shaped tensors of all ranks along `dim`."""
 
     def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """This rank's equal share, along `dim`, of the sum."""
+        """Sum a tensor over the ranks, and return this rank's equal share along `dim`."""
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
-        """Rank r gets the r-th equal run of rows from every rank, joined in their order."""
+        """Send the r-th equal block of rows to rank r, and concatenate the blocks received."""
 
-    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor: ...
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """Return the tensor of rank `source`. Every rank passes one of that shape and dtype."""
 
     def send(self, tensor: Tensor, target: int) -> None:
-        """Only the two ranks take part. It may block until the target receives."""
+        """Send a tensor to rank `target`, which alone takes part. It may block until received."""
 
-    def receive(self, shape: Shape, dtype: str, source: int) -> Tensor: ...
+    def receive(self, shape: Shape, dtype: str, source: int) -> Tensor:
+        """Wait for the tensor that rank `source` sends, and return it."""
 
-    def barrier(self) -> None: ...
+    def barrier(self) -> None:
+        """Wait until every rank has called it."""

@@ -1,141 +1,92 @@
-"""Primitives for computation. Each has PyTorch's meaning, and is differentiable."""
+"""The contract of a backend's operators."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 
-from polymp.interfaces.types import Shape, Tensor
-
-Pair: TypeAlias = tuple[int, int]
-Elementwise: TypeAlias = Literal[
-    "abs", "cos", "exp", "isfinite", "isnan", "log", "relu", "rsqrt", "sigmoid", "sign", "silu",
-    "sin", "sqrt", "square", "tanh",
-]  # fmt: skip
-Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin"]
+from polymp.interfaces.array_kernels import Elementwise as Elementwise
+from polymp.interfaces.array_kernels import Reduction as Reduction
+from polymp.interfaces.image_kernels import ImageKernels
+from polymp.interfaces.image_kernels import Pair as Pair
+from polymp.interfaces.types import HALF_DTYPES, Tensor
 
 
 @dataclass(frozen=True)
 class OptimizerUpdate:
-    """An optimizer's step for flat tensors that share their settings."""
+    """The inputs of one optimizer step, for flat tensors that share their hyperparameters."""
 
     weights: Sequence[Tensor]
     gradients: Sequence[Tensor]
-    """Still to be multiplied by `gradient_factor`. They may be overwritten."""
+    """They have yet to be multiplied by `gradient_factor`, and may be overwritten."""
     moments: Sequence[Sequence[Tensor]]
-    """For each weight, all of its own."""
+    """Each weight's optimizer state, such as AdamW's first and second moment."""
     step: int
-    """Counts these weights' updates, from 1."""
+    """The number of this update for these weights, counted from 1."""
     lr: float
     weight_decay: float
     gradient_factor: float
+    """The factor that unscales and clips the gradients."""
 
     def each(self) -> Iterator[tuple[Tensor, Tensor, Sequence[Tensor]]]:
-        """A weight, its gradient times the factor, and its moments."""
+        """Yield each weight, its gradient times `gradient_factor`, and its moments."""
         factor = self.gradient_factor
         for weight, gradient, own in zip(self.weights, self.gradients, self.moments, strict=True):
             yield weight, gradient if factor == 1 else gradient * factor, own
 
 
-class Kernels(ABC):
-    """`polymp.ops` checks the arguments, makes dimensions non-negative and picks the precision."""
+class Kernels(ImageKernels):
+    """A backend's operators, each with PyTorch's meaning.
 
-    @abstractmethod
-    def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
-        """Run the framework's own products in `dtype`; None turns that off."""
+    A backend must implement the abstract methods, which are all in `ArrayKernels`. Every other
+    method is composed from those, and a backend overrides it where its framework has a kernel.
+    A `fused_` method may decline, and its caller then composes the result.
+    """
 
-    @abstractmethod
-    def round_to(self, x: Tensor, dtype: str) -> Tensor:
-        """A float32 tensor whose value, and whose gradient, are rounded to a half format."""
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Return `x @ weight.T + bias`, for a weight of shape `[out, in]`."""
+        if bias is not None and self.tensors.dtype(x) in HALF_DTYPES:
+            # As one more term of the product, the bias is added before the result is rounded.
+            x = self.concat([x, self._border(x, x.ndim - 1, 1, 1.0)], x.ndim - 1)
+            weight, bias = self.concat([weight, self._along(bias, 0, 2)], 1), None
+        product = self.matmul(x, self.permute(weight, [1, 0]))
+        return product if bias is None else product + bias
 
-    @abstractmethod
-    def elementwise(self, name: Elementwise, x: Tensor) -> Tensor: ...
+    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
+        """Return the rows of `weight` for int64 `ids` of any shape, which are all in range."""
+        count, width = math.prod(ids.shape), weight.shape[1]
+        index = self.expand(self.reshape(ids, [count, 1]), [count, width])
+        return self.reshape(self.gather(weight, 0, index), [*ids.shape, width])
 
-    @abstractmethod
-    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
-        """It may lose a NaN."""
+    def gelu(self, x: Tensor) -> Tensor:
+        """Apply the exact GELU, not its tanh approximation."""
+        return x * 0.5 * (1 + self.elementwise("erf", x * math.sqrt(0.5)))
 
-    @abstractmethod
-    def gelu(self, x: Tensor) -> Tensor: ...
+    def softmax(self, x: Tensor, dim: int) -> Tensor:
+        """Apply the softmax along `dim`."""
+        powers = self.elementwise("exp", self._less_maximum(x, dim))
+        return powers / self.reduce("sum", powers, [dim], True)
 
-    @abstractmethod
-    def reduce(self, name: Reduction, x: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor: ...
+    def log_softmax(self, x: Tensor, dim: int) -> Tensor:
+        """Apply the logarithm of the softmax along `dim`, with no lower limit on the result."""
+        shifted = self._less_maximum(x, dim)
+        total = self.reduce("sum", self.elementwise("exp", shifted), [dim], True)
+        return shifted - self.elementwise("log", total)
 
-    @abstractmethod
-    def argmax(self, x: Tensor, dim: int) -> Tensor: ...
-
-    @abstractmethod
-    def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def arange(self, count: int, device: str) -> Tensor: ...
-
-    @abstractmethod
-    def reshape(self, x: Tensor, shape: Shape) -> Tensor: ...
-
-    @abstractmethod
-    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor: ...
-
-    @abstractmethod
-    def expand(self, x: Tensor, shape: Shape) -> Tensor: ...
-
-    @abstractmethod
-    def narrow(self, x: Tensor, dim: int, start: int, length: int) -> Tensor: ...
-
-    @abstractmethod
-    def concat(self, tensors: Sequence[Tensor], dim: int) -> Tensor: ...
-
-    @abstractmethod
-    def gather(self, x: Tensor, dim: int, index: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def matmul(self, x: Tensor, y: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
-
-    @abstractmethod
-    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def conv2d(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        stride: Pair,
-        padding: Pair,
-        dilation: Pair,
-        groups: int,
-    ) -> Tensor: ...
-
-    @abstractmethod
-    def max_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor: ...
-
-    @abstractmethod
-    def avg_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor: ...
-
-    @abstractmethod
-    def adaptive_avg_pool2d(self, x: Tensor, size: Pair) -> Tensor: ...
-
-    @abstractmethod
-    def softmax(self, x: Tensor, dim: int) -> Tensor: ...
-
-    @abstractmethod
-    def log_softmax(self, x: Tensor, dim: int) -> Tensor: ...
-
-    @abstractmethod
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The loss of each row of `[rows, classes]` logits; every label is a class."""
+        """Return each row's loss, from `[rows, classes]` logits. Every label is a valid class."""
+        rows = logits.shape[0]
+        chosen = self.gather(self.log_softmax(logits, 1), 1, self.reshape(labels, [rows, 1]))
+        return -self.reshape(chosen, [rows])
 
-    @abstractmethod
     def layer_norm(self, x: Tensor, dims: int, eps: float) -> Tensor:
-        """Normalise over the last `dims` dimensions, with no weight."""
+        """Normalise over the last `dims` dimensions, with no weight or bias."""
+        last = range(x.ndim - dims, x.ndim)
+        centred = x - self.reduce("mean", x, last, True)
+        variance = self.reduce("mean", self.elementwise("square", centred), last, True)
+        return centred * self.elementwise("rsqrt", variance + eps)
 
-    @abstractmethod
     def batch_norm(
         self,
         x: Tensor,
@@ -146,11 +97,46 @@ class Kernels(ABC):
         training: bool,
         momentum: float,
         eps: float,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Normalise each channel of `[batch, channels, ...]`.
 
-    @abstractmethod
-    def dropout(self, x: Tensor, p: float) -> Tensor:
-        """Each call draws a new mask from the stream that `Runtime.seed` seeds; 0 < p < 1."""
+        In training it uses the batch's statistics, and moves the running ones in place by the
+        fraction `momentum` towards the batch's mean and its unbiased variance.
+        """
+
+        def by_channel(vector: Tensor) -> Tensor:
+            return self._along(vector, 1, x.ndim)
+
+        others = [0, *range(2, x.ndim)]
+        mean = self.reduce("mean", x, others, False) if training else running_mean
+        centred, variance = x - by_channel(mean), running_var
+        if training:
+            variance = self.reduce("mean", self.elementwise("square", centred), others, False)
+            count = math.prod(x.shape) / x.shape[1]
+            unbiased = variance * (count / (count - 1))
+            for running, new in (running_mean, mean), (running_var, unbiased):
+                self.tensors.copy_(running, running + (new - running) * momentum)
+        factor = self.elementwise("rsqrt", variance + eps) * weight
+        return centred * by_channel(factor) + by_channel(bias)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Apply a rotary embedding to the pairs `x[..., i]` and `x[..., half + i]`.
+
+        `x` has the shape `[..., length, 2 * half]`, and the tables `[length, half]`.
+        """
+        half = cos.shape[-1]
+        a, b = (self.narrow(x, x.ndim - 1, start, half) for start in (0, half))
+        return self.concat([a * cos - b * sin, b * cos + a * sin], x.ndim - 1)
+
+    def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Add up the squares of all elements of float32 tensors, into float64 of shape `[1]`.
+
+        The gradient norm calls it for tensors that have no `Tensors.host_view`.
+        """
+        flats = (self.reshape(each, [math.prod(each.shape)]) for each in tensors)
+        wide = (self.tensors.cast(each, "float64") for each in flats)
+        sums = [self.reduce("sum", each * each, [0], True) for each in wide]
+        return self.reduce("sum", self.concat(sums, 0), [0], True)
 
     def fused_attention(
         self,
@@ -162,25 +148,31 @@ class Kernels(ABC):
         bias: Tensor | None = None,
         dropout: float = 0.0,
     ) -> Tensor | None:
-        """Attention over `[batch, heads, length, width]`, or None without a fused kernel."""
+        """Compute attention over `[batch, heads, length, width]`, or return None to decline.
+
+        Args:
+            query: The queries.
+            key: The keys, whose number of heads divides the query's.
+            value: The values, with the keys' heads and length.
+            causal: Whether query i sees only the keys 0 to i. It is False if there is a bias.
+            scale: The factor on the scores.
+            bias: Finite float32 or float64 terms that broadcast to the scores, and may need a
+                gradient. -1e30 or less forbids a key. For a query with no allowed key any finite
+                result will do, since the caller multiplies it by zero.
+            dropout: The probability, below 1, of dropping an attention weight.
+        """
         return None
 
     def fused_rms_norm(
         self, x: Tensor, dims: int, weight: Tensor | None, eps: float
     ) -> Tensor | None:
-        """Over the last `dims` dimensions, or None without a fused kernel."""
+        """Apply RMSNorm over the last `dims` dimensions, or return None to decline."""
         return None
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Turn the pairs `x[..., i]` and `x[..., half + i]`. Tables are `[length, half]`."""
-        half = cos.shape[-1]
-        a, b = (self.narrow(x, x.ndim - 1, start, half) for start in (0, half))
-        return self.concat([a * cos - b * sin, b * cos + a * sin], x.ndim - 1)
-
-    @abstractmethod
-    def sum_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Of float32 tensors that have no `host_view`, as a float64 tensor of shape `[1]`."""
-
     def fused_adamw_(self, update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> bool:
-        """Update in place, or return False without a fused kernel."""
+        """Apply AdamW to the weights and moments in place and return True, or False to decline."""
         return False
+
+    def _less_maximum(self, x: Tensor, dim: int) -> Tensor:
+        """Shift `x` so that its exponential cannot overflow."""
+        return x - self.reduce("amax", self.autograd.detach(x), [dim], True)

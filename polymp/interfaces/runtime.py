@@ -1,4 +1,4 @@
-"""Primitives for processes: devices, random state and traffic between ranks."""
+"""The contracts for processes: devices, random state and communication between ranks."""
 
 from __future__ import annotations
 
@@ -6,91 +6,153 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, TypeAlias
 
+from polymp.interfaces.kernels import Kernels
 from polymp.interfaces.types import Tensor
 
 Wait: TypeAlias = Callable[[], object]
-"""Blocks until an operation has ended, and raises if it failed."""
+"""A function that blocks until an operation has ended, and raises if it failed."""
 
 
 class Transport(ABC):
-    """The framework's own collectives over one group. Ranks count from 0 within the group.
+    """The framework's communication within one group, on which the core builds `Collectives`.
 
-    Every tensor is contiguous, has at least one element and is of one of `dtypes`.
+    Only `send` and `receive_` are required. The collectives are composed from them, and a backend
+    overrides those that its framework has. Ranks count from 0 within the group. Every tensor is
+    flat and contiguous, has at least one element, and has one of `dtypes`. A failure or a timeout
+    raises `RuntimeError` or `OSError`.
+
+    Only the composed collectives use the arguments, so a subclass that overrides all three need
+    not call `__init__`.
+
+    Args:
+        kernels: The backend's operators.
+        rank: This process's rank within the group.
+        size: The number of ranks in the group.
     """
 
     name = "native"
     dtypes: Collection[str]
+    """What it can carry, at least float32, float64, int32 and int64. The core widens the rest."""
+
+    def __init__(self, kernels: Kernels, rank: int, size: int) -> None:
+        self._kernels, self._rank, self._size = kernels, rank, size
 
     @abstractmethod
-    def all_reduce_(self, tensor: Tensor, op: Literal["sum", "max"]) -> Wait:
-        """Start a reduction in place, and return before it ends. Never given a half format."""
+    def send(self, tensor: Tensor, target: int) -> None:
+        """Send a tensor to rank `target`. It may block until that rank receives it."""
 
     @abstractmethod
+    def receive_(self, tensor: Tensor, source: int) -> None:
+        """Wait for the next tensor from rank `source`, and write it into `tensor`."""
+
+    def broadcast_(self, tensor: Tensor, source: int) -> None:
+        """Overwrite `tensor` on every rank with that of rank `source`."""
+        if source != self._rank:
+            self.receive_(tensor, source)
+            return
+        for target in range(self._size):
+            if target != source:
+                self.send(tensor, target)
+
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """The flat tensors of all ranks, end to end."""
+        """Return the equally long tensors of all ranks, concatenated in rank order."""
+        parts = [self._kernels.tensors.clone(tensor) for _ in range(self._size)]
+        for source, part in enumerate(parts):
+            self.broadcast_(part, source)
+        return self._kernels.concat(parts, 0)
+
+    def all_reduce_(self, tensor: Tensor, op: Literal["sum", "max"]) -> Wait:
+        """Start reducing `tensor` over the ranks in place. It is never in half precision.
+
+        Several reductions may be under way at once. This composed form blocks, so only an
+        override lets communication overlap the backward pass.
+        """
+        kernels = self._kernels
+        rows = kernels.reshape(self.all_gather(tensor), [self._size, tensor.shape[0]])
+        reduced = kernels.reduce("sum" if op == "sum" else "amax", rows, [0], False)
+        kernels.tensors.copy_(tensor, reduced)
+        return lambda: None
+
+    # Optional shortcuts. Where one declines, the core uses the methods above.
 
     def allocate(self, lengths: Sequence[int]) -> list[Tensor] | None:
-        """Collective: float32 zeros that it can sum faster than others, if there are any."""
+        """Return float32 zeros in memory that is faster to reduce, or None. It is collective."""
         return None
 
     def sum_shares_(self, tensor: Tensor) -> Wait | None:
-        """Start summing each rank's `share_of` a flat tensor, or None to have it all-reduced."""
+        """Start a reduce-scatter in place, or return None to have the tensor all-reduced.
+
+        Afterwards only this rank's `polymp.distributed.group.share_of` it must hold the sum.
+        """
         return None
 
     def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> bool:
-        """Give the flat `runs[r]` rank r's values, or False to have them packed and gathered."""
+        """Overwrite the tensors `runs[r]` with rank r's, for every r, and return True.
+
+        Return False to have them packed into one tensor and gathered.
+        """
         return False
 
     def all_to_all(self, tensor: Tensor) -> Tensor | None:
-        """Of a flat tensor, or None to have it done by sends."""
+        """Send the r-th equal part to rank r, and return the received parts, concatenated.
+
+        Return None to have it done by sends.
+        """
         return None
-
-    @abstractmethod
-    def broadcast_(self, tensor: Tensor, source: int) -> None: ...
-
-    @abstractmethod
-    def send(self, tensor: Tensor, target: int) -> None: ...
-
-    @abstractmethod
-    def receive_(self, tensor: Tensor, source: int) -> None: ...
 
 
 class Runtime(ABC):
+    """A backend's primitives for its process: the device, the other ranks and random state."""
+
     can_share_card = False
     """Whether ranks that use the same card can still talk to each other, which NCCL refuses."""
 
     @abstractmethod
-    def cuda_devices(self) -> int: ...
+    def cuda_devices(self) -> int:
+        """Return the number of cards that the framework can use. It is called before `start`."""
 
     @abstractmethod
     def start(self, device: str, timeout: float) -> tuple[int, int]:
-        """Join the other ranks, if any, and return the rank and the world size."""
+        """Select `device`, join the other ranks if there are any, and return (rank, world size).
+
+        It is called once. The launcher's variables, such as RANK and WORLD_SIZE, describe the job.
+        `timeout` is how many seconds any later operation may wait for another rank.
+        """
 
     @abstractmethod
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
-        """Called by every rank with the same groups; returns the transport of the caller's."""
+        """Make a group of each list of global ranks, and return the transport of this rank's.
+
+        Every rank calls it with the same lists, which are equally long and hold each rank once.
+        """
 
     def connect_hosts(self, partition: Sequence[Sequence[int]]) -> Transport | None:
-        """As `connect`, for the CPU tensors of ranks on cards. Else each message stalls a card."""
+        """Connect ranks that run on cards as `connect` does, but for CPU tensors.
+
+        With None, small control messages go through the cards, and each one stalls them.
+        """
         return None
 
     @abstractmethod
-    def seed(self, seed: int) -> None: ...
+    def seed(self, seed: int) -> None:
+        """Seed the framework's default random generators."""
 
     @abstractmethod
     def random_state(self) -> Any:
-        """A copy of the state of the generator that dropout on this rank's device draws from."""
+        """Return a copy of the state of the generator that dropout uses on this rank's device."""
 
     @abstractmethod
-    def set_random_state(self, state: Any) -> None: ...
+    def set_random_state(self, state: Any) -> None:
+        """Restore a result of `random_state`, so that the same numbers are drawn again."""
 
     @abstractmethod
     def encode_random_state(self, state: Any) -> Any:
-        """As something that JSON can hold."""
+        """Turn a result of `random_state` into a value that JSON can hold, for a checkpoint."""
 
     @abstractmethod
-    def decode_random_state(self, encoded: Any) -> Any: ...
+    def decode_random_state(self, encoded: Any) -> Any:
+        """Undo `encode_random_state`, whose result has been through JSON."""
 
     def is_tracing(self) -> bool:
-        """Whether operators are being recorded into a graph, rather than run."""
+        """Tell whether operators are being recorded into a graph, rather than run."""
         return False

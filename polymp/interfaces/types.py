@@ -19,7 +19,11 @@ _Self = TypeVar("_Self")
 
 
 class Tensor(Protocol):
-    """The framework's own tensor. Beyond these operators, portable code uses `polymp.ops`."""
+    """The framework's own tensor, as far as portable code may rely on it.
+
+    A backend's tensors must have these operators, with broadcasting, and indexing by integers and
+    slices. For everything else, portable code uses `polymp.ops`.
+    """
 
     @property
     def shape(self) -> Shape: ...

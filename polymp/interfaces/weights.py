@@ -12,27 +12,32 @@ from polymp.interfaces.types import Array
 
 @dataclass(frozen=True)
 class LayerLayout:
-    """Where one kind of layer differs from PyTorch's. Tensors go by PyTorch's names here."""
+    """How one kind of stock layer differs from PyTorch's. Its tensors go by PyTorch's names."""
 
     names: Mapping[str, str] = field(default_factory=dict)
+    """The framework's own name for each tensor that it calls something else."""
     transposed: Collection[str] = ()
+    """The matrices that the framework stores transposed."""
     flattened: Mapping[str, str] = field(default_factory=dict)
-    """Each with the layer's attribute that holds its real shape."""
+    """The tensors that it stores flat, each with the layer attribute that holds the real shape."""
     absent: Collection[str] = ()
+    """The tensors that PyTorch's layer has and this one lacks."""
 
 
 class WeightFormat(ABC):
-    """A framework's own file format."""
+    """A reader and writer of a framework's own weight files, which works without the framework."""
 
     suffixes: tuple[str, ...]
+    """The file name endings, in lower case and with the dot."""
 
     def recognises(self, path: Path) -> bool:
+        """Tell whether `path` is a file or folder in this format."""
         return path.is_file() and path.suffix.lower() in self.suffixes
 
     @abstractmethod
     def read(self, path: Path) -> object:
-        """What was saved, with NumPy arrays for tensors. It never runs code from the file."""
+        """Return what was saved, with NumPy arrays for tensors. Never run code from the file."""
 
     @abstractmethod
     def write(self, path: Path, arrays: Mapping[str, Array]) -> None:
-        """The arrays are contiguous, and nothing is at `path` yet."""
+        """Write contiguous arrays, by name, to `path`, which does not exist yet."""
