@@ -1,10 +1,10 @@
-"""The OneFlow backend, put together."""
+"""The OneFlow backend, assembled from its primitives."""
 
 from __future__ import annotations
 
 import os
 
-# Read at import. Below this level OneFlow reports, among other things, a missing GPU as an error.
+# OneFlow reads this at import. At a lower level it logs, for one, a missing GPU as an error.
 os.environ.setdefault("GLOG_minloglevel", "3")
 
 import oneflow as flow

@@ -20,7 +20,7 @@ def synchronize() -> None:
 
 
 def requested_exit_code() -> object:
-    """What `sys.exit` was given. Python does not tell an exit handler, but OneFlow records it."""
+    """Return the argument of `sys.exit`, which OneFlow records and Python hides from `atexit`."""
     cells = getattr(sys.exit, "__closure__", None) or ()
     return next((getattr(cell.cell_contents, "exit_code", None) for cell in cells), None)
 
@@ -30,29 +30,29 @@ def is_tracing() -> bool:
 
 
 def default_generator(device: str) -> flow.Generator:
-    """The public one is the CPU's."""
+    """Return a device's generator. The public `flow.default_generator` is the CPU's."""
     return _internal.default_generator(device)
 
 
 def assign(target: flow.Tensor, source: flow.Tensor) -> None:
-    """`copy_` first broadcasts its source, which has no half-precision kernel."""
+    """Overwrite `target`. `copy_` first broadcasts, for which half precision has no kernel."""
     flow._C.assign_local_tensor(target, source)
 
 
 def on_grad(parameter: flow.Tensor, callback: Callable[[], None]) -> None:
-    """The public `register_hook` fires before the gradient has accumulated."""
+    """Hook a parameter. The public `register_hook` fires before the gradient has accumulated."""
     parameter._register_post_grad_accumulation_hook(lambda _: callback())
 
 
 def apply_function(
     forward: Callable[..., Any], backward: Callable[..., Any], *tensors: flow.Tensor
 ) -> flow.Tensor:
-    """`autograd.Function.apply` takes only tensors; its base also takes the two rules."""
+    """Apply a custom function of two closures. `autograd.Function.apply` takes only tensors."""
     return _internal.autograd.AutogradFunctionBase.apply("Custom", forward, backward, *tensors)
 
 
 def all_reduce(tensor: flow.Tensor, ranks: Sequence[int]) -> flow.Tensor:
-    """`flow.comm` has no groups, and a change of SBP must be called by every rank."""
+    """Sum over some ranks. `flow.comm` has no groups, and a change of SBP needs every rank."""
     devices = " ".join(f'device_name: "@{rank}:{_device_index(rank)}"' for rank in ranks)
     placement = f'device_tag: "{tensor.device.type}" {devices}'
     operator = _all_reduce_operator(placement)
@@ -61,7 +61,7 @@ def all_reduce(tensor: flow.Tensor, ranks: Sequence[int]) -> flow.Tensor:
 
 @functools.cache
 def _all_reduce_operator(placement: str) -> Any:
-    """One for each group, because an operator keeps the first ranks that it was given."""
+    """Build an operator for each group, because one keeps the first ranks that it is given."""
     return flow.stateful_op("eager_ccl_all_reduce").Input("in").Output("out").Build()
 
 
@@ -70,12 +70,12 @@ def _device_index(rank: int) -> int:
 
 
 def traced_operators() -> list[Any]:
-    """The operators of the graph that is being traced, so far."""
+    """Return the operators that have been traced so far into the current graph."""
     return list(c_api_util.GetCurrentJob().net.op)
 
 
 def producers(tensors: Sequence[flow.Tensor]) -> list[str]:
-    """The operators that give traced tensors their values, which an in-place operator changes."""
+    """Name the operator output behind each traced tensor, which an in-place operator changes."""
     for tensor in tensors:
         flow._C.identity(tensor)
     probes = [op for op in traced_operators() if op.user_conf.op_type_name == "identity"]
@@ -88,23 +88,26 @@ def keep_collectives_wide(graph: flow.nn.Graph) -> None:
 
 
 def silence(graph: flow.nn.Graph) -> None:
-    """A graph prints a line on standard output for a failed trace, even one that is handled."""
+    """Stop a graph from printing a line for a failed trace, as it does even for a handled one."""
     vars(graph)["_Graph__print"] = lambda *_, **__: None
 
 
 def compiled_job(graph: flow.nn.Graph) -> Any:
-    """The graph's operators and configuration after OneFlow's passes."""
+    """Return the graph's operators and configuration after OneFlow's passes."""
     return graph._full_graph_proto
 
 
 def generated_state(graph: flow.nn.Graph) -> dict[str, flow.Tensor]:
-    """The variables that OneFlow added. `state_dict` gives local copies of them on one rank."""
+    """Return the variables that OneFlow added. `state_dict` has only local copies, on one rank."""
     native = graph._c_nn_graph
     return dict(zip(native.additional_var_names, native.additional_var_tensors, strict=True))
 
 
 class ExemptingAdamW(flow.optim.AdamW):
-    """Exempts parameters from decay within one group, since OneFlow clips each group by itself."""
+    """AdamW with no weight decay for the parameters in `exempt`.
+
+    A second parameter group will not do, since OneFlow clips each group by itself.
+    """
 
     exempt: Sequence[flow.Tensor] = ()
 
@@ -117,7 +120,7 @@ class ExemptingAdamW(flow.optim.AdamW):
 
 
 class ExemptingSGD(flow.optim.SGD):
-    """As `ExemptingAdamW`."""
+    """SGD with no weight decay for the parameters in `exempt`, for `ExemptingAdamW`'s reason."""
 
     exempt: Sequence[flow.Tensor] = ()
 
@@ -129,7 +132,7 @@ class ExemptingSGD(flow.optim.SGD):
 
 
 def compile_graph(graph: flow.nn.Graph, *inputs: flow.Tensor) -> None:
-    """The first call would do it, but also run the graph."""
+    """Compile a graph without running it, as its first call would."""
     graph._compile(*inputs)
 
 
@@ -147,5 +150,5 @@ def proto_dtype(dtype: flow.dtype) -> int:
 
 
 def gather_rows(weight: flow.Tensor, ids: flow.Tensor) -> flow.Tensor:
-    """An embedding that has an SBP rule for a weight split by rows."""
+    """Look up rows with an operator that has an SBP rule for a weight split by rows."""
     return flow._C.gather(weight, ids, axis=0)

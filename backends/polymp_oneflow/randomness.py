@@ -12,14 +12,18 @@ from polymp_oneflow import private
 
 @dataclass(frozen=True)
 class State:
+    """A point in the random streams, held as a seed and two counters."""
+
     seed: int
     masks: int = 0
     """How many dropout masks were drawn. Each has a generator of its own."""
     epoch: int = 0
-    """How often the default generator was seeded afresh, the one way to return to a point."""
+    """How often the default generator was reseeded. Only reseeding can repeat its numbers."""
 
 
 class Randomness:
+    """OneFlow's random state. Saving it reseeds the default generator, as restoring it does."""
+
     def __init__(self) -> None:
         self.device = "cpu"
         self._state = State(seed=0)
@@ -36,12 +40,14 @@ class Randomness:
     def restore(self, state: State) -> None:
         self._state = state
         private.synchronize()
-        private.default_generator(self.device).manual_seed(_mixed(state.seed, 0, state.epoch))
+        private.default_generator(self.device).manual_seed(
+            _derived_seed(state.seed, 0, state.epoch)
+        )
 
     def next_mask_seed(self) -> int:
         self._state = replace(self._state, masks=self._state.masks + 1)
-        return _mixed(self._state.seed, 1, self._state.masks)
+        return _derived_seed(self._state.seed, 1, self._state.masks)
 
 
-def _mixed(*key: int) -> int:
+def _derived_seed(*key: int) -> int:
     return int(np.random.SeedSequence(key).generate_state(1)[0])

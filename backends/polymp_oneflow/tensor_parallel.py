@@ -15,7 +15,11 @@ from polymp_oneflow import private
 
 
 class OneFlowTensorParallel(ShardedTensorParallel):
-    """A global tensor's last SBP axis is the tensor group's. Local ones take the core's way."""
+    """Tensor parallelism for global tensors, whose last SBP axis is the tensor-parallel group.
+
+    SBP (split, broadcast, partial sum) is OneFlow's name for a placement. Local tensors, as in the
+    eager engine, use the core's implementation.
+    """
 
     def redistribute(
         self,
@@ -30,10 +34,11 @@ class OneFlowTensorParallel(ShardedTensorParallel):
         if group is not current_mesh().tp_group:
             raise SetupError("On global tensors, a parallel layer's group must be the mesh's.")
         others = list(x.sbp[:-1])
-        # The gradient of something that data ranks share is theirs to sum, once, at the end.
-        follows_rows = all(each == flow.sbp.split(0) for each in others)
+        # Pin the gradient's SBP only for a tensor that the data ranks split by row. For one that
+        # they share, the graph sums the gradient over them once, at the end.
+        is_split_by_row = all(each == flow.sbp.split(0) for each in others)
         back = [*others, _sbp("whole" if source == "partial" else source)]
-        return x.to_global(sbp=[*others, _sbp(target)], grad_sbp=back if follows_rows else None)
+        return x.to_global(sbp=[*others, _sbp(target)], grad_sbp=back if is_split_by_row else None)
 
     def embedding(self, ids: flow.Tensor, weight: flow.Tensor, group: Collectives) -> flow.Tensor:
         if not weight.is_global:
@@ -48,7 +53,7 @@ class OneFlowTensorParallel(ShardedTensorParallel):
         return flow.nn.functional.sparse_softmax_cross_entropy(labels, logits)
 
     def placing_like(self, weight: flow.Tensor) -> Callable[[flow.Tensor], flow.Tensor]:
-        """Left to itself, a graph may split the gradient unevenly over both axes, and abort."""
+        """Pin the gradient's SBP, or a graph may split it unevenly over both axes and abort."""
         sbp = weight.sbp if weight.is_global else None
         return lambda gradient: gradient.to_global(sbp=sbp) if sbp else gradient
 
@@ -58,7 +63,7 @@ class OneFlowTensorParallel(ShardedTensorParallel):
         return whole if x.is_global else super().share_of(x, whole, dim, group)
 
 
-def _sbp(spread: Placement) -> flow.sbp.sbp:
-    if isinstance(spread, int):
-        return flow.sbp.split(spread)
-    return flow.sbp.broadcast if spread == "whole" else flow.sbp.partial_sum
+def _sbp(placement: Placement) -> flow.sbp.sbp:
+    if isinstance(placement, int):
+        return flow.sbp.split(placement)
+    return flow.sbp.broadcast if placement == "whole" else flow.sbp.partial_sum

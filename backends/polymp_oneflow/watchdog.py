@@ -1,4 +1,4 @@
-"""OneFlow waits for a peer for ever, and nothing can interrupt it but an exit."""
+"""A timeout for OneFlow, which waits for a peer for ever unless the process exits."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from polymp.distributed.group import UNEVEN_RANKS
 
 
 class Watchdog:
+    """A thread that ends the process when an operation under `timing` outlasts the timeout."""
+
     def __init__(self) -> None:
         self._waiting: tuple[str, float] | None = None
 
@@ -44,7 +46,7 @@ class Watchdog:
 
 
 def exit_at_once(code: int = 1) -> NoReturn:
-    """An orderly exit would wait for the other ranks, which are waiting for this one."""
+    """Exit without clean-up, which would wait for the ranks that are waiting for this one."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -1,4 +1,4 @@
-"""The PyTorch backend, put together."""
+"""The PyTorch backend, assembled from its primitives."""
 
 from __future__ import annotations
 

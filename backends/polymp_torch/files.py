@@ -53,7 +53,7 @@ class _Tensor(pickles.Deferred):
         return np.ndarray(shape, storage.dtype, storage.data, start * size, strides)
 
 
-_KNOWN = {
+_ALLOWED_GLOBALS = {
     _REBUILD: _Tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
@@ -72,7 +72,9 @@ class TorchFormat(WeightFormat):
             return pickles.resolved((_read_zip if is_zip else _read_legacy)(file))
 
     def write(self, path: Path, arrays: Mapping[str, Array]) -> None:
-        tensors = {name: _described(str(n), each) for n, (name, each) in enumerate(arrays.items())}
+        tensors = {
+            name: _rebuild_call(str(n), each) for n, (name, each) in enumerate(arrays.items())
+        }
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("archive/data.pkl", pickles.dumps(tensors))
             archive.writestr("archive/byteorder", "little")
@@ -86,34 +88,36 @@ def _read_zip(file: IO[bytes]) -> object:
     with zipfile.ZipFile(file) as archive:
         folder = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
-            content = pickles.load(pickled, _KNOWN, functools.partial(_storage, storages))
+            content = pickles.load(
+                pickled, _ALLOWED_GLOBALS, functools.partial(_storage_for, storages)
+            )
         for key, storage in storages.items():
             storage.data = archive.read(f"{folder}/data/{key}")
     return content
 
 
 def _read_legacy(file: IO[bytes]) -> object:
-    """Before PyTorch 1.6: a row of pickles, and then each storage after its length."""
+    """Read the format before PyTorch 1.6: five pickles, then each storage after its length."""
     if pickles.load(file) != _LEGACY_MAGIC:
         raise ValueError("it is not a file of torch.save")
     for _ in ("protocol", "system"):
         pickles.load(file)
     storages: dict[str, _Storage] = {}
-    content = pickles.load(file, _KNOWN, functools.partial(_storage, storages))
+    content = pickles.load(file, _ALLOWED_GLOBALS, functools.partial(_storage_for, storages))
     for key in pickles.load(file):
         count = int.from_bytes(file.read(8), "little")
         storages[key].data = file.read(count * storages[key].dtype.itemsize)
     return content
 
 
-def _storage(storages: dict[str, _Storage], reference: Any) -> _Storage:
+def _storage_for(storages: dict[str, _Storage], reference: Any) -> _Storage:
     _, dtype, key, *_ = reference
     if dtype not in _STORAGES:
         raise ValueError("it holds a tensor of a dtype that polymp does not read")
     return storages.setdefault(key, _Storage(numpy_dtype(dtype)))
 
 
-def _described(key: str, array: Array) -> Call:
+def _rebuild_call(key: str, array: Array) -> Call:
     storage = Persistent(("storage", Named(_STORAGES[array.dtype.name]), key, "cpu", array.size))
     strides = tuple(stride // array.itemsize for stride in array.strides)
     hooks = Call(Named("collections.OrderedDict"), ())

@@ -10,7 +10,7 @@ from polymp.interfaces.kernels import OptimizerUpdate
 
 
 def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> None:
-    """The kernel of `AdamW(fused=True)`, whose public wrappers import the whole compiler."""
+    """Run the kernel of `AdamW(fused=True)`, whose public wrappers import the whole compiler."""
     weights: list[torch.Tensor] = list(update.weights)
     factor = update.gradient_factor
     like = {"dtype": torch.float32, "device": weights[0].device}
@@ -24,13 +24,13 @@ def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> N
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """One kernel for all. The public `get_total_norm` would add their squares in float32."""
+    """Compute each norm, in one kernel. The public `get_total_norm` adds them up in float32."""
     return torch._foreach_norm(list(tensors))
 
 
 def scaled_mm(
     a: torch.Tensor, b: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    """The public `scaled_mm` has no CPU kernel, so only this one can be tested without a card."""
+    """Multiply FP8 matrices. The public `scaled_mm` has no CPU kernel, which the tests need."""
     scale = factor.reshape(())
     return torch._scaled_mm(a, b, scale, torch.ones_like(scale), out_dtype=dtype)

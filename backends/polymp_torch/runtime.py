@@ -1,4 +1,4 @@
-"""PyTorch's processes, over torch.distributed."""
+"""PyTorch's devices, random state and communication, over torch.distributed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from polymp.distributed.group import share_of
 from polymp.interfaces.runtime import Runtime, Transport, Wait
 
 _ByPeer = Mapping[int, Sequence[torch.Tensor]]
-_SWAP_TAG = 1  # apart from plain sends
+_EXCHANGE_TAG = 1  # keeps these messages apart from those of `send`
 
 
 class TorchTransport(Transport):
@@ -50,13 +50,16 @@ class TorchTransport(Transport):
 
 
 class GlooTransport(TorchTransport):
-    """Sends between pairs are the fastest thing that gloo has, and need no packing."""
+    """The transport for CPUs, which scatters and gathers shards by sends between pairs of ranks.
+
+    Those are faster than gloo's own collectives, and need no packing into one tensor.
+    """
 
     def sum_shares_(self, tensor: torch.Tensor) -> Wait:
         shares = [share_of(tensor, rank, self._group.size()) for rank in range(self._group.size())]
         own = shares[self._group.rank()]
-        terms = {peer: [torch.empty_like(own)] for peer in self._others()}
-        wait = self._swap({peer: [shares[peer]] for peer in terms}, terms)
+        terms = {peer: [torch.empty_like(own)] for peer in self._other_ranks()}
+        wait = self._start_exchange({peer: [shares[peer]] for peer in terms}, terms)
 
         def finish() -> None:
             wait()
@@ -66,17 +69,17 @@ class GlooTransport(TorchTransport):
         return finish
 
     def all_gather_shards_(self, runs: Sequence[Sequence[torch.Tensor]]) -> bool:
-        own, others = runs[self._group.rank()], self._others()
-        self._swap(dict.fromkeys(others, own), {peer: runs[peer] for peer in others})()
+        own, others = runs[self._group.rank()], self._other_ranks()
+        self._start_exchange(dict.fromkeys(others, own), {peer: runs[peer] for peer in others})()
         return True
 
-    def _others(self) -> list[int]:
+    def _other_ranks(self) -> list[int]:
         return [rank for rank in range(self._group.size()) if rank != self._group.rank()]
 
-    def _swap(self, outgoing: _ByPeer, incoming: _ByPeer) -> Wait:
+    def _start_exchange(self, outgoing: _ByPeer, incoming: _ByPeer) -> Wait:
         calls = (self._group.recv, incoming), (self._group.send, outgoing)
         works = [
-            call([tensor], peer, _SWAP_TAG)
+            call([tensor], peer, _EXCHANGE_TAG)
             for call, by_peer in calls
             for peer, tensors in by_peer.items()
             for tensor in tensors
@@ -86,7 +89,7 @@ class GlooTransport(TorchTransport):
 
 
 class HostStagedTransport(TorchTransport):
-    """For ranks that share a card, which NCCL refuses: gloo carries copies on the host."""
+    """The transport for ranks that share a card, which NCCL refuses. gloo carries host copies."""
 
     def all_reduce_(self, tensor: torch.Tensor, op: Literal["sum", "max"]) -> Wait:
         staged = tensor.cpu()
@@ -121,7 +124,7 @@ class TorchRuntime(Runtime):
 
     def start(self, device: str, timeout: float) -> tuple[int, int]:
         self._device, self._timeout = device, timedelta(seconds=timeout)
-        self._random = torch if device == "cpu" else torch.cuda
+        self._generator_module = torch if device == "cpu" else torch.cuda
         if device != "cpu":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
@@ -152,10 +155,10 @@ class TorchRuntime(Runtime):
         torch.manual_seed(seed)
 
     def random_state(self) -> torch.Tensor:
-        return self._random.get_rng_state()
+        return self._generator_module.get_rng_state()
 
     def set_random_state(self, state: torch.Tensor) -> None:
-        self._random.set_rng_state(state)
+        self._generator_module.set_rng_state(state)
 
     def encode_random_state(self, state: torch.Tensor) -> str:
         return bytes(state.tolist()).hex()

@@ -1,4 +1,4 @@
-"""FP8 in float32 arithmetic, which is exact and needs no FP8 type."""
+"""FP8 emulated in float32 arithmetic, which rounds exactly and needs no FP8 dtype."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from polymp.registry import backend
 
 
 class EmulatedFp8(Fp8Kernels):
+    """FP8 kernels for any backend. An encoded tensor holds its rounded values in float32."""
+
     emulated = True
 
     def amax(self, x: Tensor) -> Tensor:
@@ -26,7 +28,8 @@ class EmulatedFp8(Fp8Kernels):
         kernels = backend().kernels
         scaled = _times(backend().tensors.cast(x, "float32"), scale)
         sizes = kernels.clamp(kernels.elementwise("abs", scaled), 0.0, format.largest)
-        # float32 spaces its values near `shift` as the format does near `sizes`, so it rounds.
+        # Near `shift`, float32 values lie as far apart as the format's do near `sizes`, so
+        # subtracting it and adding it back rounds to the format.
         shift = kernels.clamp(sizes, 1.5 * format.smallest_normal, format.largest)
         shift = shift * 2.0 ** (23 - format.mantissa_bits)
         return ((sizes - shift) + shift) * kernels.elementwise("sign", scaled)
@@ -46,16 +49,16 @@ class EmulatedFp8(Fp8Kernels):
 
     def unpack(self, words: Tensor, format: Format) -> Tensor:
         tensors = backend().tensors
-        values = _values(format)[tensors.to_numpy(words).view(np.uint8)]
+        values = _values_by_code(format)[tensors.to_numpy(words).view(np.uint8)]
         return tensors.from_numpy(values, tensors.device(words))
 
 
 def _times(x: Tensor, factor: Tensor) -> Tensor:
-    """With fewer dimensions in the factor, OneFlow's graph would move `x` between ranks."""
+    """Give the factor as many dimensions as `x`, or OneFlow's graph redistributes `x`."""
     return x * backend().kernels.reshape(factor, [1] * x.ndim)
 
 
 @functools.cache
-def _values(format: Format) -> Array:
+def _values_by_code(format: Format) -> Array:
     codes = np.arange(256, dtype=np.uint8).view(numpy_dtype(format.name))
     return np.asarray(codes, np.float32)
