@@ -46,7 +46,7 @@ def assert_fits(supplied, contract, with_constructor=False):
 def constructor_of(protocol):
     """Python 3.10 discards a protocol's `__init__`, so define the class again as a plain one."""
     namespace = {**vars(inspect.getmodule(protocol)), "Protocol": object}
-    exec(inspect.getsource(protocol), namespace)
+    exec("from __future__ import annotations\n" + inspect.getsource(protocol), namespace)
     return namespace[protocol.__name__].__init__
 
 
