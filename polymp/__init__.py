@@ -21,7 +21,8 @@ from polymp.porting.save import save_weights
 from polymp.precision.loss_scale import LossScaler
 from polymp.recording.loops import record
 from polymp.registry import backend, set_backend
-from polymp.training.trainer import EvalResult, StepResult, Trainer
+from polymp.training.results import EvalResult, StepResult
+from polymp.training.trainer import Trainer
 from polymp.weights.rules import register_rule
 
 __all__ = [

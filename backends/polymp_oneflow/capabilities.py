@@ -22,6 +22,8 @@ def capabilities(device: str) -> Capabilities:
             "nn.Graph. A model that reads tensor values in Python, changes a buffer or calls "
             "OneFlow's functional dropout runs eagerly.",
         ),
+        "compile": Capability("limited", "The whole model, as the graph."),
+        "replay": Capability("unsupported", "Its graph runs the step without Python already."),
         "tensor_parallel": Capability(
             "native", "Global tensors and SBP in a graph; shards eagerly."
         ),

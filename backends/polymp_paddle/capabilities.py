@@ -16,6 +16,10 @@ def capabilities(device: str) -> Capabilities:
         "all_reduce": Capability("native", "NCCL, on its own stream."),
         "timeout": Capability("native", "The process group's own."),
         **EAGER_ENGINE,
+        "compile": Capability(
+            "unsupported",
+            "paddle.jit.to_static fails on a Llama block in bf16, and is no faster in fp32.",
+        ),
     }
     if device == "cpu":
         half = Capability("emulated", "Paddle has no half-precision CPU kernels.")

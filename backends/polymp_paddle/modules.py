@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import paddle
 
 from polymp.base.modules import TorchLikeModules
-from polymp.native import patching, walking
+from polymp.interfaces.modules import StandIn
 from polymp_paddle import host, private
 from polymp_paddle.tensors import place
 
@@ -33,20 +32,21 @@ class PaddleModules(TorchLikeModules):
     def move_(self, module: paddle.nn.Layer, device: str) -> None:
         module.to(place(device))
 
-    @contextlib.contextmanager
-    def adapted(self, model: paddle.nn.Layer) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for layer in walking.distinct_layers(model):
-                if type(layer) is paddle.nn.Linear and "forward" not in vars(layer):
-                    stack.enter_context(patching.intercepted(layer, partial(_linear, layer)))
-                elif isinstance(layer, paddle.nn.Embedding):
-                    stack.enter_context(private.dense_gradient(layer))
-            yield
+    def stand_in(self, layer: Any) -> StandIn | None:
+        if type(layer) is paddle.nn.Linear:
+            return StandIn(partial(_linear, layer))
+        if isinstance(layer, paddle.nn.Embedding):
+            return StandIn(attributes=private.DENSE_GRADIENT)
+        return None
 
     def is_statistic(self, module: paddle.nn.Layer, parameter: str) -> bool:
         return parameter in ("_mean", "_variance")
 
 
-def _linear(layer: Any, _: Callable[..., Any], input: paddle.Tensor) -> paddle.Tensor:
-    product, bias = host.matmul(input, layer.weight), layer.bias
+def _linear(layer: Any, forward: Any, /, *args: Any, **kwargs: Any) -> paddle.Tensor:
+    """Use the faster product, unless someone has given the layer another `forward`."""
+    if forward != MethodType(paddle.nn.Linear.forward, layer):
+        return forward(*args, **kwargs)
+    (x,) = *args, *kwargs.values()
+    product, bias = host.matmul(x, layer.weight), layer.bias
     return product if bias is None else product + bias

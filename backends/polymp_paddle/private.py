@@ -78,14 +78,8 @@ def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> N
         )  # fmt: skip
 
 
-@contextlib.contextmanager
-def dense_gradient(embedding: paddle.nn.Embedding) -> Iterator[None]:
-    """Give an embedding a dense gradient, which buckets need. No public setter exists."""
-    was_sparse, embedding._sparse = embedding._sparse, False
-    try:
-        yield
-    finally:
-        embedding._sparse = was_sparse
+DENSE_GRADIENT = {"_sparse": False}
+"""For an embedding. A sparse gradient fits no bucket, and only the constructor has the setting."""
 
 
 def open_store(host: str, port: int, is_server: bool, timeout: float) -> Any:

@@ -11,5 +11,6 @@ SPEC = BackendSpec(
     capabilities=capabilities,
     install_hint='In polymp\'s folder, run: pip install ".[torch]"',
     priority=1,
+    compiler="polymp_torch.compiler:TorchCompiler",
     weight_format="polymp_torch.files:TorchFormat",
 )

@@ -6,9 +6,14 @@ dropout, and for a bias that needs a gradient.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from polymp_torch.tracing import is_tracing
 
 # Up to this key length, a CPU's bf16 attention is slower than casting and its float32 one.
 _SHORT_KEY_LENGTH = 512
@@ -49,9 +54,37 @@ def _attend(
         query, bias = _with_rows_shifted(query, bias, key.shape[2])
     if not _fuses_grouped_heads(query, key, causal, bias):
         key, value = _repeated(key, heads), _repeated(value, heads)
-    return functional.scaled_dot_product_attention(
-        query, key, value, bias, dropout, causal, scale=scale, enable_gqa=key.shape[1] != heads
-    )
+    options = {"scale": scale, "enable_gqa": key.shape[1] != heads}
+
+    def attend(*inputs: Tensor | None) -> Tensor:
+        return functional.scaled_dot_product_attention(*inputs, dropout, causal, **options)
+
+    result = attend(query, key, value, bias)
+    if bias is None or dropout or is_tracing() or not result.requires_grad:
+        return result
+    return _TwiceDifferentiable.apply(result, attend, query, key, value, bias)
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Fused kernels have no second derivative, so a gradient penalty takes the math kernel's."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, attend: Any, *inputs: Tensor) -> Tensor:
+        context.attend = attend
+        context.save_for_backward(*inputs)
+        return result.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return gradient, *[None] * 5
+        # Views, so that one tensor passed as key and as value gets each gradient once.
+        inputs = [each.view_as(each) for each in context.saved_tensors]
+        with sdpa_kernel(SDPBackend.MATH):
+            result = context.attend(*(each.to(gradient.dtype) for each in inputs))
+        needed = [each for each in inputs if each.requires_grad]
+        found = iter(torch.autograd.grad(result, needed, gradient, create_graph=True))
+        return None, None, *(next(found) if each.requires_grad else None for each in inputs)
 
 
 def _with_rows_shifted(query: Tensor, bias: Tensor, key_length: int) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from polymp_torch import SPEC
 from polymp_torch.fp8 import TorchEmulatedFp8, TorchNativeFp8
 from polymp_torch.kernels import TorchKernels
 from polymp_torch.runtime import TorchRuntime
+from polymp_torch.tensor_parallel import TorchTensorParallel
 from polymp_torch.tensors import TorchAutograd, TorchTensors
 
 
@@ -22,6 +23,7 @@ class TorchBackend(BaseBackend):
     kernels = TorchKernels(torch)
     modules = TorchLikeModules(torch.nn.Module, torch.nn.Linear)
     runtime = TorchRuntime()
+    tensor_parallel = TorchTensorParallel()
 
     def fp8_kernels(self, device: str, emulated: bool) -> Fp8Kernels:
         return TorchEmulatedFp8() if emulated else TorchNativeFp8()

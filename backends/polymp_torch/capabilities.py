@@ -17,8 +17,12 @@ def capabilities(device: str) -> Capabilities:
         "all_reduce": Capability("native", "Asynchronous torch.distributed calls."),
         "timeout": Capability("native", "The process group's own."),
         **EAGER_ENGINE,
+        "compile": Capability("native", "Inductor."),
     }
+    if device == "cuda":
+        table["replay"] = Capability("limited", 'At one rank, and never under compile="auto".')
     if device == "cpu":
+        table["compile"] = Capability("limited", "Inductor needs a C++ compiler, and gains little.")
         table["fp16"] = Capability("emulated", "The CPU's fp16 matmul is slower than fp32's.")
         table["fp8"] = Capability("emulated", "The CPU's scaled matmul is slower than fp32's.")
         if not _cpu_has_bf16():

@@ -8,6 +8,7 @@ from torch.nn import functional
 from polymp.interfaces.fp8 import Format
 from polymp.numerics.fp8_emulation import EmulatedFp8
 from polymp_torch import private
+from polymp_torch.tracing import is_tracing
 
 _EXPONENT_BITS = 0x7F800000
 _CACHED_ELEMENTS = 2**16
@@ -16,12 +17,16 @@ _ALIGNMENT = 16
 
 class TorchEmulatedFp8(EmulatedFp8):
     def amax(self, x: torch.Tensor) -> torch.Tensor:
+        if is_tracing():  # this form fuses with the cast
+            return x.abs().amax().float().reshape(1)
         if x.is_cpu:
             return torch.stack(x.aminmax()).abs().amax(0, keepdim=True).float()
         return torch.linalg.vector_norm(x, torch.inf).float().reshape(1)
 
     def encode(self, x: torch.Tensor, scale: torch.Tensor, format: Format) -> torch.Tensor:
         """Several times as fast on a CPU as a cast to FP8 and back, which is not vectorised."""
+        if is_tracing():
+            return _round_(x.float() * scale, format)
         x = x.contiguous()
         result = torch.empty_like(x, dtype=torch.float32)
         for part, target in zip(_chunks(x), _chunks(result), strict=True):
@@ -31,6 +36,8 @@ class TorchEmulatedFp8(EmulatedFp8):
     def rounded(
         self, x: torch.Tensor, scale: torch.Tensor, factor: torch.Tensor, format: Format
     ) -> torch.Tensor:
+        if is_tracing():
+            return self.encode(x, scale, format) * factor
         for part in _chunks(x):
             _round_(part.mul_(scale), format).mul_(factor)
         return x
@@ -57,7 +64,12 @@ class TorchNativeFp8(TorchEmulatedFp8):
     def decode(self, encoded: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
         return encoded.float().mul_(factor)
 
-    rounded = EmulatedFp8.rounded
+    def rounded(
+        self, x: torch.Tensor, scale: torch.Tensor, factor: torch.Tensor, format: Format
+    ) -> torch.Tensor:
+        if is_tracing():  # a compiler may drop a cast to FP8 and back
+            return _round_(x * scale, format) * factor
+        return self.decode(self.encode(x, scale, format), factor)
 
     def matmul(
         self, a: torch.Tensor, b: torch.Tensor, factor: torch.Tensor, dtype: str

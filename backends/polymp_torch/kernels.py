@@ -11,6 +11,7 @@ from polymp.base.torch_like import TorchLikeKernels
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp_torch import private
 from polymp_torch.attention import attention
+from polymp_torch.tracing import is_tracing
 
 
 class TorchKernels(TorchLikeKernels):
@@ -34,7 +35,7 @@ class TorchKernels(TorchLikeKernels):
         return functional.rms_norm(x, x.shape[-dims:], weight, eps)
 
     def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        if torch.is_grad_enabled() or x.dtype != cos.dtype:
+        if torch.is_grad_enabled() or is_tracing() or x.dtype != cos.dtype:
             return super().rotate(x, cos, sin)
         result = torch.empty_like(x)
         (a, b), (first, second) = x.chunk(2, -1), result.chunk(2, -1)

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from polymp.interfaces.compiler import DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 
 
 def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> None:
     """Run the kernel of `AdamW(fused=True)`, whose public wrappers import the whole compiler."""
-    weights: list[torch.Tensor] = list(update.weights)
-    factor = update.gradient_factor
-    like = {"dtype": torch.float32, "device": weights[0].device}
-    counts = [torch.full((), update.step, **like)] * len(weights)
+    weight: torch.Tensor = update.weights[0]
+    scalar = functools.partial(torch.full, (), dtype=torch.float32, device=weight.device)
+    divisor = None if update.gradient_factor == 1 else scalar(1 / update.gradient_factor)
+    _fused_adamw_(update, scalar(update.step), betas, eps=eps, lr=update.lr, grad_scale=divisor)
+
+
+def adamw_on_device_(
+    update: OptimizerUpdate, settings: DeviceSettings, betas: tuple[float, float], eps: float
+) -> None:
+    """The same kernel takes its rate, its divisor and the decision to skip as tensors."""
+    numbers = {"lr": settings.lr, "grad_scale": 1 / settings.gradient_factor}
+    _fused_adamw_(update, settings.step, betas, eps=eps, found_inf=settings.skip, **numbers)
+
+
+def _fused_adamw_(
+    update: OptimizerUpdate, step: torch.Tensor, betas: tuple[float, float], **options: Any
+) -> None:
+    weights, moments = list(update.weights), map(list, zip(*update.moments, strict=True))
     torch._fused_adamw_(
-        weights, list(update.gradients), *map(list, zip(*update.moments, strict=True)), [], counts,
-        lr=update.lr, beta1=betas[0], beta2=betas[1], weight_decay=update.weight_decay, eps=eps,
-        amsgrad=False, maximize=False,
-        grad_scale=None if factor == 1 else torch.full((), 1 / factor, **like),
+        weights, list(update.gradients), *moments, [], [step] * len(weights),
+        beta1=betas[0], beta2=betas[1], weight_decay=update.weight_decay,
+        amsgrad=False, maximize=False, **options,
     )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from polymp.distributed import environment
 from polymp.distributed.group import share_of
 from polymp.interfaces.runtime import Runtime, Transport, Wait
+from polymp_torch import tracing
 
 _ByPeer = Mapping[int, Sequence[torch.Tensor]]
 _EXCHANGE_TAG = 1  # keeps these messages apart from those of `send`
@@ -150,6 +151,9 @@ class TorchRuntime(Runtime):
     def connect_hosts(self, partition: Sequence[Sequence[int]]) -> Transport:
         groups = [list(ranks) for ranks in partition]
         return GlooTransport(dist.new_subgroups_by_enumeration(groups, self._timeout, "gloo")[0])
+
+    def is_tracing(self) -> bool:
+        return tracing.is_tracing()
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)

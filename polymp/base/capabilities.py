@@ -4,6 +4,8 @@ from polymp.interfaces.capabilities import Capabilities, Capability
 
 EAGER_ENGINE: Capabilities = {
     "graph": Capability("unsupported", "It trains through the eager engine."),
+    "compile": Capability("unsupported", "The backend has no compiler."),
+    "replay": Capability("unsupported", "It needs a card, and PyTorch's CUDA graphs."),
     "fp8_reduce": Capability("native", "One byte an element, summed in float32."),
     "tensor_parallel": Capability("native", "Local shards and collectives."),
     "pipeline": Capability("native", "One forward, one backward, over send and receive."),

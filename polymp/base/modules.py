@@ -7,9 +7,17 @@ from typing import Any
 
 from polymp.interfaces.modules import Modules, Table
 
+_HOOK_TABLES = (
+    "_forward_pre_hooks", "_forward_hooks", "_forward_post_hooks", "_backward_pre_hooks",
+    "_backward_hooks",
+)  # fmt: skip
+
 
 class TorchLikeModules(Modules):
-    """No framework has a public way to put a computed tensor in a parameter's place."""
+    """Reads the modules' private tables, which the three frameworks name alike.
+
+    No framework has a public way to put a computed tensor in a parameter's place, or to list hooks.
+    """
 
     def __init__(self, base: type, linear: type, portable: type | None = None) -> None:
         self.base, self.linear, self.portable = base, linear, portable or base
@@ -34,3 +42,6 @@ class TorchLikeModules(Modules):
 
     def move_(self, module: Any, device: str) -> None:
         module.to(device)
+
+    def has_hooks(self, module: Any) -> bool:
+        return any(map(vars(module).get, _HOOK_TABLES))

@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from polymp.cli.tensorboard import Scalars
-from polymp.training.trainer import StepResult
+from polymp.support.listing import abridged
+from polymp.training.results import StepResult
 
 _LINES_WITHOUT_A_TERMINAL = 10
 
@@ -72,6 +73,9 @@ class Report(contextlib.ExitStack):
         )
         engine = f"{plan['backend']}, {plan['engine']} engine, {plan['precision']}"
         self.notice(f"Plan: {engine}, {layout}{support}")
+        if plan["compiled"] and plan["engine"] == "eager":
+            replayed = "; the step is replayed as a CUDA graph" * plan["replayed"]
+            self.notice(f"Compiled: {abridged(plan['compiled'], 3)}{replayed}")
         self.notice(f"Rank 0 holds {held}")
 
     def step(self, step: int, result: StepResult, seconds: float) -> None:

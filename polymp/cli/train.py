@@ -65,6 +65,14 @@ def train(
     recompute: Annotated[
         bool, typer.Option("--recompute", help="Recompute each layer's activations.")
     ] = False,
+    compile: Annotated[
+        bool | None,
+        typer.Option(
+            "--compile/--no-compile",
+            help="Compile the model's blocks.",
+            show_default="where it is known to pay",
+        ),
+    ] = None,
     auto_parallel: Annotated[
         bool, typer.Option("--auto-parallel", help="OneFlow's automatic parallelism.")
     ] = False,
@@ -102,7 +110,8 @@ def train(
     check_choice("--precision", precision, PRECISIONS)
     check_choice("--engine", engine or "eager", ("graph", "eager"))
     check_choice("--zero", zero, range(4))
-    for feature, wanted in ("auto_parallel", auto_parallel), ("graph", engine == "graph"):
+    features = {"auto_parallel": auto_parallel, "graph": engine == "graph", "compile": compile}
+    for feature, wanted in features.items():
         if wanted:
             registry.require(feature, device or "cpu")
     if sp and seq_len % tp:
@@ -151,6 +160,7 @@ def train(
         max_grad_norm=clip,
         zero=zero,
         recompute=recompute,
+        compile="auto" if compile is None else compile,
         auto_parallel=auto_parallel,
         engine=engine,  # type: ignore[arg-type]
     )

@@ -17,6 +17,7 @@ USES = {
     **{precision: ({}, {"precision": precision}) for precision in ("bf16", "fp16", "fp8")},
     "all_reduce": ({}, {}),
     "fp8_reduce": ({}, {"fp8_reduce": True}),
+    "compile": ({}, {"compile": True}),
     "graph": ({}, {"engine": "graph"}),
     "tensor_parallel": ({"tp": 2}, {}),
     "pipeline": ({"pp": 2}, {}),
@@ -54,7 +55,7 @@ def claiming(feature):
 
 
 def test_capability_table_is_complete():
-    assert USES.keys() == FEATURES.keys() - {"timeout"}
+    assert USES.keys() == FEATURES.keys() - {"timeout", "replay"}
     for feature in FEATURES:
         assert declared(feature).support in ("native", "emulated", "limited", "unsupported")
         assert declared(feature).reason

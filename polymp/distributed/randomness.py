@@ -15,6 +15,7 @@ from polymp.registry import backend
 _WEIGHTS, _DATA_RANK, _SHARD, _SITE, _STAGE, _PASS, _RESUMED = range(7)
 
 Snapshot: TypeAlias = tuple[bool, object, object]
+"""Which stream is selected, the state of the other one, and the state of the selected one."""
 
 
 class RandomStreams:
@@ -32,7 +33,9 @@ class RandomStreams:
         self.drops = True
         """False while a recording has turned dropout off."""
         self._drawing = True
-        self._is_split = False
+        self.is_split = False
+        """Whether the framework is drawing from the stream for split activations."""
+        self._takes_snapshots = True
         self._other_state: object = None
 
     def next_weights(self) -> np.random.Generator | None:
@@ -70,14 +73,14 @@ class RandomStreams:
     def select(self, split: bool) -> None:
         """Make the framework draw for split activations, or for ones that tensor ranks share."""
         runtime = backend().runtime
-        if split == self._is_split or runtime.is_tracing():  # a graph seeds each operator
+        if split == self.is_split or runtime.is_tracing():  # a graph seeds each operator
             return
         leaving = runtime.random_state()
         if self._other_state is None:
             runtime.seed(self._derive(_SHARD, self._rank, self._fresh_start))
         else:
             runtime.set_random_state(self._other_state)
-        self._is_split, self._other_state = split, leaving
+        self.is_split, self._other_state = split, leaving
 
     def seed_stage(self, stage: int) -> None:
         """Keep pipeline stages from drawing the same masks."""
@@ -86,7 +89,7 @@ class RandomStreams:
 
     def seed_afresh(self, step: int, stage: int) -> None:
         """For a run that goes on under another layout, and must not draw its first masks again."""
-        self._is_split, self._other_state = False, None
+        self.is_split, self._other_state = False, None
         self._fresh_start, self._steps_keyed = step, 0
         backend().runtime.seed(self._derive(_RESUMED, step, stage, self._dp_rank))
 
@@ -103,11 +106,30 @@ class RandomStreams:
         self._restore((is_split, None if other is None else decode(other), decode(own)))
 
     def snapshot(self) -> Snapshot:
-        return self._is_split, self._other_state, backend().runtime.random_state()
+        state = backend().runtime.random_state() if self._takes_snapshots else None
+        return self.is_split, self._other_state, state
+
+    def snapshot_of_both(self) -> Snapshot:
+        """A snapshot after seeding the second stream, so that a draw from it can be noticed."""
+        self.select(not self.is_split)
+        self.select(not self.is_split)
+        return self.snapshot()
+
+    def streams_drawn_since(self, snapshot: Snapshot) -> set[bool]:
+        """The streams that have moved, each as the `split` that selects it."""
+        encode = backend().runtime.encode_random_state
+        before, now = (
+            {split: encode(own), not split: None if other is None else encode(other)}
+            for split, other, own in (snapshot, self.snapshot())
+        )
+        return {split for split in now if now[split] != before[split]}
 
     @contextlib.contextmanager
     def rewound(self, snapshot: Snapshot) -> Iterator[None]:
         """Draw again what was drawn after a snapshot, and then go on as before."""
+        if not self._takes_snapshots:
+            yield
+            return
         now = self.snapshot()
         self._restore(snapshot)
         try:
@@ -115,8 +137,17 @@ class RandomStreams:
         finally:
             self._restore(now)
 
+    @contextlib.contextmanager
+    def without_snapshots(self) -> Iterator[None]:
+        """Make `snapshot` and `rewound` do nothing: a CUDA capture forbids touching the state."""
+        self._takes_snapshots = False
+        try:
+            yield
+        finally:
+            self._takes_snapshots = True
+
     def _restore(self, snapshot: Snapshot) -> None:
-        self._is_split, self._other_state, state = snapshot
+        self.is_split, self._other_state, state = snapshot
         backend().runtime.set_random_state(state)
 
     def _derive(self, *key: int) -> int:

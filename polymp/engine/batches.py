@@ -21,7 +21,7 @@ CountFunction: TypeAlias = Callable[[Any], Any]
 
 
 class Batch:
-    """Nested containers whose arrays share a leading dimension. Other leaves are constants."""
+    """One rank's batch: nested containers of arrays with one leading dimension, and constants."""
 
     def __init__(self, tree: Any, count_fn: CountFunction | None) -> None:
         self.tree, self._count_fn = tree, count_fn
@@ -36,7 +36,7 @@ class Batch:
         (self.rows,) = sizes
 
     def with_arrays(self, arrays: Sequence[Any]) -> Any:
-        """The same containers around other arrays."""
+        """The batch's containers and constants, with these arrays in place of its own."""
         replacements = iter(arrays)
         return tree_map(
             lambda leaf: next(replacements) if _has_rows(leaf) else _constant(leaf), self.tree
@@ -62,10 +62,11 @@ class Batch:
         return float(count.item())
 
     def tensors(self) -> list[Tensor]:
+        """Copies of the arrays on the mesh's device. Floating ones become float32."""
         return [_as_tensor(array) for array in self.arrays]
 
     def checksum(self) -> list[int]:
-        """Of the arrays that are on the host; reading the others would stall the device."""
+        """A checksum of each array on the host. Reading the others would stall the device."""
         tensors = backend().tensors
         on_host = [x for x in self.arrays if not tensors.is_tensor(x) or tensors.device(x) == "cpu"]
         return [zlib.crc32(to_numpy(array).tobytes()) for array in on_host]
@@ -88,16 +89,18 @@ class RankBatch:
 
 @dataclass(frozen=True)
 class GlobalBatch:
+    """One step's batch over all data ranks, as this rank knows it."""
+
     own: Batch
     micro_batches: list[Batch]
     counts: list[float]
-    shares: list[RankBatch]
+    """The weight of each of this rank's micro-batches."""
+    ranks: list[RankBatch]
     """By data rank."""
-    buffers_are_equal: bool
 
     @property
     def total(self) -> float:
-        return sum(sum(share.counts) for share in self.shares)
+        return sum(sum(rank.counts) for rank in self.ranks)
 
 
 def _has_rows(leaf: Any) -> bool:

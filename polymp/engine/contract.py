@@ -11,13 +11,9 @@ from polymp.engine.batches import GlobalBatch
 from polymp.interfaces.types import Array, Tensor
 
 
-class NotCompilable(Exception):
-    """A graph engine cannot run this model. No weight has changed."""
-
-
 @dataclass(frozen=True)
 class StepOutcome:
-    """The same on every rank."""
+    """What an engine found in a step or an evaluation. It is the same on every rank."""
 
     values: dict[str, float]
     """The loss, under "loss", and the metrics: each a weighted mean over the whole batch."""
@@ -27,72 +23,90 @@ class StepOutcome:
 
 
 @dataclass(frozen=True)
-class BytesHeld:
-    """Measured from the tensors that this rank holds."""
+class EngineReport:
+    """The engine's part of `Trainer.plan`. Sizes are measured from this rank's tensors."""
 
-    weights: int
-    gradients: int | None
-    """None where they are internal to a graph."""
-    optimizer: int
+    weight_bytes: int
+    gradient_bytes: int | None
+    """None where the gradients are internal to a graph."""
+    optimizer_bytes: int
+    compiled: list[str]
+    """The names of the compiled layers. The model itself has the empty name."""
+    replayed: bool = False
 
 
 @dataclass(frozen=True)
 class StateShard:
-    """Consecutive elements of this tensor rank's flattened part of a weight, or of a moment."""
+    """Consecutive elements of a flattened weight, or of its gradient or optimizer state.
+
+    Under tensor parallel, they are counted within this rank's part of the weight.
+    """
 
     tensor: Tensor
-    """The model's parameter or buffer."""
+    """The model's parameter or buffer that the values belong to."""
     role: str
-    """One of "weight", "gradient" and those of the optimizer's moments."""
+    """What the values are: "weight", "gradient", or the name of one of the optimizer's moments."""
     start: int
     values: Array
-    """It may end in padding."""
+    """They may end in padding."""
 
 
 class CheckpointSource(Protocol):
-    """A checkpoint, by the model's tensors and in their layout."""
+    """A checkpoint as an engine reads it: by the model's tensors, and in their layout."""
 
     updates: int
+    """How many steps of the saved run were not skipped."""
 
-    def has(self, tensor: Tensor, role: str = "weight") -> bool: ...
+    def has(self, tensor: Tensor, role: str = "weight") -> bool:
+        """Whether the checkpoint has these values for one of the model's tensors."""
 
-    def updates_of(self, tensor: Tensor) -> int: ...
+    def updates_of(self, tensor: Tensor) -> int:
+        """How often the optimizer has updated this weight."""
 
     def read(self, tensor: Tensor, role: str, start: int, length: int) -> Array:
-        """The values of a `StateShard`."""
+        """The `values` of the `StateShard` with these fields."""
 
 
 class Observer(Protocol):
-    def forward(self) -> AbstractContextManager[None]:
-        """Around each forward pass that counts."""
+    """What an engine shows its step to, while `polymp record` is recording."""
 
-    def gradients(self, runs: Iterable[StateShard]) -> None:
-        """The summed gradients, still under the loss scale."""
+    def forward(self) -> AbstractContextManager[None]:
+        """Entered around each forward pass that counts towards the loss."""
+
+    def gradients(self, shards: Iterable[StateShard]) -> None:
+        """Called with the summed gradients, which still carry the loss scale."""
 
 
 class Engine(Protocol):
-    """Every method but `bytes_held`, `update_counts` and `prepare_load` is collective."""
+    """Owns a job's optimizer state, and runs its steps.
+
+    Every method but `report`, `update_counts` and `prepare_load` is collective. A graph engine
+    raises `NotCompilable`, before any weight has changed, for a model that it cannot run.
+    """
 
     name: str
+    is_graph: bool
+    """Whether a step is one compiled graph, inside which an observer can see nothing."""
 
     def step(
         self, batch: GlobalBatch, lr: float, loss_scale: float, observer: Observer | None
     ) -> StepOutcome:
-        """One update. A graph has compiled the same rate and scale, and gets no observer."""
+        """Train on one batch. A graph computes the same rate and loss scale by itself."""
 
     def evaluate(self, batch: GlobalBatch) -> StepOutcome:
-        """The model is already in evaluation mode."""
+        """Find the loss of a batch. The model is already in evaluation mode."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's weights and persistent buffers."""
 
-    def runs(self, moments: bool) -> Iterator[StateShard]:
-        """The data ranks' runs together hold each element of their stage's state once."""
+    def state_shards(self, moments: bool) -> Iterator[StateShard]:
+        """This rank's shards to save. Together, a stage's data ranks give each element once."""
 
     def update_counts(self) -> dict[str, int]:
-        """By the weight's name, for at least those of which this rank has moments."""
+        """How often each weight was updated, by name, for at least those with state here."""
 
-    def prepare_load(self, saved: CheckpointSource) -> Callable[[], None]:
+    def prepare_load(self, source: CheckpointSource) -> Callable[[], None]:
         """Read what this rank needs. Only the function that it returns changes anything."""
 
-    def bytes_held(self) -> BytesHeld: ...
+    def report(self) -> EngineReport:
+        """What the engine holds, and what it has compiled."""

@@ -1,4 +1,4 @@
-"""The eager engine's weights and moments, on their way to and from a checkpoint."""
+"""The eager engine's weights and optimizer state, on their way to and from a checkpoint."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from polymp.engine.contract import CheckpointSource, StateShard
 from polymp.engine.job import Job
-from polymp.engine.updater import State, Updater
+from polymp.engine.updater import OptimizerState, Updater
 from polymp.interfaces.types import Tensor
 from polymp.native import walking
 from polymp.native.arrays import exact_array, numel, tensor
@@ -14,43 +14,47 @@ from polymp.parallel.zero.stage import ParameterShard, ZeroStage
 from polymp.registry import backend
 
 
-def runs(job: Job, store: ZeroStage, states: Mapping[str, State]) -> Iterator[StateShard]:
-    spans, is_first = store.spans(), job.mesh.dp_rank == 0
+def state_shards(
+    job: Job, zero: ZeroStage, states: Mapping[str, OptimizerState]
+) -> Iterator[StateShard]:
+    """What this data rank saves: its own shards, and on the first one whatever is not sharded."""
+    spans, is_first = zero.spans(), job.mesh.dp_rank == 0
     trainable = {id(weight.tensor) for weight in job.weights}
     for slot in _own_slots(job):
         own, span = slot.tensor, spans.get(id(slot.tensor))
-        is_cut = store.shards_updates and id(own) in trainable
-        if (start := store.held_from(own)) is not None:
+        is_sharded = zero.shards_updates and id(own) in trainable
+        if (start := zero.offset_in_whole(own)) is not None:
             yield StateShard(own, "weight", start, exact_array(own))
-        elif is_cut and span:
+        elif is_sharded and span:
             values = backend().tensors.view(own, span.start, [len(span)])
             yield StateShard(own, "weight", span.start, exact_array(values))
-        elif is_first and not is_cut:
+        elif is_first and not is_sharded:
             yield StateShard(own, "weight", 0, exact_array(own).reshape(-1))
-        if span and slot.name in states and (is_cut or is_first):
-            moments = zip(job.optimizer.moments, states[slot.name].moments, strict=True)
-            yield from (
-                StateShard(own, role, span.start, exact_array(each)) for role, each in moments
-            )
+        state = states.get(slot.name)
+        if span and state and state.updates and (is_sharded or is_first):
+            for role, moment in zip(job.optimizer.moments, state.moments, strict=True):
+                yield StateShard(own, role, span.start, exact_array(moment))
 
 
-def gradients(job: Job, store: ZeroStage, pieces: Iterable[ParameterShard]) -> Iterator[StateShard]:
-    spans = store.spans()
-    for each in pieces if store.shards_updates or job.mesh.dp_rank == 0 else ():
-        start = spans[id(each.parameter)].start
-        yield StateShard(each.parameter, "gradient", start, exact_array(each.gradient))
+def gradients(job: Job, zero: ZeroStage, shards: Iterable[ParameterShard]) -> Iterator[StateShard]:
+    """Like `state_shards`, for the gradients of a step that is being recorded."""
+    spans = zero.spans()
+    for shard in shards if zero.shards_updates or job.mesh.dp_rank == 0 else ():
+        start = spans[id(shard.parameter)].start
+        yield StateShard(shard.parameter, "gradient", start, exact_array(shard.gradient))
 
 
 def prepare_load(
-    job: Job, store: ZeroStage, updater: Updater, saved: CheckpointSource
+    job: Job, zero: ZeroStage, updater: Updater, source: CheckpointSource
 ) -> Callable[[], None]:
-    tensors, spans, roles = backend().tensors, store.spans(), job.optimizer.moments
-    own = [slot.tensor for slot in _own_slots(job) if saved.has(slot.tensor)]
-    weights = [(t, saved.read(t, "weight", store.held_from(t) or 0, numel(t))) for t in own]
+    """Read this rank's part of a checkpoint, and return the function that puts it in place."""
+    tensors, spans, roles = backend().tensors, zero.spans(), job.optimizer.moments
+    own = [slot.tensor for slot in _own_slots(job) if source.has(slot.tensor)]
+    weights = [(t, source.read(t, "weight", zero.offset_in_whole(t) or 0, numel(t))) for t in own]
     moments = {
-        weight: [saved.read(weight.tensor, role, span.start, len(span)) for role in roles]
+        weight: [source.read(weight.tensor, role, span.start, len(span)) for role in roles]
         for weight in job.weights
-        if (span := spans.get(id(weight.tensor))) and saved.updates_of(weight.tensor)
+        if (span := spans.get(id(weight.tensor))) and source.updates_of(weight.tensor)
     }
 
     def commit() -> None:
@@ -61,16 +65,17 @@ def prepare_load(
         while moments:
             weight, arrays = moments.popitem()
             loaded = [_like(weight.tensor, each) for each in arrays]
-            updater.states[weight.name] = State(loaded, saved.updates_of(weight.tensor))
+            updater.states[weight.name] = OptimizerState(loaded, source.updates_of(weight.tensor))
 
     return commit
 
 
 def _own_slots(job: Job) -> list[walking.Slot]:
+    """The persistent tensors of this rank's pipeline stage."""
     persistent = walking.distinct(slot for slot in job.stages.slots if slot.persistent)
     return [slot for slot in persistent if job.mesh.pp_rank in job.stages.holders_of(slot)]
 
 
-def _like(model: Tensor, values: object) -> Tensor:
+def _like(example: Tensor, values: object) -> Tensor:
     tensors = backend().tensors
-    return tensor(values, tensors.dtype(model), tensors.device(model))
+    return tensor(values, tensors.dtype(example), tensors.device(example))

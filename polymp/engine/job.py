@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, TypeAlias
 
 from polymp.distributed.mesh import Mesh
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.errors import SetupError
+from polymp.interfaces.compiler import Compiler
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import HALF_DTYPES, Module, Tensor
 from polymp.native import selecting, walking
@@ -27,7 +28,7 @@ LossFunction: TypeAlias = Callable[[Any, Any], Any]
 
 @dataclass(frozen=True, eq=False)
 class MasterWeight:
-    """A trainable parameter."""
+    """A trainable parameter, which is float32 in every precision."""
 
     name: str
     tensor: Tensor
@@ -36,11 +37,26 @@ class MasterWeight:
 
 
 @dataclass(frozen=True, eq=False)
+class CompileSettings:
+    """What the eager engine compiles and replays; by default, nothing."""
+
+    compiler: Compiler | None = None
+    layers: dict[str, Module] = field(default_factory=dict)
+    is_required: bool = False
+    """Whether a layer that cannot be compiled is an error, rather than left to run eagerly."""
+    replay: bool | None = False
+    """None replays a step only if all its Python is polymp's own."""
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
+    """A model and everything about how to train it, checked and resolved."""
+
     model: Module
     loss_fn: LossFunction
     mesh: Mesh
     weights: list[MasterWeight]
+    precision: str
     casting: Casting
     optimizer: Optimizer
     schedule: Schedule
@@ -51,10 +67,15 @@ class Job:
     zero: int
     fp8_reduce: bool
     recompute: dict[str, Module]
+    compiling: CompileSettings
     auto_parallel: AutoParallel | None
 
+    @property
+    def loss_scale(self) -> float:
+        return self.scaler.value if self.scaler else 1.0
+
     def compute(self, batch: Any) -> dict[str, Tensor]:
-        """The loss, under "loss", and the metrics, each a float32 scalar."""
+        """Call `loss_fn`. Returns the loss, under "loss", and the metrics as float32 scalars."""
         output = self.loss_fn(self.model, batch)
         named = output if isinstance(output, Mapping) else {"loss": output}
         if "loss" not in named:

@@ -13,7 +13,8 @@ from polymp.checkpoint.reader import CheckpointReader
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.engine.contract import Engine
 from polymp.engine.job import Job
-from polymp.engine.saving import Progress, names_by_tensor, random_layout
+from polymp.engine.progress import Progress
+from polymp.engine.saving import names_by_tensor, random_layout
 from polymp.errors import SetupError
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.types import Array, Tensor
@@ -25,7 +26,13 @@ from polymp.weights import entries
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The one that `Trainer.load` took."""
+    """What `Trainer.load` returns: the checkpoint that it has resumed from.
+
+    Attributes:
+        path: The checkpoint's own folder.
+        step: How many steps the run had taken.
+        extra: What `Trainer.save` was given under that name.
+    """
 
     path: Path
     step: int

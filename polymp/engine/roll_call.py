@@ -1,69 +1,87 @@
-"""The check, before each collective call of a trainer, that all ranks are making it."""
+"""Keeping the ranks of a trainer in step: the same settings, calls and buffers on each."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
-from polymp.distributed.mesh import Mesh
 from polymp.distributed.messages import all_gather_json, check_same
 from polymp.engine.batches import Batch, CountFunction, GlobalBatch, RankBatch
 from polymp.engine.job import Job
 from polymp.errors import CollectiveError, SetupError
-from polymp.native.replicas import check_same_model, fingerprint
+from polymp.native import replicas
 from polymp.numerics.fp8_recipe import FP8
 
 
-def check_same_job(job: Job, precision: str, fp8: FP8 | None, engine: str | None) -> None:
-    """All ranks raise if their settings or their models differ."""
+def check_same_job(job: Job, fp8: FP8 | None, engine: str | None) -> None:
+    """Raise on all ranks if their settings or their models differ."""
     plain = ("optimizer", "schedule", "zero", "fp8_reduce", "max_grad_norm", "auto_parallel")
     settings = {
-        **{name: getattr(job, name) for name in (*plain, "micro_batch_size")},
-        "precision": precision,
+        **{name: getattr(job, name) for name in (*plain, "micro_batch_size", "precision")},
         "emulate": job.casting.policy.products_emulated,
         "fp8": fp8 and dataclasses.replace(fp8, layers=None),
         "loss_scale": job.scaler and (job.scaler.value, job.scaler.growth_interval),
         "recompute": list(job.recompute),
+        "compile": list(job.compiling.layers),
         "engine": engine,
     }
     check_same(job.mesh.world_group, settings)
-    check_same_model(job.model, job.mesh.world_group)
+    replicas.check_same_model(job.model, job.mesh.world_group)
 
 
-def roll_call(mesh: Mesh, action: str, report: Any = None) -> list[Any]:
-    """Every rank's report. All ranks raise if their actions differ."""
-    answers = all_gather_json([action, report], mesh.world_group)
-    for rank, (theirs, _) in enumerate(answers):
-        if theirs != answers[0][0]:
-            raise CollectiveError(
-                f"Rank 0 is at {answers[0][0]} while rank {rank} is at {theirs}. Every rank must "
-                "make the same calls, so each needs the same number of batches."
-            )
-    return [theirs for _, theirs in answers]
+class RollCall:
+    """Opens each collective call of a trainer, so that a rank out of step is named at once.
 
-
-def share_batch(
-    mesh: Mesh,
-    action: str,
-    tree: Any,
-    micro_batch_size: int | None,
-    count_fn: CountFunction | None,
-    buffers: int | None,
-) -> GlobalBatch:
-    """Weigh this rank's batch against the others'. All ranks raise if one's batch is bad.
-
-    The checksum of the model's `buffers` travels along, since that may save a collective.
+    It also averages the model's buffers over the data ranks, if a step may have changed them.
     """
-    try:
-        own = Batch(tree, count_fn)
-        micro_batches = own.split(micro_batch_size)
-        counts = [each.count() for each in micro_batches]
-    except Exception as error:
-        roll_call(mesh, action, str(error))
-        raise
-    has_peers = mesh.dp_size < mesh.world_size
-    share, checksum = [own.rows, counts, fingerprint(own.layout())], has_peers and own.checksum()
-    reports = roll_call(mesh, action, [mesh.dp_rank, share, checksum, buffers])
+
+    def __init__(self, job: Job, count_fn: CountFunction | None) -> None:
+        self._job, self._count_fn = job, count_fn
+        self.buffers_may_differ = True
+
+    def announce(self, action: str, report: Any = None) -> list[Any]:
+        """Return every rank's report. All ranks raise if their actions differ."""
+        answers = all_gather_json([action, report], self._job.mesh.world_group)
+        for rank, (other_action, _) in enumerate(answers):
+            if other_action != answers[0][0]:
+                raise CollectiveError(
+                    f"Rank 0 is at {answers[0][0]} while rank {rank} is at {other_action}. Every "
+                    "rank must make the same calls, so each needs the same number of batches."
+                )
+        return [other_report for _, other_report in answers]
+
+    def announce_batch(self, action: str, tree: Any) -> GlobalBatch:
+        """Cut this rank's batch, and weigh it against the others'. All raise if one is bad."""
+        job, mesh = self._job, self._job.mesh
+        try:
+            own = Batch(tree, self._count_fn)
+            micro_batches = own.split(job.micro_batch_size)
+            counts = [each.count() for each in micro_batches]
+        except Exception as error:
+            self.announce(action, str(error))
+            raise
+        # A checksum of the buffers travels along, since equal ones need no collective.
+        compares = self.buffers_may_differ and mesh.dp_size > 1
+        buffers = replicas.checksum(replicas.floating_buffers(job.model)) if compares else None
+        described = [own.rows, counts, replicas.fingerprint(own.layout())]
+        values = own.checksum() if mesh.dp_size < mesh.world_size else None
+        reports = self.announce(action, [mesh.dp_rank, described, values, buffers])
+        batch = GlobalBatch(own, micro_batches, counts, _by_data_rank(reports))
+        if not batch.total:
+            raise SetupError("count_fn gives 0 for the whole batch, so it has no mean loss.")
+        self.buffers_may_differ &= buffers is None or any(each[-1] != buffers for each in reports)
+        self.average_buffers()
+        return batch
+
+    def average_buffers(self) -> None:
+        job = self._job
+        if self.buffers_may_differ and job.mesh.dp_size > 1:
+            replicas.average_buffers(replicas.floating_buffers(job.model), job.mesh.dp_group)
+        self.buffers_may_differ = False
+
+
+def _by_data_rank(reports: list[Any]) -> list[RankBatch]:
+    """Each data rank's batch, once its tensor and pipeline peers are known to have the same."""
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             raise SetupError(f"Rank {rank} has a bad batch: {report}")
@@ -75,9 +93,4 @@ def share_batch(
                 f"Ranks {peer} and {rank} hold parts of one model, so they must pass the same "
                 "batch. Choose a rank's share by mesh.dp_rank, not by mesh.rank."
             )
-    shares = [RankBatch(*reports[rank][1]) for rank in first.values()]
-    are_equal = buffers is not None and all(report[-1] == buffers for report in reports)
-    batch = GlobalBatch(own, micro_batches, counts, shares, are_equal)
-    if not batch.total:
-        raise SetupError("count_fn gives 0 for the whole batch, so it has no mean loss.")
-    return batch
+    return [RankBatch(*reports[rank][1]) for rank in first.values()]

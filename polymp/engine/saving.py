@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,20 +17,15 @@ from polymp.checkpoint.manifest import Manifest, WeightInfo
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.engine.contract import Engine, StateShard
 from polymp.engine.job import Job
+from polymp.engine.progress import Progress
 from polymp.errors import CheckpointError, SetupError
 from polymp.interfaces.fp8 import ScalingState
+from polymp.interfaces.modules import ModelMethods
 from polymp.interfaces.types import Array, Shape
 from polymp.registry import backend
 from polymp.support import storage
 from polymp.weights import entries
 from polymp.weights.entries import ModelEntry
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    updates: int = 0
-    skips_in_a_row: int = 0
 
 
 def names_by_tensor(job: Job) -> dict[int, list[ModelEntry]]:
@@ -99,7 +94,7 @@ def _add_tensors(
     names: Mapping[int, list[ModelEntry]],
 ) -> None:
     mesh = job.mesh
-    for held, run, boxes in neutral_boxes(job, engine.runs(moments=True)):
+    for held, run, boxes in neutral_boxes(job, engine.state_shards(moments=True)):
         files.add(f"{run.role}/{held.name}", held.shape, run.values.dtype.name, boxes)
     files.add_whole(f"random/{mesh.rank}", np.frombuffer(mesh.random.dumps(), np.uint8))
     if mesh.rank == 0:
@@ -122,7 +117,7 @@ def _weights(
 
 def _settings(job: Job, engine: Engine, extra: Mapping[str, Any]) -> dict[str, Any]:
     optimizer = {k: v for k, v in vars(job.optimizer).items() if k != "no_decay"}
-    describe = getattr(job.model, "checkpoint_info", dict)
+    describe = ModelMethods.of(job.model).checkpoint_info or dict
     return {
         "written_by": {"polymp": version("polymp"), "engine": engine.name, **random_layout(job)},
         "optimizer": _as_json("optimizer", {"kind": type(job.optimizer).__name__, **optimizer}),

@@ -1,84 +1,76 @@
-"""Applying the optimizer to the pieces of weights that this rank owns."""
+"""Applying the optimizer to the shards of weights that this rank updates."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from polymp.distributed.mesh import Mesh
-from polymp.distributed.messages import all_gather_json
-from polymp.engine.job import MasterWeight
-from polymp.errors import SetupError
+from polymp.engine.job import Job
+from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.interfaces.types import Tensor
-from polymp.native.arrays import nbytes, to_numpy
-from polymp.optim.optimizers import Optimizer
-from polymp.parallel.gradient_norm import squared_norm
+from polymp.native.arrays import nbytes
 from polymp.parallel.zero.stage import ParameterShard
 from polymp.registry import backend
-from polymp.support import listing
 
 
 @dataclass
-class State:
+class OptimizerState:
+    """The optimizer's state for this rank's shard of one weight."""
+
     moments: list[Tensor]
     updates: int = 0
 
 
 class Updater:
-    """`weights` describes each parameter, by its `id`."""
+    """The engine's part that keeps the optimizer's state. A weight gets it with its first use."""
 
-    def __init__(self, optimizer: Optimizer, weights: Mapping[int, MasterWeight]) -> None:
-        self._optimizer, self._weights = optimizer, weights
-        self.states: dict[str, State] = {}
+    def __init__(self, job: Job) -> None:
+        self._optimizer = job.optimizer
+        self._weights = {id(weight.tensor): weight for weight in job.weights}
+        self.states: dict[str, OptimizerState] = {}
+        """By the weight's name."""
 
-    def apply(self, pieces: Iterable[ParameterShard], lr: float, gradient_factor: float) -> None:
-        tensors = backend().tensors
-        alike: dict[tuple[int, bool], list[tuple[Tensor, Tensor, list[Tensor]]]] = {}
-        for piece in pieces:
-            weight = self._weights[id(piece.parameter)]
-            if weight.name not in self.states:
-                like = piece.values.shape, 0, "float32", tensors.device(piece.values)
-                moments = [tensors.full(*like) for _ in self._optimizer.moments]
-                self.states[weight.name] = State(moments)
-            state = self.states[weight.name]
-            state.updates += 1
-            held = piece.values, piece.gradient, state.moments
-            alike.setdefault((state.updates, weight.decays), []).append(held)
-        for (step, decays), rows in alike.items():
-            weights, gradients, own = zip(*rows, strict=True)
-            decay = self._optimizer.weight_decay if decays else 0.0
-            self._optimizer._apply(
-                OptimizerUpdate(weights, gradients, own, step, lr, decay, gradient_factor)
-            )
+    def apply(self, shards: Iterable[ParameterShard], lr: float, gradient_factor: float) -> None:
+        """Update the shards, from their gradients times `gradient_factor`."""
+        shards = list(shards)
+        for update in self._grouped(shards, lr, gradient_factor):
+            self._optimizer._apply(update)
+        for shard in shards:
+            self.state_of(shard).updates += 1
+
+    def apply_on_device(
+        self, shards: Iterable[ParameterShard], settings: DeviceSettings, compiler: Compiler
+    ) -> None:
+        """Like `apply`, for a step that is replayed. The caller counts the updates.
+
+        `settings.step` is how many updates the weights have had beyond their present count.
+        """
+        for update in self._grouped(shards, lr=0.0, gradient_factor=1.0):
+            counted = replace(settings, step=settings.step + update.step)
+            self._optimizer._apply_on_device(update, counted, compiler)
+
+    def state_of(self, shard: ParameterShard) -> OptimizerState:
+        tensors, name = backend().tensors, self._weights[id(shard.parameter)].name
+        if name not in self.states:
+            zeros = shard.values.shape, 0, "float32", tensors.device(shard.values)
+            moments = [tensors.full(*zeros) for _ in self._optimizer.moments]
+            self.states[name] = OptimizerState(moments)
+        return self.states[name]
 
     def bytes_held(self) -> int:
         return sum(nbytes(moment) for state in self.states.values() for moment in state.moments)
 
-
-def check_peers_agree(
-    pieces: Iterable[ParameterShard], weights: Mapping[int, MasterWeight], mesh: Mesh
-) -> None:
-    """A weight that every tensor rank holds whole must get one gradient, or the copies drift."""
-    if mesh.tp_size == 1:
-        return
-    own = {
-        weight.name: to_numpy(squared_norm([piece.gradient])).item()
-        for piece in pieces
-        if (weight := weights[id(piece.parameter)]).split is None
-    }
-    first, *others = all_gather_json(own, mesh.tp_group)
-    differing = [
-        name
-        for name, squares in first.items()
-        if not all(math.isclose(squares, theirs.get(name, 0), rel_tol=1e-3) for theirs in others)
-    ]
-    anywhere = sorted(
-        {name for names in all_gather_json(differing, mesh.world_group) for name in names}
-    )
-    if anywhere:
-        raise SetupError(
-            f"The tensor ranks computed different gradients for {listing.abridged(anywhere)}. "
-            "Only parallel layers, and norms under sequence parallel, can take split activations."
-        )
+    def _grouped(
+        self, shards: Iterable[ParameterShard], lr: float, gradient_factor: float
+    ) -> Iterator[OptimizerUpdate]:
+        """One update, and so one fused kernel, for all shards with the same count and decay."""
+        groups: dict[tuple[int, bool], list[tuple[Tensor, Tensor, list[Tensor]]]] = {}
+        for shard in shards:
+            state, decays = self.state_of(shard), self._weights[id(shard.parameter)].decays
+            row = shard.values, shard.gradient, state.moments
+            groups.setdefault((state.updates + 1, decays), []).append(row)
+        for (step, decays), rows in groups.items():
+            weights, gradients, moments = zip(*rows, strict=True)
+            decay = self._optimizer.weight_decay if decays else 0.0
+            yield OptimizerUpdate(weights, gradients, moments, step, lr, decay, gradient_factor)

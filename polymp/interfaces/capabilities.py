@@ -16,6 +16,8 @@ FEATURES = {
     "fp8_reduce": "gradient reduction in FP8",
     "timeout": "a time limit on waiting for other ranks",
     "graph": "a compiled training step",
+    "compile": "compiled layers, with `compile=`",
+    "replay": "a whole step replayed as a CUDA graph",
     "tensor_parallel": "tensor and sequence parallel layers",
     "pipeline": "pipeline stages",
     "zero": "ZeRO stages 1 to 3",

@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeAlias
 
 from polymp.interfaces.types import Module, Tensor
 
 Table: TypeAlias = MutableMapping[str, "Tensor | None"]
+"""A module's own parameters or buffers, by attribute name."""
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """How polymp runs a native layer that ignores the seed, aborts on bad input or is slow."""
+
+    wrapper: Callable[..., Any] | None = None
+    """Called as `wrapper(forward, *args, **kwargs)` in place of the layer's `forward`."""
+    attributes: Mapping[str, object] = field(default_factory=dict)
+    """Values that the layer's attributes take meanwhile."""
 
 
 class Modules(ABC):
+    """How the framework stores a model's layers and tensors."""
+
     base: type[Module]
     """The class of every native module."""
 
@@ -20,33 +33,69 @@ class Modules(ABC):
     """`polymp.nn.Module`: `base`, or a subclass that has all of `interfaces.types.Module`."""
 
     linear: type[Module]
+    """The framework's own linear layer."""
+
     linear_is_transposed = False
-    """Whether the weight of the framework's own `linear` layer is `[in, out]`."""
+    """Whether the weight of the framework's own linear layer is `[in, out]`."""
 
     @abstractmethod
-    def children(self, module: Module) -> Mapping[str, Module | None]: ...
+    def children(self, module: Module) -> Mapping[str, Module | None]:
+        """The module's direct children, by attribute name."""
 
     @abstractmethod
     def parameters(self, module: Module) -> Table:
         """The live table in which the module looks up its own parameters."""
 
     @abstractmethod
-    def set_parameters(self, module: Module, table: Table) -> None: ...
+    def set_parameters(self, module: Module, table: Table) -> None:
+        """Make the module look up its parameters in another table."""
 
     @abstractmethod
-    def buffers(self, module: Module) -> Table: ...
+    def buffers(self, module: Module) -> Table:
+        """The live table in which the module looks up its own buffers."""
 
     @abstractmethod
-    def is_persistent(self, module: Module, buffer: str) -> bool: ...
+    def is_persistent(self, module: Module, buffer: str) -> bool:
+        """Whether a buffer belongs in the module's state dict."""
 
     @abstractmethod
     def move_(self, module: Module, device: str) -> None:
-        """Move its tensors. Parameters keep their identity."""
+        """Move the module's tensors to a device. Parameters keep their identity."""
+
+    def has_hooks(self, module: Module) -> bool:
+        """Whether calling the module may run more than its `forward`.
+
+        polymp takes a short cut past a layer only if not, so True is always safe.
+        """
+        return True
 
     def is_statistic(self, module: Module, parameter: str) -> bool:
         """Whether the framework keeps as a parameter what PyTorch keeps as a buffer."""
         return False
 
-    def adapted(self, model: Module) -> AbstractContextManager[object]:
-        """Stand in for native layers that ignore the seed, abort on bad input or are slow."""
-        return nullcontext()
+    def stand_in(self, layer: Module) -> StandIn | None:
+        """How to run this layer under a trainer or a precision wrapper, if not as it is."""
+        return None
+
+
+class PortableLayer:
+    """The base of polymp's layers with weights. They cast for themselves, through `polymp.ops`."""
+
+    sequence_parallel = False
+    """Whether the layer sums its weights' gradients over the ranks that split the positions."""
+
+
+@dataclass(frozen=True)
+class ModelMethods:
+    """The optional methods through which a model tells the trainer about itself."""
+
+    recompute_layers: Callable[[], Iterable[Module]] | None
+    """Gives the layers that `recompute=True` means."""
+    pipeline_stages: Callable[[int], Iterable[Iterable[Module]]] | None
+    """Gives the layers of each of that many pipeline stages."""
+    checkpoint_info: Callable[[], Mapping[str, Any]] | None
+    """Gives what a checkpoint's manifest stores under "model"."""
+
+    @staticmethod
+    def of(model: Module) -> ModelMethods:
+        return ModelMethods(*(getattr(model, each.name, None) for each in fields(ModelMethods)))

@@ -1,4 +1,4 @@
-"""Llama, written with polymp's public API. Its parameters have Hugging Face's names."""
+"""The Llama and its loss. Its parameters have Hugging Face's names."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from typing import Any
 
 import polymp
 from polymp import Tensor, nn, ops
+from polymp.interfaces.compiler import replayable
 from polymp.models.config import LlamaConfig
+from polymp.native.patching import Patches, is_wrapped
+from polymp.nn.vocabulary import loss_of_head
 
 IGNORED = -100
 
@@ -101,7 +104,17 @@ class Decoder(nn.Module):
 
 
 class Llama(nn.Module):
-    """Maps `[batch, length]` token ids to logits: this rank's run of them under tensor parallel."""
+    """A Llama with fresh weights, which maps `[batch, length]` token ids to logits.
+
+    Under tensor parallel, each rank gets its shard of the classes. `load_llama` reads pretrained
+    weights.
+
+    Args:
+        config: The model's sizes.
+
+    Raises:
+        SetupError: The mesh's tensor ranks cannot share the heads or the hidden features equally.
+    """
 
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
@@ -117,13 +130,16 @@ class Llama(nn.Module):
         return self.lm_head(self.model(ids))
 
     def checkpoint_info(self) -> dict[str, Any]:
+        """The source and config that a checkpoint keeps, for exporting it later."""
         source, settings = self.origin
         return {"source": source, "config": self.config.to_dict(settings)}
 
     def recompute_layers(self) -> list[nn.Module]:
+        """The decoder layers, which `recompute=True` and `compile=True` mean."""
         return list(self.model.layers)
 
     def pipeline_stages(self, count: int) -> list[list[nn.Module]]:
+        """The layers of each of `count` stages, which share the decoder layers out evenly."""
         self.config.check_pipeline(count)
         blocks = list(self.model.layers)
         bounds = [len(blocks) * stage // count for stage in range(count + 1)]
@@ -133,13 +149,51 @@ class Llama(nn.Module):
         return stages
 
 
+@replayable
 def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
-    """A `loss_fn` for batches of "tokens" and "targets", the tokens that follow them or -100."""
-    logits = ops.flatten(model(batch["tokens"]), 0, 1)
-    targets = ops.flatten(batch["targets"])
-    return ops.vocab_parallel_cross_entropy(logits, targets, ignore_index=IGNORED)
+    """A `loss_fn` for language models: the mean cross-entropy of each next token.
+
+    A plain `Llama` computes it through `ops.linear_cross_entropy`, without its whole logits.
+
+    Args:
+        model: Any model that maps `[batch, length]` ids to `[batch, length, classes]` logits.
+        batch: Has the ids under "tokens", and under "targets" the id that follows each, or -100
+            where no loss is wanted.
+
+    Raises:
+        SetupError: An id or a target is out of range, or the shapes do not match.
+
+    Example:
+        >>> from polymp import models
+        >>> ids = polymp.tensor([[72, 105, 33]])
+        >>> batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
+        >>> loss = models.next_token_loss(models.load_llama("tiny"), batch)
+        >>> 4 < polymp.to_numpy(loss).item() < 7  # near log(256)
+        True
+    """
+    tokens, targets = batch["tokens"], batch["targets"]
+    if type(model) is Llama and _nothing_reads_the_logits(model):
+        head = model.lm_head
+
+        def loss_for_logits(_: object, x: Tensor) -> Tensor:
+            return loss_of_head(head, x, ops.reshape(targets, tokens.shape), IGNORED)
+
+        # The head is replaced, rather than skipped, so that a pipeline's last stage does it too.
+        with Patches(head, lambda patches: patches.wrap(head, loss_for_logits)):
+            loss: Tensor = model(tokens)
+        return loss
+    logits = ops.flatten(model(tokens), 0, 1)
+    return ops.vocab_parallel_cross_entropy(logits, ops.flatten(targets), ignore_index=IGNORED)
+
+
+def _nothing_reads_the_logits(model: Llama) -> bool:
+    """Whether the head is a plain product, whose result no hook, cast or recording would see."""
+    head, has_hooks = model.lm_head, polymp.backend().modules.has_hooks
+    is_watched = any(is_wrapped(each) or has_hooks(each) for each in (model, head))
+    is_plain = type(head) is nn.VocabParallelHead and not is_wrapped(head, "_linear")
+    return is_plain and not (is_watched or head.gather_output)
 
 
 def count_tokens(batch: Mapping[str, Any]) -> int:
-    """The `count_fn` that goes with `next_token_loss`."""
+    """The `count_fn` that goes with `next_token_loss`: how many targets are not -100."""
     return int((polymp.to_numpy(batch["targets"]) != IGNORED).sum())

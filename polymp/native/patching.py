@@ -3,60 +3,116 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import Any, Protocol, TypeAlias
 
-from polymp.interfaces.modules import Table
 from polymp.interfaces.types import Module, Tensor
-from polymp.native.walking import Slot, TableView, distinct_layers
+from polymp.native.walking import Slot, TableView, distinct_layers, owns_parameters
 from polymp.registry import backend
 
+Wrapper: TypeAlias = Callable[..., Any]
+"""Called as `wrapper(forward, *args, **kwargs)`, where `forward` is what it stands in for."""
 
-def intercept(layer: Module, around: Callable[..., Any], method: str = "forward") -> None:
-    """Run `around(forward, *args, **kwargs)` in place of the layer's `forward`.
+Converter: TypeAlias = Callable[[Tensor], Tensor]
 
-    Unlike hooks, this means the same in every framework, and can put a `with` around the call.
+
+class Patches:
+    """The one owner of the changes that some features make to a model.
+
+    A feature is a function that declares its changes through `wrap`, `convert_parameters` and
+    `override`. It is asked once, and again only if the model's layers change. A later feature's
+    wrapper runs around an earlier one's.
+
+    The changes are in force inside `with patches:`, which may nest and may be entered from
+    several threads. Outside it the model is exactly as its user made it, so that it can be
+    called in fp32, copied, pickled or exported between two steps.
     """
-    vars(layer)[method] = functools.partial(around, getattr(layer, method))
+
+    def __init__(self, model: Module, *features: Callable[[Patches], None]) -> None:
+        self.model, self._features = model, features
+        self._changes: list[_Change] = []
+        self._layers: list[Module] = []
+        self._structure: list[object] = []
+        self._users, self._lock = 0, threading.Lock()
+
+    def wrap(
+        self, layer: Module, wrapper: Wrapper, method: str = "forward", transparent: bool = False
+    ) -> None:
+        """Run `wrapper` in place of one of the layer's methods.
+
+        Unlike a hook, this means the same in every framework, and can put a `with` around the call.
+        A `transparent` wrapper neither looks at the result nor calls the layer again later.
+        """
+        self._changes.append(_WrappedMethod(layer, method, wrapper, transparent))
+
+    def convert_parameters(self, layer: Module, convert: Converter, listed: bool = False) -> None:
+        """Make `layer.weight` and its like give `convert(parameter)`, whoever reads them.
+
+        `layer.parameters()` gives the converted tensors only if `listed`.
+        """
+        self._changes.append(_ConvertedParameters(layer, convert, listed))
+
+    def override(self, target: object, attribute: str, value: object) -> None:
+        """Give an existing attribute another value."""
+        self._changes.append(_OverriddenAttribute(target, attribute, value))
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._collect_changes()
+                for change in self._changes:
+                    change.apply()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for change in reversed(self._changes):
+                    change.undo()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy asks the copied features for its own changes."""
+        return Patches, (self.model, *self._features)
+
+    def _collect_changes(self) -> None:
+        now = _structure_of(self._layers)
+        if (
+            now
+            and len(now) == len(self._structure)
+            and all(map(operator.is_, now, self._structure))
+        ):
+            return
+        self._changes, self._layers = [], []
+        for feature in self._features:
+            feature(self)
+        self._layers = distinct_layers(self.model)
+        self._structure = _structure_of(self._layers)
 
 
-@contextlib.contextmanager
-def intercepted(
-    layer: Module, around: Callable[..., Any], method: str = "forward"
-) -> Iterator[None]:
-    own = vars(layer)
-    previous = own.get(method)
-    intercept(layer, around, method)
-    try:
-        yield
-    finally:
-        if previous is None:
-            del own[method]
-        else:
-            own[method] = previous
+def wrap_for_good(layer: Module, wrapper: Wrapper) -> None:
+    """Like `Patches.wrap`, for a layer whose weights have changed so that there is no way back."""
+    _WrappedMethod(layer, "forward", wrapper, transparent=False).apply()
 
 
-@contextlib.contextmanager
-def read_through(
-    layer: Module, convert: Callable[[str, Tensor], Tensor], also_listed: bool = False
-) -> Iterator[None]:
-    """Make `layer.weight` and its like give `convert(key, parameter)`, whoever reads them.
+def is_wrapped(layer: Module, method: str = "forward") -> bool:
+    """Whether polymp or a user has replaced the method on this very layer, and it matters.
 
-    `parameters()` still lists what it did before, unless `also_listed`.
+    It does not for a transparent wrapper.
     """
-    modules = backend().modules
-    table = modules.parameters(layer)
-    modules.set_parameters(layer, _ConvertingTable(table, convert, also_listed))
-    try:
-        yield
-    finally:
-        modules.set_parameters(layer, table)
+    call = vars(layer).get(method)
+    while isinstance(call, _WrappedCall) and call.is_transparent:
+        call = call.inner
+    return call is not None and call != MethodType(getattr(type(layer), method), layer)
 
 
 @contextlib.contextmanager
 def substituted(replacements: Iterable[tuple[Slot, Tensor | None]]) -> Iterator[None]:
-    """Put other tensors in a model's slots."""
+    """Put other tensors in a model's slots for the length of a `with` block."""
     changes = [(slot, slot.tensor, tensor) for slot, tensor in replacements]
     for slot, _, tensor in changes:
         slot.table[slot.key] = tensor
@@ -69,7 +125,7 @@ def substituted(replacements: Iterable[tuple[Slot, Tensor | None]]) -> Iterator[
 
 @contextlib.contextmanager
 def evaluating(model: Module) -> Iterator[None]:
-    """Evaluation mode, after which each layer has its own mode again."""
+    """Put a model in evaluation mode. Afterwards each layer has its own mode again."""
     modes = [(layer, layer.training) for layer in distinct_layers(model)]
     model.eval()
     try:
@@ -80,16 +136,69 @@ def evaluating(model: Module) -> Iterator[None]:
             layer.training = training
 
 
-class _ConvertingTable(TableView, MutableMapping[str, "Tensor | None"]):
-    def __init__(
-        self, table: Table, convert: Callable[[str, Tensor], Tensor], also_listed: bool
-    ) -> None:
-        self._table, self._convert, self._also_listed = table, convert, also_listed
-        self.original: Table = getattr(table, "original", table)
+def _structure_of(layers: list[Module]) -> list[object]:
+    """What features look at when they choose their changes."""
+    children = backend().modules.children
+    found: list[object] = []
+    for layer in layers:
+        found += type(layer), owns_parameters(layer), *children(layer).values()
+    return found
+
+
+class _Change(Protocol):
+    """Applied again, a change installs the same object, so a compiled layer sees no difference."""
+
+    def apply(self) -> None: ...
+
+    def undo(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class _WrappedCall:
+    wrapper: Wrapper
+    inner: Callable[..., Any]
+    is_transparent: bool
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.inner, *args, **kwargs)
+
+
+class _WrappedMethod:
+    def __init__(self, layer: Module, method: str, wrapper: Wrapper, transparent: bool) -> None:
+        self._layer, self._method = layer, method
+        self._call = _WrappedCall(wrapper, getattr(layer, method), transparent)
+
+    def apply(self) -> None:
+        attributes, inner = vars(self._layer), getattr(self._layer, self._method)
+        if self._call.inner != inner:
+            self._call = replace(self._call, inner=inner)
+        self._replaced = attributes.get(self._method)
+        attributes[self._method] = self._call
+
+    def undo(self) -> None:
+        if self._replaced is None:
+            del vars(self._layer)[self._method]
+        else:
+            vars(self._layer)[self._method] = self._replaced
+
+
+class _ConvertedParameters(TableView, MutableMapping[str, "Tensor | None"]):
+    """It takes the place of the table in which the layer looks up its parameters."""
+
+    def __init__(self, layer: Module, convert: Converter, listed: bool) -> None:
+        self._layer, self._convert, self._listed = layer, convert, listed
+
+    def apply(self) -> None:
+        self._table = table = backend().modules.parameters(self._layer)
+        self.original = table.original if isinstance(table, TableView) else table
+        backend().modules.set_parameters(self._layer, self)
+
+    def undo(self) -> None:
+        backend().modules.set_parameters(self._layer, self._table)
 
     def __getitem__(self, key: str) -> Tensor | None:
         value = self._table[key]
-        return None if value is None else self._convert(key, value)
+        return None if value is None else self._convert(value)
 
     def __setitem__(self, key: str, value: Tensor | None) -> None:
         self._table[key] = value
@@ -107,4 +216,16 @@ class _ConvertingTable(TableView, MutableMapping[str, "Tensor | None"]):
         return len(self._table)
 
     def items(self) -> Any:
-        return super().items() if self._also_listed else self._table.items()
+        return super().items() if self._listed else self._table.items()
+
+
+class _OverriddenAttribute:
+    def __init__(self, target: object, attribute: str, value: object) -> None:
+        self._target, self._attribute, self._value = target, attribute, value
+
+    def apply(self) -> None:
+        self._replaced = getattr(self._target, self._attribute)
+        setattr(self._target, self._attribute, self._value)
+
+    def undo(self) -> None:
+        setattr(self._target, self._attribute, self._replaced)

@@ -89,7 +89,7 @@ def first_names(model: Module) -> dict[str, Module]:
 
 def owns_parameters(layer: Module) -> bool:
     """Whether the layer has parameters of its own, apart from its children's."""
-    return any(parameter is not None for parameter in _parameter_table(layer).values())
+    return any(parameter is not None for parameter in real_parameter_table(layer).values())
 
 
 def is_callable(layer: Module) -> bool:
@@ -106,7 +106,7 @@ def slots(model: Module, parameters: bool = True) -> list[Slot]:
     modules = backend().modules
     found = []
     for prefix, layer in walk(model):
-        parameter_table = _parameter_table(layer)
+        parameter_table = real_parameter_table(layer)
         for table in (parameter_table, modules.buffers(layer)):
             for key, value in table.items():
                 is_parameter = table is parameter_table and not modules.is_statistic(layer, key)
@@ -160,7 +160,7 @@ class TableView:
     original: Table
 
 
-def _parameter_table(layer: Module) -> Table:
+def real_parameter_table(layer: Module) -> Table:
     """Return the layer's real parameter table, even while a `TableView` stands in for it."""
     table = backend().modules.parameters(layer)
     return table.original if isinstance(table, TableView) else table

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from polymp import ops
+from polymp.interfaces.modules import PortableLayer
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import tensor
 from polymp.registry import backend
@@ -16,17 +17,23 @@ else:
 
 
 def Parameter(data: Any, requires_grad: bool = True) -> Tensor:
-    """A native parameter with a copy of an array or a tensor."""
+    """Make a native parameter on the mesh's device.
+
+    Args:
+        data: An array, a tensor or nested lists, which are copied as by `polymp.tensor`.
+        requires_grad: False freezes it.
+
+    Example:
+        >>> polymp.to_numpy(nn.Parameter([1.0, 2.0])).tolist()
+        [1.0, 2.0]
+    """
     parameter = backend().tensors.parameter(tensor(data))
     backend().autograd.set_requires_grad(parameter, requires_grad)
     return parameter
 
 
-class Layer(Module):
+class Layer(Module, PortableLayer):
     """The base of polymp's own layers with weights."""
-
-    follows_precision = True
-    """It computes through `polymp.ops`, so the precision wrapper need not cast for it."""
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The product of a linear layer, which FP8 replaces."""

@@ -18,9 +18,11 @@ from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.tensor_parallel import Placement, Split
 from polymp.interfaces.types import Tensor
+from polymp.native.patching import is_wrapped
 from polymp.native.splits import check_divisible, even_split
 from polymp.nn import initial
 from polymp.nn.module import Layer, Module
+from polymp.numerics.fusion import is_inside_compiled_layer
 from polymp.numerics.policy import downcast, upcast
 from polymp.ops.parallel import SEQUENCE_DIM
 from polymp.registry import backend
@@ -75,9 +77,25 @@ class ParallelLayer(Layer):
 
 
 class ColumnParallelLinear(ParallelLayer):
-    """Each rank computes its share of the output features, or all of them with `gather_output`.
+    """A linear layer whose output features are split over the tensor ranks.
 
-    Under sequence parallel the input is this rank's positions, and the output has all of them.
+    It takes the whole input, and returns this rank's features. It starts from its shard of the
+    weights that `Linear` would draw, and with one rank it is a `Linear`.
+
+    Args:
+        in_features: As for `Linear`, and so are `out_features`, `bias`, `dtype` and `device`.
+        gather_output: Give every rank all the output features.
+        sequence_parallel: Take only this rank's positions, and return all of them. By default,
+            what `polymp.init` was told.
+        group: The ranks that split the layer; the mesh's tensor group by default.
+
+    Raises:
+        SetupError: The ranks cannot share `out_features` equally.
+
+    Example:
+        >>> mlp = nn.Sequential(nn.ColumnParallelLinear(4, 16), nn.RowParallelLinear(16, 4))
+        >>> tuple(mlp(ops.ones([2, 4])).shape)
+        (2, 4)
     """
 
     def __init__(
@@ -100,7 +118,7 @@ class ColumnParallelLinear(ParallelLayer):
         self._create(in_features, out_features, bias, dtype, device)
 
     def forward(self, x: Tensor, *, prepared: bool = False) -> Tensor:
-        """`prepared` is for `apply_columns`."""
+        """`prepared` says that `apply_columns` has already made the input whole."""
         if self.group.size == 1:
             return self._local_product(x, self.bias)
         source = None if prepared else self._outside
@@ -110,7 +128,12 @@ class ColumnParallelLinear(ParallelLayer):
 
 
 class ScaleColumnParallelLinear(ColumnParallelLinear):
-    """`weight_scale` multiplies the weight's gradient, and leaves the forward value alone."""
+    """A `ColumnParallelLinear` whose weight learns more slowly, or faster, than the rest.
+
+    Args:
+        weight_scale: Multiplies the weight's gradient, and leaves the forward value alone.
+        options: The keyword arguments of `ColumnParallelLinear`.
+    """
 
     def __init__(
         self,
@@ -130,9 +153,17 @@ class ScaleColumnParallelLinear(ColumnParallelLinear):
 
 
 class RowParallelLinear(ParallelLayer):
-    """Takes this rank's share of the input features, or all of them with `split_input`.
+    """A linear layer whose input features are split over the tensor ranks.
 
-    The output is the sum over ranks; under sequence parallel, this rank's positions of it.
+    It takes this rank's features, as a `ColumnParallelLinear` returns them, and every rank gets
+    the sum of the ranks' products. The arguments not listed are as for that layer.
+
+    Args:
+        split_input: Take all the input features, and keep this rank's.
+        sequence_parallel: Return only this rank's positions of the sum.
+
+    Raises:
+        SetupError: The ranks cannot share `in_features` equally.
     """
 
     def __init__(
@@ -166,9 +197,10 @@ class RowParallelLinear(ParallelLayer):
 
 
 class RewardModelLinear(ParallelLayer):
-    """A narrow head, down to one output. Every rank holds all of it and gets the whole output.
+    """A linear head that is too narrow to split, such as a reward model's single output.
 
-    `weight_scale` is as in `ScaleColumnParallelLinear`.
+    Every rank holds all of it and gets the whole output. Under sequence parallel it first gathers
+    the positions. The arguments are as for `ScaleColumnParallelLinear`.
     """
 
     def __init__(
@@ -197,9 +229,17 @@ class RewardModelLinear(ParallelLayer):
 
 
 class FeedForward(Module):
-    """`w3(silu(w1(x)) * w2(x))`, with the hidden size rounded up to `multiple_of`.
+    """A tensor-parallel SwiGLU block, which computes `w3(silu(w1(x)) * w2(x))`.
 
-    `options` are those of the parallel linears.
+    Args:
+        in_features: The width of the input.
+        hidden_features: The width between the layers, rounded up to `multiple_of`.
+        out_features: The width of the output; that of the input by default.
+        bias: Whether the three linears have biases.
+        options: `sequence_parallel`, `group`, `dtype` and `device`, for each linear.
+
+    Raises:
+        SetupError: The ranks cannot share the hidden features equally.
     """
 
     def __init__(
@@ -230,12 +270,31 @@ class FeedForward(Module):
 
 
 def apply_columns(x: Tensor, layers: Iterable[ColumnParallelLinear]) -> list[Tensor]:
-    """Each column layer's output for one input, with one collective for all of them."""
+    """Apply several column layers to one input, with one collective for all of them.
+
+    Args:
+        x: The input, as each layer would take it.
+        layers: Such as the query, key and value projections. Their outputs come in this order.
+
+    Raises:
+        SetupError: The layers differ in `group` or `sequence_parallel`.
+    """
     layers = list(layers)
     if len({(id(layer.group), layer.sequence_parallel) for layer in layers}) != 1:
         raise SetupError("apply_columns needs layers with one group and one sequence_parallel.")
+    if is_inside_compiled_layer() and all(map(_is_plain, layers)):
+        weights = [layer.weight for layer in layers]
+        joined = ops.linear(x, ops.cat(weights))  # one wide product fills a card better
+        return ops.split(joined, [weight.shape[0] for weight in weights], -1)
     prepared = layers[0].prepare(x)
     return [layer(prepared, prepared=True) for layer in layers]
+
+
+def _is_plain(layer: ColumnParallelLinear) -> bool:
+    """Whether calling the layer is nothing but a product with its weight."""
+    is_changed = is_wrapped(layer) or is_wrapped(layer, "_linear") or layer.transposed
+    is_local = layer.group.size == 1 and layer.bias is None
+    return type(layer) is ColumnParallelLinear and is_local and not is_changed
 
 
 def _scale_gradient(weight: Tensor, scale: float) -> Tensor:

@@ -13,15 +13,22 @@ from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Tensor
 from polymp.nn import initial
 from polymp.nn.parallel import ParallelLayer
-from polymp.numerics.policy import downcast, upcast
+from polymp.numerics.policy import downcast
+from polymp.ops.head_loss import head_loss
+from polymp.ops.parallel import without_padding
 from polymp.ops.products import checked_ids, without_gradient_at
 from polymp.registry import backend
 
-_IMPOSSIBLE = -1e30
-
 
 class VocabParallelEmbedding(ParallelLayer):
-    """Each rank holds a run of the rows. Under sequence parallel it returns its own positions."""
+    """An embedding whose rows are split over the tensor ranks, for a vocabulary of any size.
+
+    Every rank takes all the ids and gets the whole result, or under sequence parallel its own
+    positions of it. The arguments are those of `Embedding` and `ColumnParallelLinear`.
+
+    Raises:
+        SetupError: A size is not positive, or an id is out of range.
+    """
 
     def __init__(
         self,
@@ -54,10 +61,20 @@ class VocabParallelEmbedding(ParallelLayer):
 
 
 class VocabParallelHead(ParallelLayer):
-    """Gives this rank's run of the logits, for `ops.vocab_parallel_cross_entropy`.
+    """A language model's output layer, whose classes are split over the tensor ranks.
 
-    The last ranks' runs may end in padding, whose logits are too low to count. With
-    `gather_output`, every rank gets exactly `vocab_size` logits.
+    It returns this rank's shard of the logits, for `ops.vocab_parallel_cross_entropy`. The last
+    ranks' shards may end in padding, whose logits are too low to count.
+
+    Args:
+        in_features: The width of the input.
+        vocab_size: The number of classes, which the ranks need not divide.
+        tied_to: An embedding whose weight the head shares.
+        gather_output: Give every rank exactly `vocab_size` logits instead.
+        sequence_parallel: As for `ColumnParallelLinear`, and so are `group`, `dtype` and `device`.
+
+    Raises:
+        SetupError: A size is not positive, or `tied_to` has another shape.
     """
 
     def __init__(
@@ -94,10 +111,13 @@ class VocabParallelHead(ParallelLayer):
         current_mesh().random.select(split=False)
         if self.gather_output:
             return ops.narrow(redistribute(logits, self.group, -1, "whole"), -1, 0, split.size)
-        if split.size == split.padded_size:
-            return logits
-        mask = ops.astype(ops.arange(split.padded_size) >= split.size, "float32") * _IMPOSSIBLE
-        return upcast(logits) + backend().tensor_parallel.share_of(logits, mask, -1, self.group)
+        return without_padding(logits, split.size, split.padded_size, self.group)
+
+
+def loss_of_head(head: VocabParallelHead, x: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    """The mean cross-entropy of `head(x)`, through `ops.linear_cross_entropy`."""
+    size = head.splits["weight"].size
+    return head_loss(head.prepare(x), head.weight, labels, ignore_index, "mean", size, head.group)
 
 
 def _vocabulary_split(size: int, group: Collectives) -> Split:

@@ -26,6 +26,7 @@ from polymp.ops.arithmetic import (
     tanh,
     where,
 )
+from polymp.ops.head_loss import linear_cross_entropy
 from polymp.ops.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
 from polymp.ops.normalization import batch_norm, dropout, layer_norm, rms_norm
 from polymp.ops.parallel import gather_sequence, split_sequence, vocab_parallel_cross_entropy
@@ -91,6 +92,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "linear_cross_entropy",
     "log",
     "log_softmax",
     "matmul",

@@ -12,16 +12,23 @@ from polymp.registry import backend
 
 
 class DeferredIndexChecks:
-    """A step on a device or in a graph cannot stop to read indices, so it makes them harmless."""
+    """Checks ids and labels without waiting for the device.
 
-    def __init__(self) -> None:
+    An index out of range is replaced by 0 and noted in a tensor, which the host reads at the end
+    of the step, before any weight changes.
+    """
+
+    def __init__(self, always: bool = False) -> None:
+        self.always = always
+        """Whether to defer on a CPU too, where reading an index is otherwise free."""
         self.offenders: list[Tensor] = []
         """Scalars, each an index out of range or 0."""
-        self._ranges: list[tuple[str, int]] = []
+        self.ranges: list[tuple[str, int]] = []
+        """For each offender, what the indices are and how many values they may take."""
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        self.offenders, self._ranges = [], []
+        self.offenders, self.ranges = [], []
         token = _deferred.set(self)
         try:
             yield
@@ -34,12 +41,12 @@ class DeferredIndexChecks:
         outside = kernels.reshape(backend().tensors.cast(indices - harmless, "float64"), [-1])
         low, high = (kernels.reduce(extreme, outside, [0], True) for extreme in ("amin", "amax"))
         self.offenders.append(kernels.where(low < 0, low, high))
-        self._ranges.append((what, count))
+        self.ranges.append((what, count))
         return harmless
 
     def complaint(self, offenders: Sequence[float]) -> str | None:
-        """Given the values of `offenders`."""
-        found = zip(self._ranges, offenders, strict=True)
+        """The error message for the first bad index, given the values of `offenders`."""
+        found = zip(self.ranges, offenders, strict=True)
         return next((_complaint(what, int(at), count) for (what, count), at in found if at), None)
 
 
@@ -47,12 +54,12 @@ _deferred: ContextVar[DeferredIndexChecks | None] = ContextVar("polymp_indices",
 
 
 def checked_indices(what: str, indices: Tensor, count: int) -> Tensor:
-    """The int64 indices to go on with."""
+    """Check int64 indices against `count`, now or deferred, and return those to go on with."""
     tensors = backend().tensors
     is_traced, checks = backend().runtime.is_tracing(), _deferred.get()
     if 0 in indices.shape or (is_traced and not checks):
         return indices
-    if checks and (is_traced or tensors.device(indices) != "cpu"):
+    if checks and (is_traced or checks.always or tensors.device(indices) != "cpu"):
         return checks.defer(what, indices, count)
     values = tensors.to_numpy(indices)
     if (outside := values[(values < 0) | (values >= count)]).size:

@@ -8,11 +8,14 @@ from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
 from polymp.numerics.policy import upcast
+from polymp.ops import tensors
 from polymp.ops._checks import shape_of
 from polymp.ops.losses import LossReduction, class_labels, cross_entropy, reduce_counted
 from polymp.registry import backend
 
 SEQUENCE_DIM = -2
+IMPOSSIBLE = -1e30
+"""The logit of a padding class. It is finite, so that differences of logits stay finite."""
 
 
 def split_sequence(x: Tensor) -> Tensor:
@@ -98,3 +101,13 @@ def vocab_parallel_cross_entropy(
     classes, counted = class_labels(labels, ignore_index, logits.shape[1] * group.size)
     losses = backend().tensor_parallel.cross_entropy(upcast(logits), classes, group)
     return reduce_counted(losses, counted, labels, reduction)
+
+
+def without_padding(logits: Tensor, size: int, padded_size: int, group: Collectives) -> Tensor:
+    """Make the classes from `size` on impossible, in logits that the group splits by class."""
+    if size == padded_size:
+        return logits
+    mask = tensors.astype(tensors.arange(padded_size) >= size, "float32") * IMPOSSIBLE
+    if group.size > 1:
+        mask = backend().tensor_parallel.share_of(logits, mask, -1, group)
+    return upcast(logits) + mask

@@ -1,23 +1,68 @@
-"""The optimizers: their settings, and their update of a flat piece of a weight."""
+"""The optimizers: their settings, and their update of flat shards of weights."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeAlias
+from typing import Any
 
 from polymp.errors import SetupError, check_number
+from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.registry import backend
 
 
-@dataclass(frozen=True)
-class AdamW:
-    """PyTorch's AdamW.
+class Optimizer(ABC):
+    """An optimizer's settings and its update rule. The engine keeps the state."""
 
-    `no_decay` exempts parameters from weight decay, by patterns for their names ("bias",
-    "*norm.weight") or by the class of their layer.
+    lr: float
+    weight_decay: float
+    no_decay: str | type | Sequence[str | type]
+
+    @property
+    @abstractmethod
+    def moments(self) -> tuple[str, ...]:
+        """The names of the tensors that it keeps for each weight, as PyTorch calls them."""
+
+    @abstractmethod
+    def _apply(self, update: OptimizerUpdate) -> None:
+        """Update the weights and their moments in place."""
+
+    def _apply_on_device(
+        self, update: OptimizerUpdate, settings: DeviceSettings, compiler: Compiler
+    ) -> None:
+        """Like `_apply`, with the step's numbers in tensors. It updates copies, and then picks."""
+        tensors, where = backend().tensors, backend().kernels.where
+        numbers: Any = settings  # the rule's arithmetic takes tensors as it takes numbers
+        for weight, gradient, moments in update.each():
+            new_weight, *new_moments = map(tensors.clone, (weight, *moments))
+            scaled = gradient * settings.gradient_factor
+            copies = [new_weight], [scaled], [new_moments]
+            self._apply(OptimizerUpdate(*copies, numbers.step, numbers.lr, update.weight_decay, 1))
+            for old, new in zip((weight, *moments), (new_weight, *new_moments), strict=True):
+                tensors.copy_(old, where(settings.skip > 0, backend().autograd.detach(old), new))
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """The settings of an AdamW optimizer for `Trainer`, with PyTorch's meaning and defaults.
+
+    Args:
+        lr: The learning rate, which the trainer's schedule multiplies.
+        betas: The decay rates of the gradient's running mean and of its running square.
+        eps: Added to the root of the running square.
+        weight_decay: Decoupled decay: each update shrinks a weight by `lr * weight_decay`.
+        no_decay: Parameters without weight decay, by patterns for their names or by the class of
+            their layer. The trainer refuses one that matches nothing.
+
+    Raises:
+        SetupError: A number is out of range.
+
+    Example:
+        >>> polymp.AdamW(3e-4, weight_decay=0.1, no_decay=["bias", nn.LayerNorm]).lr
+        0.0003
     """
 
     lr: float = 1e-3
@@ -51,10 +96,26 @@ class AdamW:
             change = mean / size * (lr / (1 - beta1**step))
             tensors.copy_(weight, weight * (1 - lr * update.weight_decay) - change)
 
+    def _apply_on_device(
+        self, update: OptimizerUpdate, settings: DeviceSettings, compiler: Compiler
+    ) -> None:
+        compiler.adamw_(update, settings, self.betas, self.eps)
+
 
 @dataclass(frozen=True)
-class SGD:
-    """PyTorch's SGD, whose weight decay is added to the gradient. `no_decay` is as in `AdamW`."""
+class SGD(Optimizer):
+    """The settings of an SGD optimizer for `Trainer`, with PyTorch's meaning and defaults.
+
+    Args:
+        lr: The learning rate, which the trainer's schedule multiplies.
+        momentum: The share of the last update that the next one keeps.
+        nesterov: Use Nesterov's momentum.
+        weight_decay: This times a weight is added to its gradient.
+        no_decay: As for `AdamW`.
+
+    Raises:
+        SetupError: A number is out of range, or `nesterov` has no momentum.
+    """
 
     lr: float = 1e-3
     _: KW_ONLY
@@ -85,6 +146,3 @@ class SGD:
                 tensors.add_(velocity, gradient)
                 gradient = gradient + velocity * self.momentum if self.nesterov else velocity
             tensors.add_(weight, gradient * -update.lr)
-
-
-Optimizer: TypeAlias = AdamW | SGD

@@ -17,6 +17,7 @@ from polymp.registry import backend
 
 # Squares are summed in chunks, because one float32 sum of ten million is off by 1 to 2%.
 _SUM_CHUNK = 2**17
+NORM_EPSILON = 1e-6
 
 
 def clip_grad_norm(model: Module, max_norm: float) -> float:
@@ -65,7 +66,7 @@ def clip_grad_norm(model: Module, max_norm: float) -> float:
 
 def clipping_factor(norm: float, max_norm: float | None) -> float:
     """Return PyTorch's factor for clipping gradients of this norm, or 1 without a `max_norm`."""
-    return 1.0 if max_norm is None else min(max_norm / (norm + 1e-6), 1.0)
+    return 1.0 if max_norm is None else min(max_norm / (norm + NORM_EPSILON), 1.0)
 
 
 def squared_norm(gradients: Iterable[Tensor]) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,10 +11,12 @@ from polymp import nn, ops
 from polymp.distributed.mesh import current_mesh
 from polymp.distributed.tensor_parallel import shared_by_positions
 from polymp.errors import SetupError, check_choice
+from polymp.interfaces.modules import PortableLayer
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import patching, selecting, walking
+from polymp.native import selecting, walking
 from polymp.native.arrays import tensor, to_numpy
+from polymp.native.patching import Patches, wrap_for_good
 from polymp.native.splits import even_split, own_shard
 from polymp.registry import backend
 
@@ -26,15 +27,25 @@ _Model = TypeVar("_Model", bound=Module)
 def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
     """Split a model's linear layers over the mesh's tensor ranks, in place. It is collective.
 
-        polymp.parallelize(model, {"mlp.up": "column", "mlp.down": "row"})
-
-    `plan` maps patterns for layer names to styles. "column" and "row" make `ColumnParallelLinear`
-    and `RowParallelLinear`; "column_gather" gathers the output, and "row_split" splits a whole
-    input. Under sequence parallel, "sequence" names the blocks that work on split positions: a
-    block's first argument is split on the way in, and its result is gathered.
-
     Parameters keep their names, their layout and their identity, and start from the first tensor
-    rank's values. If the plan is refused, the model is unchanged.
+    rank's values.
+
+    Args:
+        model: A native or polymp model. It is also what this returns.
+        plan: Maps patterns for layer names to styles. "column" and "row" make
+            `ColumnParallelLinear` and `RowParallelLinear`; "column_gather" gathers the output, and
+            "row_split" splits a whole input. Under sequence parallel, "sequence" names the blocks
+            that work on split positions: a block's first argument is split on the way in, and its
+            result is gathered.
+
+    Raises:
+        SetupError: A pattern matches nothing, or a layer is no plain linear, has a tied weight or
+            cannot be split evenly. The model is then unchanged.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 4))
+        >>> polymp.parallelize(model, {"0": "column", "2": "row"}) is model
+        True
     """
     walking.check_module(model)
     mesh = current_mesh()
@@ -56,7 +67,8 @@ def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
         parent, _, key = name.rpartition(".")
         setattr(named[parent], key, _parallel_linear(named[name], style, splits[name], in_block))
     for name in blocks if mesh.sequence_parallel else ():
-        patching.intercept(named[name], functools.partial(_run_on_positions, named[name]))
+        patches = Patches(named[name], _sum_gradients_over_positions)
+        wrap_for_good(named[name], functools.partial(_run_on_positions, patches))
     return model
 
 
@@ -115,15 +127,16 @@ def _parallel_linear(layer: Any, style: Style, splits: dict[str, Split], in_bloc
 
 
 def _run_on_positions(
-    block: Module, forward: Callable[..., Tensor], /, x: Tensor, *args: Any, **kwargs: Any
+    patches: Patches, forward: Callable[..., Tensor], /, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    group = current_mesh().tp_group
-
-    def summed(key: str, weight: Tensor) -> Tensor:
-        return shared_by_positions(weight, group, sequence_parallel=True)
-
-    with contextlib.ExitStack() as stack:
-        for layer in walking.distinct_layers(block):
-            if not getattr(layer, "sequence_parallel", False):  # those sum their own gradients
-                stack.enter_context(patching.read_through(layer, summed))
+    with patches:
         return ops.gather_sequence(forward(ops.split_sequence(x), *args, **kwargs))
+
+
+def _sum_gradients_over_positions(patches: Patches) -> None:
+    """In a "sequence" block each rank sees some positions, and so a part of each gradient."""
+    group = current_mesh().tp_group
+    summed = functools.partial(shared_by_positions, group=group, sequence_parallel=True)
+    for layer in walking.distinct_layers(patches.model):
+        if not (isinstance(layer, PortableLayer) and layer.sequence_parallel):
+            patches.convert_parameters(layer, summed)

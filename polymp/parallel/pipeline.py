@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from polymp.distributed import messages
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import patching
+from polymp.native.patching import Patches
 from polymp.parallel.stages import Stages
 from polymp.registry import backend
 
@@ -44,12 +43,10 @@ class Pipeline:
         self._received: Any = None
         self._calls = 0
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self._group.size > 1:
-                stack.enter_context(patching.intercepted(self._model, self._run_stage))
-            yield
+    def patch(self, patches: Patches) -> None:
+        """Declare that calling the model runs only this rank's stage."""
+        if self._group.size > 1:
+            patches.wrap(self._model, self._run_stage, transparent=True)
 
     def evaluate(self, passes: Sequence[MicroBatch]) -> None:
         for each in passes:

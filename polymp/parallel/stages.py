@@ -10,6 +10,7 @@ import numpy as np
 
 from polymp.distributed.mesh import Mesh
 from polymp.errors import SetupError
+from polymp.interfaces.modules import ModelMethods
 from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
 from polymp.native.arrays import numel
@@ -95,8 +96,8 @@ def release(slot: walking.Slot) -> None:
 
 
 def _chains(model: Module, count: int) -> list[list[Module]]:
-    if hasattr(model, "pipeline_stages"):
-        chains = [list(chain) for chain in model.pipeline_stages(count)]
+    if declared := ModelMethods.of(model).pipeline_stages:
+        chains = [list(chain) for chain in declared(count)]
     elif type(model).__name__ == "Sequential":
         children = backend().modules.children(model).values()
         chains = _balanced([child for child in children if child is not None], count)

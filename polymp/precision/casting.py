@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from polymp.errors import SetupError
+from polymp.interfaces.modules import PortableLayer
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module
-from polymp.native import patching, selecting, walking
+from polymp.native import selecting, walking
 from polymp.native.arrays import is_floating
+from polymp.native.patching import Patches
 from polymp.numerics.fp8_recipe import FP8
 from polymp.numerics.policy import Policy, precision_context, upcast
 from polymp.precision.fp8.choice import attach_records
@@ -25,7 +26,11 @@ _FP32_CLASS = re.compile(r"(Norm([123][dD])?|Softmax|Loss)$")
 
 
 class Casting:
-    """Applies a policy to a model while `active`, and then leaves nothing on it but FP8 records."""
+    """The casts that make a model follow a precision policy.
+
+    polymp's own layers cast for themselves inside `precision_context(policy)`. Native layers need
+    the changes that `patch` declares. FP8 linears get their scaling records at once, and keep them.
+    """
 
     def __init__(
         self,
@@ -40,45 +45,42 @@ class Casting:
             raise SetupError(f'fp8 is {recipe!r}; it takes a polymp.FP8, with precision "fp8".')
         self.model, self.policy = model, policy
         self._fp32_outputs = fp32_outputs
-        self._chosen = list(selecting.select(model, keep_fp32, "keep_fp32").values())
+        self._kept_in_fp32 = list(selecting.select(model, keep_fp32, "keep_fp32").values())
         self.fp8: Fp8Linears | None = None
         if policy.fp8:
-            linears = attach_records(model, recipe or FP8(), self._chosen, fresh_records)
+            linears = attach_records(model, recipe or FP8(), self._kept_in_fp32, fresh_records)
             self.fp8 = Fp8Linears(linears, policy)
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        with self.installed(), precision_context(self.policy):
-            yield
+    def patch(self, patches: Patches) -> None:
+        """Declare the backend's stand-ins for native layers, and around them the casts."""
+        for layer in walking.distinct_layers(self.model):
+            if stand_in := backend().modules.stand_in(layer):
+                if stand_in.wrapper:
+                    patches.wrap(layer, stand_in.wrapper)
+                for attribute, value in stand_in.attributes.items():
+                    patches.override(layer, attribute, value)
+        if self.policy.is_half:
+            self._patch_layer(self.model, patches, {})
+            patches.wrap(self.model, self._run_model, transparent=True)
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        """The part that a backward pass needs too, if it replays layers."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(backend().modules.adapted(self.model))
-            if self.policy.is_half:
-                self._install(self.model, stack, {})
-                stack.enter_context(patching.intercepted(self.model, self._run_model))
-            yield
-
-    def _install(self, layer: Module, stack: contextlib.ExitStack, seen: dict[int, bool]) -> bool:
-        """Returns whether all of the layer runs in half precision."""
+    def _patch_layer(self, layer: Module, patches: Patches, seen: dict[int, bool]) -> bool:
+        """Patch a layer and those inside it. Returns whether all of them run in half precision."""
         if id(layer) in seen:
             return seen[id(layer)]
         modules = backend().modules
         children = [child for child in modules.children(layer).values() if child is not None]
         kind: type = type(layer)
-        if any(layer is chosen for chosen in self._chosen) or (not children and _is_norm(kind)):
-            stack.enter_context(patching.intercepted(layer, _run_in_fp32))
+        if any(layer is kept for kept in self._kept_in_fp32) or (not children and _is_norm(kind)):
+            patches.wrap(layer, _run_in_fp32)
             seen[id(layer)] = False
             return False
-        all_half = all([self._install(child, stack, seen) for child in children])  # noqa: C419
+        all_half = all([self._patch_layer(child, patches, seen) for child in children])  # noqa: C419
         if self.fp8 and layer in self.fp8:
-            stack.enter_context(self.fp8.installed(layer))
-        elif walking.owns_parameters(layer) and not getattr(layer, "follows_precision", False):
-            stack.enter_context(patching.read_through(layer, lambda _, w: self.policy.downcast(w)))
+            self.fp8.patch(layer, patches)
+        elif walking.owns_parameters(layer) and not isinstance(layer, PortableLayer):
+            patches.convert_parameters(layer, self.policy.downcast)
             if all_half:  # rounding its result would otherwise undo an fp32 layer inside it
-                stack.enter_context(patching.intercepted(layer, self._run_in_half))
+                patches.wrap(layer, self._run_in_half)
         seen[id(layer)] = all_half
         return all_half
 
@@ -88,9 +90,9 @@ class Casting:
 
     def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map(self.policy.downcast, (args, kwargs))
-        return tree_map(upcast if self._fp32_outputs else self._narrow, forward(*args, **kwargs))
+        return tree_map(upcast if self._fp32_outputs else self._to_half, forward(*args, **kwargs))
 
-    def _narrow(self, value: Any) -> Any:
+    def _to_half(self, value: Any) -> Any:
         return backend().tensors.cast(value, self.policy.dtype) if is_floating(value) else value
 
 

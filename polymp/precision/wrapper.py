@@ -10,18 +10,16 @@ from polymp.distributed.messages import check_same
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.precision import LayerChoice
 from polymp.native import walking
+from polymp.native.patching import Patches
 from polymp.native.replicas import average_buffers, copy_from_first_rank, floating_buffers
 from polymp.nn.module import Module
 from polymp.numerics.fp8_recipe import FP8
-from polymp.numerics.policy import Policy
+from polymp.numerics.policy import Policy, precision_context
 from polymp.precision.casting import Casting
 
 
 class PrecisionWrapper(Module):
     """Runs a native or polymp module in half precision. Its parameters stay the fp32 masters.
-
-        wrapped = polymp.PrecisionWrapper(model, "bf16", keep_fp32="head")
-        loss = criterion(wrapped(x), y)
 
     Making one is collective: every rank's parameters take the values of the group's first rank.
 
@@ -37,6 +35,15 @@ class PrecisionWrapper(Module):
         sync_buffers: Average floating buffers over the group before each training forward and
             the first evaluation forward after one. Also a property.
         group: The replicas; the mesh's data-parallel group by default.
+
+    Raises:
+        SetupError: The backend cannot compute in `precision`, a chosen layer does not exist, or
+            the ranks differ in their settings or their models.
+
+    Example:
+        >>> wrapped = polymp.PrecisionWrapper(nn.Identity(), "bf16")
+        >>> polymp.to_numpy(wrapped(polymp.tensor([1.001]))).tolist()  # bf16 keeps 8 bits
+        [1.0]
     """
 
     def __init__(
@@ -59,6 +66,7 @@ class PrecisionWrapper(Module):
         self.training = module.training
         self.sync_buffers = sync_buffers
         self._casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8)
+        self._patches = Patches(module, self._casting.patch)
         self._group = group or mesh.dp_group
         self._buffers_may_differ = True
         check_same(self._group, {"precision": precision, "sync_buffers": sync_buffers})
@@ -75,5 +83,5 @@ class PrecisionWrapper(Module):
             average_buffers(floating_buffers(self.module), self._group)
             self._buffers_may_differ = False
         self._buffers_may_differ |= training
-        with self._casting.active():
+        with self._patches, precision_context(self._casting.policy):
             return self.module(*args, **kwargs)

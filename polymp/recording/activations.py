@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 
 from polymp.distributed.mesh import current_mesh
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import patching, walking
+from polymp.native import walking
 from polymp.native.arrays import is_floating, to_numpy
+from polymp.native.patching import Patches
 from polymp.recording.sketch import Sketch
 from polymp.registry import backend
 from polymp.support.tree import tree_leaves
@@ -22,12 +23,17 @@ ENTERED = "entered"
 
 
 class Activations:
-    """This rank's, for one step. The passes add up, each under its own salt."""
+    """Sketches of the layers' outputs and their gradients, on this rank and for one step.
+
+    The sketches of a step's micro-batches are added up, each under its own salt.
+    """
 
     def __init__(self, model: Module) -> None:
         self._layers = walking.first_names(model)
+        self._model_patch = Patches(model, functools.partial(self._patch_layers, root=True))
+        self._layer_patches = Patches(model, functools.partial(self._patch_layers, root=False))
         self.timeline: dict[Key, list[str]] = {}
-        """All in the order of the forward pass, each gradient with its tensor's consumers."""
+        """What was seen, in forward order. A gradient maps to its tensor's readers."""
         self.sketches: dict[Key, Sketch] = {}
         self.passes = 0
         self._calls: Counter[str] = Counter()
@@ -36,17 +42,19 @@ class Activations:
 
     @contextlib.contextmanager
     def forward(self, root: bool = True) -> Iterator[None]:
-        """Around a pass. Without `root`, the caller passes the model's own forward to `run`."""
+        """Watch a forward pass. Without `root`, the caller hands the model's own call to `run`."""
         self.passes += 1
         self._calls.clear()
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._watched.clear)
-            for name, layer in self._layers.items():
-                if walking.is_callable(layer) and (name or root):
-                    stack.enter_context(
-                        patching.intercepted(layer, functools.partial(self.run, name))
-                    )
-            yield
+        try:
+            with self._model_patch if root else contextlib.nullcontext(), self._layer_patches:
+                yield
+        finally:
+            self._watched.clear()
+
+    def _patch_layers(self, patches: Patches, root: bool) -> None:
+        for name, layer in self._layers.items():
+            if walking.is_callable(layer) and root == (name == ""):
+                patches.wrap(layer, functools.partial(self.run, name))
 
     def clear(self) -> None:
         self.timeline, self.sketches, self.passes = {}, {}, 0

@@ -15,8 +15,9 @@ from polymp.distributed.mesh import current_mesh
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.errors import SetupError, check_integer
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import patching, walking
+from polymp.native import walking
 from polymp.native.arrays import to_numpy
+from polymp.native.patching import Patches
 from polymp.recording.recorder import DETAILED_STEPS, Destination, Recorder, requested
 from polymp.registry import backend
 from polymp.support.tree import tree_leaves
@@ -33,12 +34,12 @@ class Recording:
         """The last step's loss and gradient factor, until its update can be seen."""
 
     def step(self, loss: Tensor | float, data: Any = None, *, loss_scale: float = 1.0) -> None:
-        """Call it on every rank, once the gradients are final and before the optimizer's step.
+        """Record a step. Every rank calls it, between the backward pass and the update.
 
         Args:
-            loss: This rank's.
+            loss: This rank's loss.
             data: This rank's batch: arrays or tensors, in any containers.
-            loss_scale: The one that the backward pass ran with, since taken out of the gradients.
+            loss_scale: The scale of the backward pass. The gradients must be unscaled already.
         """
         if (recorder := self._recorder) is None:
             return
@@ -53,6 +54,9 @@ class Recording:
         self._add(recorder, backend().autograd.grad, gradient_factor=1)
         losses = all_gather_json(float(to_numpy(loss).mean()), mesh.dp_group)
         self._pending = float(np.mean(losses)), 1 / (loss_scale * mesh.dp_size)
+
+    def _patch(self, patches: Patches) -> None:
+        patches.wrap(self._model, self._run_model)
 
     def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._recorder is None or not backend().autograd.is_recording():
@@ -96,20 +100,23 @@ def record(
 ) -> Iterator[Recording]:
     """Record a hand-written loop for `polymp compare`. A `Trainer` needs none of this.
 
-        with polymp.record(model) as recording:
-            for x, y in data:
-                loss = criterion(model(x), y)
-                loss.backward()
-                recording.step(loss, (x, y))
-                optimizer.step()
-                optimizer.zero_grad()
-
     Args:
         model: The model, or its `PrecisionWrapper`.
         path: The trace file. `polymp record` and `polymp compare` give their own, with their own
             settings. Without any, nothing is recorded.
         steps: How many steps are recorded in full; later ones keep the loss and the data's hash.
         dropout: Leave dropout on, which makes traces of different backends differ.
+        overwrite: Replace a file at `path`.
+
+    Raises:
+        SetupError: `path` exists, or `step` is called without a training forward before it.
+
+    Example:
+        >>> model, x = nn.Linear(2, 1), ops.ones([4, 2])
+        >>> with polymp.record(model, "trace.jsonl") as recording:
+        ...     loss = ops.mean(model(x))
+        ...     loss.backward()
+        ...     recording.step(loss, x)  # and then the optimizer's step
     """
     walking.check_module(model)
     check_integer("steps", steps)
@@ -127,6 +134,6 @@ def record(
     with contextlib.ExitStack() as stack:
         if recorder:
             stack.enter_context(recorder.comparable())
-            stack.enter_context(patching.intercepted(model, recording._run_model))
+            stack.enter_context(Patches(model, recording._patch))
         yield recording
         recording._flush()

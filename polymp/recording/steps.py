@@ -13,16 +13,18 @@ from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.types import Tensor
 from polymp.native import patching, walking
 from polymp.native.arrays import tensor, to_numpy
+from polymp.native.patching import Patches
 from polymp.native.splits import own_shard
+from polymp.numerics.policy import precision_context
 from polymp.recording.recorder import Destination, Recorder
 from polymp.registry import backend
 
 
 class StepRecorder:
-    """Implements `polymp.engine.contract.Observer`."""
+    """Writes each step of a trainer to a trace. It is the engine's `Observer`."""
 
-    def __init__(self, job: Job, scaling: ScalingState, precision: str, to: Destination) -> None:
-        self._job, self._scaling, self._precision = job, scaling, precision
+    def __init__(self, job: Job, scaling: ScalingState, to: Destination) -> None:
+        self._job, self._scaling = job, scaling
         self._recorder = Recorder(job.model, job.mesh, to)
         self._loss_scale = 1.0
 
@@ -33,45 +35,51 @@ class StepRecorder:
         engine: Callable[[], Engine],
         run: Callable[[Observer | None], StepOutcome],
     ) -> StepOutcome:
-        """`run` takes the step, and may change the engine."""
-        recorder, scaler = self._recorder, self._job.scaler
-        self._loss_scale = scaler.value if scaler else 1.0
-        setting = {"engine": engine().name, "precision": self._precision}
+        """Record the step that `run` takes. `engine` gives the current one, which it may change."""
+        recorder = self._recorder
+        self._loss_scale = self._job.loss_scale
+        setting = {"engine": engine().name, "precision": self._job.precision}
         if not recorder.records:
-            self._add(engine().runs(moments=False))
+            self._add(engine().state_shards(moments=False))
             recorder.write(0, setting)
         recorder.activations.clear()  # of a step that raised
         recorder.add_data(batch.own.arrays)
-        replays = recorder.is_detailed and engine().name == "graph"
+        replays = recorder.is_detailed and engine().is_graph
         with recorder.comparable():
             if replays:
                 self._replay(batch, engine().state_dict())
             outcome = run(self if recorder.is_detailed and not replays else None)
         if recorder.is_detailed:
-            self._add(engine().runs(moments=False))
+            self._add(engine().state_shards(moments=False))
         recorder.write(number, setting, outcome.values["loss"], 1 / self._loss_scale, replays)
         return outcome
 
     def forward(self) -> contextlib.AbstractContextManager[None]:
         return self._recorder.activations.forward()
 
-    def gradients(self, runs: Iterable[StateShard]) -> None:
-        self._add(runs, 1 / self._loss_scale)
+    def gradients(self, shards: Iterable[StateShard]) -> None:
+        self._add(shards, 1 / self._loss_scale)
 
-    def _add(self, runs: Iterable[StateShard], gradient_factor: float | None = None) -> None:
-        for held, _, boxes in neutral_boxes(self._job, runs):
+    def _add(self, shards: Iterable[StateShard], gradient_factor: float | None = None) -> None:
+        for held, _, boxes in neutral_boxes(self._job, shards):
             self._recorder.add_boxes(held, boxes, gradient_factor)
 
     def _replay(self, batch: GlobalBatch, state: dict[str, Tensor]) -> None:
         """A graph shows no activations, so copies of its weights run the step's passes eagerly."""
         job, autograd = self._job, backend().autograd
+        casts = Patches(job.model, job.casting.patch)
         copies = {id(slot.tensor): self._copy(slot, state) for slot in job.stages.slots}
         replacements = [(slot, copies[id(slot.tensor)]) for slot in job.stages.slots]
         for each, count in zip(batch.micro_batches, batch.counts, strict=True):
             if not count:
                 continue
             watching = self.forward() if job.mesh.pp_rank == 0 else contextlib.nullcontext()
-            with patching.substituted(replacements), job.casting.active(), watching:
+            with (
+                patching.substituted(replacements),
+                casts,
+                precision_context(job.casting.policy),
+                watching,
+            ):
                 loss = job.compute(each.with_arrays(each.tensors()))["loss"]
             job.mesh.random.select(split=False)
             (loss * (count / batch.total * self._loss_scale)).backward()

@@ -14,7 +14,7 @@ ONES = np.ones((2, 1), np.float32)
 
 
 def graphs(trainer):
-    return list(trainer._engine.graphs.values())
+    return list(trainer._engines.current.graphs.values())
 
 
 def test_the_graph_uses_oneflows_own_machinery():
@@ -59,7 +59,7 @@ def test_auto_parallel_settings_reach_the_graph(run, script):
         settings = polymp.AutoParallel(trunk_algorithm=False, sbp_collector=True, wait_time=7.0)
         trainer = polymp.Trainer(mlp(), mse, auto_parallel=settings)
         trainer.step(mlp_batch(0))
-        config = private.compiled_job(*trainer._engine.graphs.values()).job_conf
+        config = private.compiled_job(*trainer._engines.current.graphs.values()).job_conf
         assert config.enable_auto_parallel and config.enable_auto_parallel_sbp_collector
         assert not config.enable_auto_parallel_trunk_algo
         assert not config.enable_auto_parallel_ignore_user_sbp_config
@@ -75,7 +75,9 @@ def test_graphs_for_two_shapes_share_one_loss_scale():
     for rows in (1, 2, 1, 2):
         result = trainer.step(np.full(rows, np.nan))
     (scale,) = (
-        v for name, v in trainer._engine.state.tensors.items() if name.endswith("-LossScale")
+        v
+        for name, v in trainer._engines.current.state.tensors.items()
+        if name.endswith("-LossScale")
     )
     assert scale.item() == result.loss_scale == 4096
     assert len(graphs(trainer)) == 2

@@ -159,3 +159,18 @@ def test_it_compiles_into_one_graph():
     with torch.random.fork_rng([]):
         result = compiled(*leaves, mask)
     assert_alike(result, formula(*leaves, mask, True, 0.3), leaves)
+
+
+def test_a_masked_attention_has_a_second_derivative():
+    torch.manual_seed(0)
+    x, mask = torch.randn(2, 2, 4, 8, requires_grad=True), torch.ones(4, 4).tril().bool()
+
+    def penalty_gradient(attend):
+        (first,) = torch.autograd.grad(attend(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    def by_hand(x):
+        return (x @ x.mT / 8**0.5).masked_fill(~mask, -torch.inf).softmax(-1) @ x
+
+    actual = penalty_gradient(lambda x: ops.attention(x, x, x, mask))
+    torch.testing.assert_close(actual, penalty_gradient(by_hand), rtol=1e-4, atol=1e-4)

@@ -15,7 +15,7 @@ from polymp import tensor
 from polymp.distributed import stalls
 from polymp.distributed.messages import all_gather_json
 from polymp.engine.batches import GlobalBatch
-from polymp.engine.contract import BytesHeld, CheckpointSource, Observer, StateShard, StepOutcome
+from polymp.engine.contract import CheckpointSource, EngineReport, Observer, StateShard, StepOutcome
 from polymp.engine.job import Job
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
@@ -36,7 +36,7 @@ _GRAPHS_KEPT = 8
 class GraphEngine:
     """Implements `polymp.engine.contract.Engine`."""
 
-    name = "graph"
+    name, is_graph = "graph", True
 
     def __init__(self, job: Job) -> None:
         self._job, self._watchdog = job, OneFlowBackend.runtime.watchdog
@@ -69,7 +69,7 @@ class GraphEngine:
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._variables.current)
 
-    def runs(self, moments: bool) -> Iterator[StateShard]:
+    def state_shards(self, moments: bool) -> Iterator[StateShard]:
         return self.state.runs(moments)
 
     def update_counts(self) -> dict[str, int]:
@@ -78,8 +78,10 @@ class GraphEngine:
     def prepare_load(self, saved: CheckpointSource) -> Callable[[], None]:
         return self.state.prepare_load(saved)
 
-    def bytes_held(self) -> BytesHeld:
-        return BytesHeld(self._variables.weight_bytes(), None, self.state.optimizer_bytes())
+    def report(self) -> EngineReport:
+        return EngineReport(
+            self._variables.weight_bytes(), None, self.state.optimizer_bytes(), [""]
+        )
 
     def _run(self, feed: Feed, trains: bool) -> list[dict[str, list[float]]]:
         """By pass, the loss with its metrics and the FP8 amax values; and the counters."""

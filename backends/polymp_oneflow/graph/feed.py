@@ -43,16 +43,16 @@ class Feed:
 
 def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> Feed:
     """Arrange a step's batch as passes of one shape, which is all that a graph can run."""
-    first = batch.shares[0]
-    if any(share.layout != first.layout for share in batch.shares):
+    first = batch.ranks[0]
+    if any(share.layout != first.layout for share in batch.ranks):
         raise SetupError(
             "The ranks' batches differ in more than their number of rows, but a graph sees them as "
             'one tensor. Pad them to one shape, or use Trainer(engine="eager").'
         )
-    is_even = all(share.rows == first.rows for share in batch.shares)
+    is_even = all(share.rows == first.rows for share in batch.ranks)
     if is_even and len({micro_batch.rows for micro_batch in batch.micro_batches}) == 1:
         micro_batches, is_split = batch.micro_batches, True
-        counts = np.sum([share.counts for share in batch.shares], axis=0).tolist()
+        counts = np.sum([share.counts for share in batch.ranks], axis=0).tolist()
     else:
         micro_batches, counts, is_split = _recut(batch, mesh, micro_batch_size)
     # A pass without weight has the loss 0 / 0. Another one, weighted 0, stands in for it.
@@ -73,7 +73,7 @@ def _recut(
     Return this rank's passes, their counts, and whether the ranks share out each pass. If its rows
     do not divide among them, every rank runs the whole pass.
     """
-    rows = [share.rows for share in batch.shares]
+    rows = [share.rows for share in batch.ranks]
     everything = batch.own.replaced([_gathered(array, rows, mesh) for array in batch.own.arrays])
     limit = (micro_batch_size or everything.rows) * mesh.dp_size
     sizes = [size for size in range(1, limit + 1) if everything.rows % size == 0]

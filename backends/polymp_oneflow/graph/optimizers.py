@@ -6,7 +6,8 @@ import oneflow as flow
 from oneflow.optim import lr_scheduler
 
 from polymp.engine.job import Job
-from polymp.optim.optimizers import AdamW
+from polymp.interfaces.compiler import NotCompilable
+from polymp.optim.optimizers import SGD, AdamW
 from polymp.optim.schedules import Schedule
 from polymp_oneflow import private
 from polymp_oneflow.graph.variables import Variables
@@ -29,7 +30,7 @@ def native_optimizer(job: Job, variables: Variables) -> flow.optim.Optimizer:
         optimizer = private.ExemptingAdamW(
             [group], settings.lr, settings.betas, settings.eps, settings.weight_decay
         )
-    else:
+    elif isinstance(settings, SGD):
         optimizer = private.ExemptingSGD(
             [group],
             settings.lr,
@@ -37,6 +38,8 @@ def native_optimizer(job: Job, variables: Variables) -> flow.optim.Optimizer:
             nesterov=settings.nesterov,
             weight_decay=settings.weight_decay,
         )
+    else:
+        raise NotCompilable(f"A graph has no operator for {type(settings).__name__}.")
     optimizer.exempt = [
         variables.behind(weight.tensor).value for weight in job.weights if not weight.decays
     ]

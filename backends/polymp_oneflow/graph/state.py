@@ -9,8 +9,9 @@ import numpy as np
 import oneflow as flow
 
 from polymp import tensor
-from polymp.engine.contract import CheckpointSource, NotCompilable, StateShard
+from polymp.engine.contract import CheckpointSource, StateShard
 from polymp.engine.job import Job
+from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Array, Tensor
 from polymp.native import walking
 from polymp.native.arrays import exact_array, nbytes

@@ -9,9 +9,9 @@ from oneflow.nn.graph import GraphModule
 
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.batches import Batch
-from polymp.engine.contract import NotCompilable
 from polymp.engine.job import Job, check_differentiable
 from polymp.errors import PolympError, SetupError
+from polymp.interfaces.compiler import NotCompilable
 from polymp.ops._indices import DeferredIndexChecks
 from polymp_oneflow import private
 from polymp_oneflow.graph import optimizers

@@ -10,10 +10,12 @@ from typing import Any
 
 import oneflow as flow
 
-from polymp.engine.contract import NotCompilable
 from polymp.engine.job import Job
 from polymp.errors import SetupError
+from polymp.interfaces.compiler import NotCompilable
 from polymp.native import patching
+from polymp.native.patching import Patches
+from polymp.numerics.policy import precision_context
 from polymp.parallel.pipeline import CALL_ONCE
 from polymp.support.tree import tree_leaves, tree_map
 from polymp_oneflow import private
@@ -70,11 +72,10 @@ class Trace:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "(?s).* is called in a nn.Graph, but not registered")
             stack.enter_context(patching.substituted(placed))
-            if job.stages.count > 1:
-                stack.enter_context(patching.intercepted(job.model, self._run_stages))
-            stack.enter_context(job.casting.active())
-            for layer, region in zip(job.recompute.values(), self._graph.recomputed, strict=False):
-                stack.enter_context(patching.intercepted(layer, functools.partial(run_in, region)))
+            stack.enter_context(
+                Patches(job.model, self._patch_stages, job.casting.patch, self._patch_recomputed)
+            )
+            stack.enter_context(precision_context(job.casting.policy))
             before = private.producers([slot.tensor for slot in buffers])
             with self._layout.tracing(stage=-1):
                 values = job.compute(batch)
@@ -85,6 +86,17 @@ class Trace:
         if job.stages.count > 1 and self._calls != 1:
             raise SetupError(CALL_ONCE)
         return values
+
+    def _patch_stages(self, patches: Patches) -> None:
+        if self._job.stages.count > 1:
+            patches.wrap(self._job.model, self._run_stages)
+
+    def _patch_recomputed(self, patches: Patches) -> None:
+        # A graph that only evaluates has no regions.
+        for layer, region in zip(
+            self._job.recompute.values(), self._graph.recomputed, strict=False
+        ):
+            patches.wrap(layer, functools.partial(run_in, region))
 
     def _run_stages(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1

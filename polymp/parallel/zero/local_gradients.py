@@ -11,7 +11,7 @@ from polymp.registry import backend
 
 
 class LocalGradients(ZeroStage):
-    shards_updates = lockstep = False
+    shards_updates = communicates_each_pass = False
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
@@ -20,9 +20,9 @@ class LocalGradients(ZeroStage):
         self.end()
 
     def finish(self) -> list[ParameterShard]:
-        pieces = whole_shards(self._parameters)
-        self.gradient_bytes = sum(nbytes(piece.gradient) for piece in pieces)
-        return pieces
+        shards = whole_shards(self._parameters)
+        self.gradient_bytes = sum(nbytes(each.gradient) for each in shards)
+        return shards
 
     def end(self) -> None:
         for parameter in self._parameters:

@@ -9,7 +9,8 @@ from polymp.interfaces.types import Tensor
 from polymp.native.arrays import nbytes
 from polymp.parallel.reducer import SpentGradient, used_anywhere, watch_gradients
 from polymp.parallel.summation import Summation
-from polymp.parallel.zero.stage import BucketShard, ParameterShard, ZeroStage, step_buckets
+from polymp.parallel.zero.bucket_shards import BucketShard, step_buckets
+from polymp.parallel.zero.stage import ParameterShard, ZeroStage
 from polymp.registry import backend
 
 # Small, since two buckets are alive at a time: one filling, and one on its way.
@@ -53,9 +54,9 @@ class ShardedGradients(ZeroStage):
         self.gradient_bytes = sum(map(nbytes, self._sums.values()))
         used = used_anywhere(self._used, self._group)
         return [
-            piece
+            each
             for number, shard in enumerate(self._shards)
-            for piece in shard.pieces(self._sums[number], used[number])
+            for each in shard.parameter_shards(self._sums[number], used[number])
         ]
 
     def publish(self) -> None:

@@ -9,11 +9,12 @@ from polymp.interfaces.types import Tensor
 from polymp.native.arrays import nbytes
 from polymp.parallel.reducer import GradientReducer
 from polymp.parallel.summation import Summation
-from polymp.parallel.zero.stage import BucketShard, ParameterShard, ZeroStage, step_buckets
+from polymp.parallel.zero.bucket_shards import BucketShard, step_buckets
+from polymp.parallel.zero.stage import ParameterShard, ZeroStage
 
 
 class WholeGradients(ZeroStage):
-    lockstep = False
+    communicates_each_pass = False
 
     def __init__(
         self,
@@ -45,7 +46,9 @@ class WholeGradients(ZeroStage):
         assert self._reducer is not None
         by_bucket = zip(self._shards, self._reducer.flats, self._reducer.finish(), strict=True)
         return [
-            each for shard, flat, used in by_bucket for each in shard.pieces(shard.of(flat), used)
+            each
+            for shard, flat, used in by_bucket
+            for each in shard.parameter_shards(shard.of(flat), used)
         ]
 
     def publish(self) -> None:

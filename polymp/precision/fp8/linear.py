@@ -6,17 +6,20 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from polymp import ops
 from polymp.interfaces.fp8 import Format, Fp8Kernels
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import patching
+from polymp.native.patching import Patches
 from polymp.numerics.policy import Policy, report_cast, upcast
 from polymp.ops.products import check_linear
 from polymp.precision.fp8.choice import is_native_linear, records_of
 from polymp.precision.fp8.records import Scaling
 from polymp.registry import backend
+
+Records: TypeAlias = Mapping[str, Scaling]
+"""The scaling of each of a linear's tensors, by role."""
 
 
 class Fp8Linears:
@@ -25,47 +28,55 @@ class Fp8Linears:
     def __init__(self, chosen: Mapping[str, Module], policy: Policy) -> None:
         assert policy.fp8 is not None
         self.layers, self._policy, self._kernels = dict(chosen), policy, policy.fp8
-        self._scalings: dict[int, Mapping[str, Scaling]] = {
-            id(layer): records_of(layer) for layer in chosen.values()
-        }
+        self.records = {name: records_of(layer) for name, layer in chosen.items()}
+        self._substitutes: dict[int, Records] = {}
 
     def __contains__(self, layer: Module) -> bool:
-        return id(layer) in self._scalings
+        return any(layer is each for each in self.layers.values())
 
-    def installed(self, layer: Module) -> contextlib.AbstractContextManager[None]:
+    def patch(self, layer: Module, patches: Patches) -> None:
+        """Declare that one of the linears computes its product in FP8."""
+        records = next(self.records[name] for name, each in self.layers.items() if each is layer)
         if is_native_linear(layer):
-            return patching.intercepted(layer, functools.partial(self._run_native, layer))
-        return patching.intercepted(layer, functools.partial(self._run, layer), method="_linear")
+            patches.wrap(layer, functools.partial(self._run_native, layer, records))
+        else:
+            patches.wrap(layer, functools.partial(self._run, layer, records), "_linear")
 
     @contextlib.contextmanager
-    def scaled_by(self, scalings: Mapping[str, Mapping[str, Scaling]]) -> Iterator[None]:
-        """Use these in place of the records, which a compiled graph cannot read or write."""
-        records = self._scalings
-        self._scalings = {id(layer): scalings[name] for name, layer in self.layers.items()}
+    def scaled_by(self, scalings: Mapping[str, Records]) -> Iterator[None]:
+        """Give the named layers these in place of their records, which traced code cannot use."""
+        self._substitutes = {id(self.layers[name]): each for name, each in scalings.items()}
         try:
             yield
         finally:
-            self._scalings = records
+            self._substitutes = {}
 
     def _run_native(
-        self, layer: Any, _: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, layer: Any, records: Records, _: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Tensor:
         (x,), weight = (*args, *kwargs.values()), layer.weight
         if backend().modules.linear_is_transposed:
             weight = backend().kernels.permute(weight, [1, 0])
-        return self._run(layer, ops.linear, x, weight, layer.bias)
+        return self._run(layer, records, ops.linear, x, weight, layer.bias)
 
     def _run(
-        self, layer: Module, plain: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Any
+        self,
+        layer: Module,
+        records: Records,
+        plain: Callable[..., Tensor],
+        x: Tensor,
+        weight: Tensor,
+        bias: Any,
     ) -> Tensor:
         check_linear(x, weight)
         if 0 in x.shape:
             return plain(x, weight, bias)
         if x.ndim == 1:
-            return ops.flatten(self._run(layer, plain, _rows(x), weight, bias))
+            return ops.flatten(self._run(layer, records, plain, _rows(x), weight, bias))
         policy, trains = self._policy, layer.training and backend().autograd.is_recording()
         dtype = "float32" if policy.emulated or bias is not None else policy.dtype
-        y = _Product(self._kernels, self._scalings[id(layer)], trains)(x, weight, dtype)
+        scalings = self._substitutes.get(id(layer)) or records
+        y = _Product(self._kernels, scalings, trains)(x, weight, dtype)
         result: Tensor = policy.downcast(y if bias is None else y + upcast(policy.downcast(bias)))
         return result
 
@@ -73,7 +84,7 @@ class Fp8Linears:
 class _Product:
     """`x @ weight.T`, in which both operands, the result's gradient and the weight's are FP8."""
 
-    def __init__(self, kernels: Fp8Kernels, scalings: Mapping[str, Scaling], trains: bool) -> None:
+    def __init__(self, kernels: Fp8Kernels, scalings: Records, trains: bool) -> None:
         self._kernels, self._scalings, self._trains = kernels, scalings, trains
 
     def __call__(self, x: Tensor, weight: Tensor, dtype: str) -> Tensor:

@@ -133,6 +133,17 @@ class FlatRecords:
             record._buffers = weakref.ref(self)
         self._note_filled()
 
+    def observe(self, names: Sequence[str], amax: Tensor) -> None:
+        """`ScalingRecord.observe` for several records at once, where their rows lie together."""
+        tensors, rows = backend().tensors, list(self.records)
+        first = rows.index(names[0])
+        if rows[first : first + len(names)] == list(names):
+            seen = tensors.view(self.fields["amax"], first, [len(names)])
+            tensors.copy_(seen, larger_amax(seen, amax))
+            return
+        for number, name in enumerate(names):
+            self.records[name].observe(amax[number : number + 1])
+
     def update(self, group: Collectives) -> None:
         """A record that saw no tensor, or one that was not finite, stays as it is."""
         tensors, kernels, old = backend().tensors, backend().kernels, self.fields

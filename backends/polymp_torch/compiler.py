@@ -1,0 +1,138 @@
+"""Compiling layers with Inductor, and replaying a step as a CUDA graph."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from polymp.interfaces.compiler import Compiler, DeviceSettings, NotCompilable, TensorFunction
+from polymp.interfaces.kernels import OptimizerUpdate
+from polymp_torch import private_compiler, tracing
+from polymp_torch.private import adamw_on_device_
+
+# Without these, dropout would draw other masks than eager code, and a cast to half precision and
+# back would be dropped: emulated precision would silently be float32.
+_SAME_AS_EAGER = {"fallback_random": True, "emulate_precision_casts": True}
+
+
+class TorchCompiler(Compiler):
+    def new_program(self, weights: int = 0) -> InductorProgram:
+        return InductorProgram(_SAME_AS_EAGER | private_compiler.recomputing_from_inputs(weights))
+
+    def describe(self, tensor: torch.Tensor) -> tuple[object, ...]:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise NotCompilable("it takes a sparse or nested tensor")
+        return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+    def duplicate(self, tensor: torch.Tensor) -> torch.Tensor:
+        shape, strides = tensor.shape, tensor.stride()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1]).clone()
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(memory.as_strided(shape, strides), tensor.requires_grad)
+        copy = memory.as_strided(shape, strides).detach().requires_grad_(tensor.requires_grad)
+        # A layer may change its input in place, which autograd forbids for a leaf.
+        return _NotALeaf.apply(copy) if tensor.requires_grad and torch.is_grad_enabled() else copy
+
+    def gradients(
+        self,
+        outputs: Sequence[torch.Tensor],
+        output_gradients: Sequence[torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+    ) -> Sequence[torch.Tensor | None]:
+        found = torch.autograd.grad(outputs, inputs, output_gradients, allow_unused=True)
+        return [each if each is None else each.to_dense() for each in found]
+
+    def listing_operators(
+        self, inputs: Sequence[torch.Tensor]
+    ) -> AbstractContextManager[list[str]]:
+        return private_compiler.OperatorList(inputs)
+
+    def overrides(self, model: torch.nn.Module) -> Sequence[tuple[object, Mapping[str, object]]]:
+        """A transformers model fills a key-value cache even in training, unless told not to."""
+        configs = (vars(layer).get("config") for layer in model.modules())
+        caching = {id(each): each for each in configs if getattr(each, "use_cache", False) is True}
+        return [(config, {"use_cache": False}) for config in caching.values()]
+
+    def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        mode = torch.cuda.get_sync_debug_mode()
+        with torch.cuda.stream(stream):
+            step()  # libraries set up their workspaces for each stream, which a capture forbids
+            # A wait for the card would break the capture, and leave the generator unusable.
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                step()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+                torch.cuda.synchronize()
+        # Other threads, such as a data loader's, may go on using CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            result = step()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def address(self, tensor: torch.Tensor) -> int:
+        return int(tensor.data_ptr())
+
+    def adamw_(
+        self,
+        update: OptimizerUpdate,
+        settings: DeviceSettings,
+        betas: tuple[float, float],
+        eps: float,
+    ) -> None:
+        adamw_on_device_(update, settings, betas, eps)
+
+
+class InductorProgram:
+    """Dynamo cannot follow polymp's Python, so it sees one opaque call.
+
+    AOTAutograd then traces that call by running it, and Inductor gets plain tensor operators.
+    """
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        current: list[TensorFunction] = []
+
+        @torch.compiler.allow_in_graph
+        def opaque(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return tuple(current[-1](*inputs))
+
+        def entry(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return opaque(*inputs)
+
+        # Dynamo caches by code object, and allows each only a few entries.
+        own = types.FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
+        self._current = current
+        self._compiled = torch.compile(own, fullgraph=True, dynamic=False, options=options)
+
+    def __call__(
+        self, function: TensorFunction, inputs: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        self._current.append(function)
+        try:
+            with tracing.marked():
+                return self._compiled(*inputs)
+        except private_compiler.TRACING_ERRORS as error:
+            raise NotCompilable(private_compiler.reason_for(error)) from error
+        finally:
+            self._current.pop()
+
+
+class _NotALeaf(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.data
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient

@@ -1,0 +1,93 @@
+"""The backend's calls to the private API of PyTorch's compiler, which takes seconds to import."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from polymp.support.tree import tree_map
+
+TRACING_ERRORS = TorchDynamoException
+_READS_VALUES = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+_SMALL_CONSTANT = 4096
+
+
+def reason_for(error: BaseException) -> str:
+    """The first cause of a compiler's error, whose own text is about its internals."""
+    while cause := error.__cause__ or error.__context__:
+        if isinstance(error, _READS_VALUES):
+            break
+        error = cause
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    if isinstance(error, _READS_VALUES) or "numpy()" in text:
+        return "it reads a tensor's values in Python, or makes a tensor whose shape depends on them"
+    if "convert all Tensors to FakeTensors" in text:
+        return "it reads a tensor that is neither an argument nor an attribute of its layers"
+    return f"{type(error).__name__}: {text}"
+
+
+def recomputing_from_inputs(count: int) -> dict[str, Any]:
+    """Inductor's options for keeping nothing that the first `count` inputs alone can give again."""
+    return {"joint_custom_post_pass": _RecomputeFromInputs(count)} if count else {}
+
+
+class _RecomputeFromInputs(CustomGraphPass):
+    """The public selective checkpointing chooses by operator, not by what a value comes from."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        derived = set(graph.find_nodes(op="placeholder", sort=True)[: self._count])
+        for node in graph.nodes:
+            sources = node.all_input_nodes
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            is_pure = node.op == "call_function" and not (is_random or node.is_impure())
+            if is_pure and sources and derived.issuperset(sources):
+                derived.add(node)
+                node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+
+    def uuid(self) -> str:
+        return f"polymp: recompute from {self._count} inputs"
+
+
+class OperatorList(TorchDispatchMode):
+    """No public API sees the operators of a backward pass with their arguments."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._lines: list[str] = []
+        self._names = WeakIdKeyDictionary({each: f"input {n}" for n, each in enumerate(inputs)})
+
+    def __enter__(self) -> list[str]:
+        super().__enter__()
+        return self._lines
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        self._lines.append(f"{operator}{tree_map(self._name_of, (args, kwargs))}")
+        result = operator(*args, **(kwargs or {}))
+        for number, each in enumerate(result if isinstance(result, (list, tuple)) else [result]):
+            if isinstance(each, torch.Tensor):
+                self._names[each] = f"result {number} of {len(self._lines)}"
+        return result
+
+    def _name_of(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value in self._names:
+            return self._names[value]
+        is_readable = value.numel() <= _SMALL_CONSTANT and not value.is_meta
+        return value.tolist() if is_readable else f"constant {id(self)}"

@@ -1,0 +1,1 @@
+"""Compiling layers inside the eager engine, and checking that they compute what they did."""

@@ -1,0 +1,94 @@
+"""The engine's part that compiles layers, and the loss of a language model's head."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from polymp.engine.compiling.fp8 import LayerScaling
+from polymp.engine.compiling.layer import TRACES_A_LAYER, CompiledLayer, SharedContext
+from polymp.engine.compiling.notices import Notices
+from polymp.engine.compiling.programs import CheckedProgram, Programs
+from polymp.engine.job import Job
+from polymp.interfaces.compiler import NotCompilable, TensorFunction
+from polymp.interfaces.types import Tensor
+from polymp.native import walking
+from polymp.native.patching import Patches
+from polymp.numerics.fusion import fusing_with
+from polymp.ops._indices import DeferredIndexChecks
+from polymp.parallel.zero.stage import ZeroStage
+from polymp.support.listing import abridged
+
+
+class Compilation:
+    """Compiles the job's chosen layers on this rank's stage. Without any, it does nothing."""
+
+    def __init__(self, job: Job, zero: ZeroStage) -> None:
+        self._job, self._shared = job, None
+        self._layers: list[CompiledLayer] = []
+        self._fused: dict[Hashable, CheckedProgram | None] = {}
+        self._is_announced = job.mesh.rank > 0
+        settings = job.compiling
+        if not (settings.layers and settings.compiler):
+            return
+        programs = Programs(settings.compiler, job.mesh, job.casting.policy)
+        self._shared = SharedContext(programs, zero, job.mesh.random, Notices(settings.is_required))
+        chain = job.stages.chains[job.mesh.pp_rank]
+        own = {id(inner) for layer in chain for inner in walking.distinct_layers(layer)}
+        self._layers = [
+            CompiledLayer(name, layer, LayerScaling(job.casting.fp8, layer), self._shared)
+            for name, layer in settings.layers.items()
+            if id(layer) in own
+        ]
+
+    def layer_names(self) -> list[str]:
+        return [each.name for each in self._layers if each.is_compiled]
+
+    def patch(self, patches: Patches) -> None:
+        if not self._shared:
+            return
+        for target, values in self._shared.programs.compiler.overrides(self._job.model):
+            for attribute, value in values.items():
+                patches.override(target, attribute, value)
+        for each in self._layers:
+            patches.wrap(each.layer, each)
+
+    @contextlib.contextmanager
+    def running(self, index_checks: DeferredIndexChecks, eagerly: bool) -> Iterator[None]:
+        """Entered around the passes of a step. A step that is recorded runs `eagerly`."""
+        if not self._shared or eagerly:
+            yield
+            return
+        self._announce()
+        self._shared.index_checks = index_checks
+        try:
+            with fusing_with(self._run_fused):
+                yield
+        finally:
+            self._shared.index_checks = None
+        self._shared.notices.is_strict = False
+
+    def _announce(self) -> None:
+        if not self._is_announced:
+            names = abridged([name or "the model" for name in self._job.compiling.layers], 3)
+            print(f"polymp: Compiling {names}. The first step takes longer.", file=sys.stderr)
+            self._is_announced = True
+
+    def _run_fused(
+        self, function: TensorFunction, inputs: Sequence[Tensor], constants: dict[str, Any]
+    ) -> Sequence[Tensor]:
+        assert self._shared is not None
+        programs, bound = self._shared.programs, functools.partial(function, **constants)
+        key = function, *constants.items(), *map(programs.compiler.describe, inputs)
+        # A loss has two such functions, for full chunks of rows and for the last one.
+        if key not in self._fused and len(self._fused) < 4 * TRACES_A_LAYER:
+            try:
+                self._fused[key] = programs.checked(bound, inputs)
+            except NotCompilable as refusal:
+                self._shared.notices.refuse("The loss", refusal)
+                self._fused[key] = None
+        checked = self._fused.get(key)
+        return checked.program(bound, inputs) if checked else bound(*inputs)

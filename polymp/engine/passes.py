@@ -1,0 +1,138 @@
+"""The forward and backward passes of one step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from polymp.engine.batches import Batch, GlobalBatch
+from polymp.engine.compiling.compilation import Compilation
+from polymp.engine.contract import Observer
+from polymp.engine.job import Job, check_differentiable
+from polymp.engine.recompute import Recomputation
+from polymp.interfaces.types import Operand, Tensor
+from polymp.native.patching import Patches
+from polymp.numerics.policy import precision_context
+from polymp.ops._indices import DeferredIndexChecks
+from polymp.parallel.pipeline import MicroBatch, Pipeline
+from polymp.parallel.zero.stage import ZeroStage
+from polymp.registry import backend
+
+
+@dataclass(frozen=True)
+class WeightedBatch:
+    """A micro-batch, and its share of the mean over all ranks' micro-batches."""
+
+    batch: Batch
+    share: Operand | None
+    """None for a filler, which runs only so that this rank communicates in step with the others."""
+
+
+@dataclass
+class Totals:
+    """What this rank's passes have added up, still on the device."""
+
+    index_checks: DeferredIndexChecks
+    means: dict[str, Tensor] = field(default_factory=dict)
+    """This rank's part of the mean loss and of each metric, in float64."""
+
+
+class Passes:
+    """Runs micro-batches through the model, with each part of the engine in its place."""
+
+    def __init__(self, job: Job, zero: ZeroStage, compilation: Compilation) -> None:
+        self._job, self._zero, self._compilation = job, zero, compilation
+        self._pipeline = Pipeline(job.model, job.stages, job.mesh.pp_group)
+        # From the inside out: a weight is gathered before it is cast, a compiled layer includes
+        # its casts, and recomputation calls the compiled layer again.
+        self._patches = Patches(
+            job.model,
+            zero.patch,
+            self._pipeline.patch,
+            job.casting.patch,
+            compilation.patch,
+            Recomputation(job.recompute, job.mesh.random).patch,
+        )
+
+    def weigh(self, batch: GlobalBatch) -> list[WeightedBatch]:
+        """This rank's micro-batches, less those without weight, whose loss would be 0 / 0."""
+        counted = zip(batch.micro_batches, batch.counts, strict=True)
+        weighted = [WeightedBatch(each, count / batch.total) for each, count in counted if count]
+        if self._zero.communicates_each_pass:
+            most = max(sum(map(bool, rank.counts)) for rank in batch.ranks)
+            weighted += [WeightedBatch(batch.micro_batches[0], None)] * (most - len(weighted))
+        return weighted
+
+    def train(
+        self,
+        batches: Sequence[WeightedBatch],
+        loss_scale: Operand,
+        observer: Observer | None = None,
+        never_wait: bool = False,
+    ) -> Totals:
+        """Leave the gradients, times `loss_scale`, with the ZeRO stage.
+
+        With `never_wait`, ids and labels are checked on the device even if that is the CPU.
+        """
+        totals = Totals(DeferredIndexChecks(always=never_wait))
+        with self._running(totals, is_observed=observer is not None):
+            self._pipeline.train(self._scheduled(batches, totals, loss_scale, observer))
+        return totals
+
+    def evaluate(self, batches: Sequence[WeightedBatch]) -> Totals:
+        totals = Totals(DeferredIndexChecks())
+        with self._running(totals, is_observed=False), backend().autograd.no_grad():
+            self._pipeline.evaluate(self._scheduled(batches, totals, None, None))
+        return totals
+
+    @contextlib.contextmanager
+    def _running(self, totals: Totals, is_observed: bool) -> Iterator[None]:
+        checks = totals.index_checks
+        with (
+            self._patches,
+            self._zero.running(),
+            self._compilation.running(checks, eagerly=is_observed),
+            checks.collecting(),
+        ):
+            yield
+
+    def _scheduled(
+        self,
+        batches: Sequence[WeightedBatch],
+        totals: Totals,
+        loss_scale: Operand | None,
+        observer: Observer | None,
+    ) -> list[MicroBatch]:
+        return [
+            MicroBatch(
+                functools.partial(self._forward, each, totals, loss_scale, observer),
+                functools.partial(self._zero.backward, counts=each.share is not None),
+            )
+            for each in batches
+        ]
+
+    def _forward(
+        self,
+        weighted: WeightedBatch,
+        totals: Totals,
+        loss_scale: Operand | None,
+        observer: Observer | None,
+    ) -> Tensor:
+        """Add this pass's part of each mean to `totals`, and return the loss to differentiate."""
+        job, batch, share = self._job, weighted.batch, weighted.share
+        watching = observer.forward() if observer and share else contextlib.nullcontext()
+        try:
+            with precision_context(job.casting.policy), self._zero.forward(), watching:
+                values = job.compute(batch.with_arrays(batch.tensors()))
+        finally:
+            job.mesh.random.select(split=False)
+        if share is not None:
+            for key, value in values.items():
+                exact = backend().tensors.cast(backend().autograd.detach(value), "float64")
+                totals.means[key] = exact * share + totals.means.get(key, 0.0)
+        if loss_scale is None:
+            return values["loss"]
+        check_differentiable(values["loss"])
+        return values["loss"] * (0.0 if share is None else share * loss_scale)

@@ -1,0 +1,144 @@
+"""Whole compiled runs: the command, a stock transformers model, and what only ranks can show."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch._dynamo.utils import counters
+
+import polymp
+
+COUNTING = """
+import atexit, json, sys
+from torch._dynamo.utils import counters
+from polymp.cli import main
+atexit.register(lambda: print(json.dumps(counters["inductor"])))
+sys.argv[0] = "polymp"
+main()
+"""
+
+
+def test_the_command_compiles_into_inductors_cache_and_reuses_it(run, script, tmp_path):
+    def train(flag):
+        log, cache = tmp_path / "log.jsonl", str(tmp_path / "cache")
+        flags = "--steps", 6, "--batch", 2, "--seq-len", 16, "--log", log, flag
+        done = run(script(COUNTING), "train", *flags, TORCHINDUCTOR_CACHE_DIR=cache)
+        first, plan, *rest = map(json.loads, log.read_text().splitlines())
+        losses = [step["loss"] for step in (first, *rest)]
+        return losses, plan["plan"], json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+    eager, plan, counts, shown = train("--no-compile")
+    assert (plan["compiled"], counts, "Compiling" in shown) == ([], {}, False)
+    # One forward and one backward pass for both blocks, and the loss's two functions.
+    for outcome in "fxgraph_cache_miss", "fxgraph_cache_hit":
+        losses, plan, counts, shown = train("--compile")
+        assert {key: n for key, n in counts.items() if key.startswith("fxgraph")} == {outcome: 4}
+        assert plan["compiled"] == ["model.layers.0", "model.layers.1"]
+        assert shown.index("Compiling model.layers.0") < shown.index("1/6")
+        np.testing.assert_allclose(losses, eager, rtol=0, atol=1e-5)
+
+
+def stock_llama():
+    config = transformers.LlamaConfig(
+        vocab_size=37,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+    )
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(config)
+
+
+def stock_loss(model, ids):
+    return model(ids, labels=ids).loss
+
+
+IDS = torch.tensor(np.random.default_rng(0).integers(0, 37, (6, 2, 8)))
+
+
+def test_a_stock_transformers_model_follows_its_plain_loop():
+    model, plain = stock_llama(), stock_llama()
+    optimizer = torch.optim.AdamW(plain.parameters(), 1e-2)
+    trainer = polymp.Trainer(model, stock_loss, optimizer=polymp.AdamW(1e-2), compile=True)
+    before = counters["stats"]["unique_graphs"]
+    for ids in IDS:
+        (loss := stock_loss(plain, ids)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert trainer.step(ids).loss == pytest.approx(loss.item(), abs=1e-5)
+    assert counters["stats"]["unique_graphs"] - before == 1
+    assert trainer.plan()["compiled"] == [f"model.layers.{n}" for n in range(3)]
+    assert model.config.use_cache
+
+    asks_for_a_cache = polymp.Trainer(
+        copy.deepcopy(model), lambda m, x: m(x, labels=x, use_cache=True).loss, compile=True
+    )
+    with pytest.raises(polymp.SetupError, match=r"model.layers.0 .* takes a DynamicCache"):
+        asks_for_a_cache.step(IDS[0])
+
+
+def test_a_stock_transformers_model_in_fp8_follows_the_eager_run():
+    options = {"precision": "fp8", "fp8": polymp.FP8("current", layers="o_proj")}
+    trainers = [
+        polymp.Trainer(stock_llama(), stock_loss, compile=c, **options) for c in (True, False)
+    ]
+    for ids in IDS:
+        compiled, eager = (trainer.step(ids).loss for trainer in trainers)
+        assert compiled == pytest.approx(eager, abs=5e-3)
+    compiled, eager = (trainer.scaling_state.state_dict() for trainer in trainers)
+    for name in (name for name in eager if name.endswith("history")):
+        assert (eager[name][: len(IDS)] > 0).all()
+        np.testing.assert_allclose(compiled[name], eager[name], rtol=0.3)
+
+
+ON_TWO_RANKS = """
+import numpy as np, torch, polymp
+from polymp import nn, ops
+
+def losses(build, rows, layout, **options):
+    polymp.init(seed=0, **layout)
+    trainer = polymp.Trainer(build(), loss_fn, optimizer=polymp.SGD(0.1), **options)
+    x = np.random.default_rng(rows).standard_normal((rows, 64))
+    return [trainer.step(x).loss for _ in range(3)]
+
+def loss_fn(model, x):
+    y = model(x)
+    kept.append(saved_bytes(y.grad_fn))
+    return ops.mse_loss(y, x)
+
+def saved_bytes(node):
+    packed = [each.data for each in getattr(node, "_raw_saved_tensors", ())]
+    held = [cell.cell_contents for each in packed for cell in getattr(each, "__closure__", ())]
+    return sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+
+def repeated(*layers):
+    return lambda: nn.Sequential(*(nn.Sequential(*(make() for make in layers)) for _ in "ab"))
+
+# ZeRO 3 with ranks whose batches differ. No cast of a whole weight outlives the forward pass.
+kept, rank = [], polymp.init().rank
+dense = repeated(lambda: nn.Linear(64, 64), nn.Tanh, lambda: nn.Linear(64, 64))
+options = {"zero": 3, "precision": "bf16", "emulate": True}
+compiled = losses(dense, 2 + rank, {}, compile=True, **options)
+assert 0 < max(kept) < 64 * 64 * 2, kept
+np.testing.assert_allclose(compiled, losses(dense, 2 + rank, {}, **options), rtol=1e-3)
+
+# Dropout on split activations draws from each tensor rank's own stream, as it does eagerly.
+column, row = (lambda: nn.ColumnParallelLinear(64, 8)), (lambda: nn.RowParallelLinear(8, 64))
+split = repeated(column, nn.Dropout, row)
+compiled = losses(split, 4, {"tp": 2}, compile=True)
+np.testing.assert_allclose(compiled, losses(split, 4, {"tp": 2}), rtol=1e-5)
+try:
+    losses(repeated(column, nn.Dropout, row, nn.Dropout), 4, {"tp": 2}, compile=True)
+except polymp.SetupError as error:
+    print(error)
+"""
+
+
+def test_zero_3_frees_compiled_weights_and_tensor_ranks_keep_their_streams(run, script):
+    done = run("-m", "polymp", "launch", "--nproc", 2, script(ON_TWO_RANKS))
+    assert done.stdout.count("0 cannot be compiled: it has dropout both") == 2
