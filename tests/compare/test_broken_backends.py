@@ -25,6 +25,12 @@ FAULTS = {
     "an amax that hides inf": "scaling_never_hides",
     "a stale gap": "capability_works and pipeline",
 }
+# Recomputation that breaks by refusing, although the capability table says that it works.
+REFUSALS = [
+    "a refusal of a feature that is declared to work",
+    "a refusal that names no feature",
+    "a bare skip",
+]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +40,8 @@ def conformance(run, tmp_path_factory):
     run("-m", "pip", "install", "--no-deps", "--target", site, package, python=python)
 
     def conformance(fault, *flags, code):
-        environment = {"PYTHONPATH": str(site), "POLYMP_BACKEND": "broken", "POLYMP_FAULT": fault}
+        path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+        environment = {"PYTHONPATH": path, "POLYMP_BACKEND": "broken", "POLYMP_FAULT": fault}
         return run("-m", "polymp", "conformance", *flags, python=python, code=code, **environment)
 
     return conformance
@@ -48,10 +55,14 @@ def test_without_a_fault_the_tests_pass_and_gaps_are_skips(conformance, tmp_path
     assert "It trains through the eager engine" in skip.get("message")
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [pytest.param(each, marks=[pytest.mark.slow] * (n >= 6)) for n, each in enumerate(FAULTS)],
-)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_the_suite_catches(conformance, fault):
     done = conformance(fault, "-x", "-k", FAULTS[fault], code=1)
     assert re.search(r"^E +(AssertionError|assert|Failed)", done.stdout, re.M), done.stdout
+
+
+@pytest.mark.parametrize("fault", REFUSALS)
+def test_an_undeclared_gap_is_a_failure(conformance, fault):
+    done = conformance(fault, "-x", "-k", FAULTS["recompute that does nothing"], code=1)
+    assert "Recomputation is out of order" in done.stdout
+    assert "The capability table declares no such gap" in done.stdout

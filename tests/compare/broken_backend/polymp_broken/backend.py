@@ -1,9 +1,10 @@
 import dataclasses
 
+import pytest
 import torch
 
-import polymp
 from polymp.distributed.tensor_parallel import ShardedTensorParallel, redistribute
+from polymp.errors import UnsupportedError
 from polymp.parallel import all_reduce
 from polymp.precision.fp8 import state
 from polymp_broken import FAULT, SPEC
@@ -42,6 +43,12 @@ class Tensors(TorchTensors):
 
 class Autograd(TorchAutograd):
     def recompute(self, function):
+        if FAULT == "a refusal of a feature that is declared to work":
+            raise UnsupportedError("Recomputation is out of order.", "recompute")
+        if FAULT == "a refusal that names no feature":
+            raise UnsupportedError("Recomputation is out of order.")
+        if FAULT == "a bare skip":
+            pytest.skip("Recomputation is out of order.")
         return function() if FAULT == "recompute that does nothing" else super().recompute(function)
 
 
@@ -64,6 +71,11 @@ class TensorParallel(ShardedTensorParallel):
             gradient = "whole"
         return super().redistribute(x, group, source, target, gradient)
 
+    def row_linear(self, layer, x, target, product, downcast):
+        if FAULT == "a row bias added once per rank":
+            return redistribute(product(x, layer.bias), layer.group, "partial", target)
+        return super().row_linear(layer, x, target, product, downcast)
+
 
 class Fp8(TorchEmulatedFp8):
     def amax(self, x):
@@ -85,24 +97,12 @@ class State(state.ScalingState):
                 vars(record)["scale"] = record.scale.clone()
 
 
-def add_the_bias_on_every_rank(layer, x):
-    if layer.split_input:
-        x = redistribute(x, layer.group, "whole", -1)
-    return layer._reduced(layer._product(x, layer.weight, layer.bias))
-
-
 class BrokenBackend(TorchBackend):
     spec = SPEC
     kernels, tensors, runtime = Kernels(torch), Tensors(torch), Runtime()
     autograd = Autograd(torch, torch.autograd.Function)
     all_reduce_buffer, scaling_state = Buffer, State
-    _tensor_parallel = TensorParallel()
-
-    @property
-    def tensor_parallel(self):
-        if FAULT == "a row bias added once per rank":
-            polymp.nn.RowParallelLinear.forward = add_the_bias_on_every_rank
-        return self._tensor_parallel
+    tensor_parallel = TensorParallel()
 
     def fp8_kernels(self, device, emulated):
         return Fp8() if emulated else super().fp8_kernels(device, emulated)
