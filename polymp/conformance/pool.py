@@ -93,6 +93,9 @@ def _serve(connection: Connection, device: str) -> None:
     if device == "cuda":  # ranks share cards if there are too few
         cards = max(polymp.backend().runtime.cuda_devices(), 1)
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % cards}"
+    # Importing a framework leaves so many objects that scanning them takes longer than most tests.
+    polymp.backend()
+    gc.freeze()
     polymp.init(device=device)  # at once, since the launcher may be waiting for rank 0 to listen
     while True:
         module, function, arguments = connection.recv()
