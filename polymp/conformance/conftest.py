@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): run on each of these numbers of ranks")
+    config.addinivalue_line("markers", "slow_graph: a graph that takes long to compile")
     config.add_cleanup(lambda: _close_pool(config))
 
 
@@ -32,9 +33,14 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     """Tests with one rank count run together, so that each pool starts once."""
-    items.sort(
-        key=lambda item: item.callspec.params.get("ranks", 1) if hasattr(item, "callspec") else 1
-    )
+    items.sort(key=_ranks_of)
+    for item in items:
+        if (count := _ranks_of(item)) > 1:  # so that -k finds it, whatever its id
+            item.extra_keyword_matches.add(f"{count}ranks")
+
+
+def _ranks_of(item):
+    return item.callspec.params.get("ranks", 1) if hasattr(item, "callspec") else 1
 
 
 def pytest_pyfunc_call(pyfuncitem):

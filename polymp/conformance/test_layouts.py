@@ -1,4 +1,8 @@
-"""A Llama under each feature alone and under every pair of them, against one process."""
+"""A Llama under each feature alone and under every pair of them, against one process.
+
+Its graphs on four ranks or in low precision compile slowly, and are marked `slow_graph`. A model of
+two layers goes through a few such layouts in seconds.
+"""
 
 import functools
 import itertools
@@ -9,14 +13,17 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp import models, tensor
+from polymp import models, nn, tensor
 from polymp.conformance import reference as ref
 from polymp.conformance.samples import (
     arrays,
     assert_close,
     each_engine,
+    engines,
     from_every_rank,
     grad,
+    mlp_batch,
+    mse,
     own_share,
 )
 
@@ -24,6 +31,10 @@ from polymp.conformance.samples import (
 CONFIG = models.LlamaConfig(53, 21, 22, 2, 2, head_dim=10, tie_word_embeddings=True, mlp_bias=True)
 # With a small epsilon, Adam turns the rounding of a gradient near zero into a full step.
 STEPS, RATE, MAX_NORM, EPS = 4, 0.01, 0.5, 1e-3
+# By precision, about ten times the largest gaps. FP8's norm is off by up to 4.4e-2, since E5M2
+# keeps three bits where bf16 keeps eight, and ten times that would let any norm pass.
+LOSS_TOLERANCES = {"fp32": 2e-5, "bf16": 5e-3, "fp16": 8e-4, "fp8": 6e-2}
+NORM_TOLERANCES = {"fp32": 2e-5, "bf16": 1.5e-2, "fp16": 3e-3, "fp8": 1e-1}
 
 
 class Setting(NamedTuple):
@@ -115,15 +126,14 @@ def check(setting, engine, length=6, **options):
         engine=engine,
         **options,
     )
-    # E5M2 keeps three bits, where bf16 keeps eight.
-    tolerance = {"fp32": 1e-4, "fp8": 1e-1}.get(setting.precision, 2e-2)
+    tolerance = LOSS_TOLERANCES[setting.precision]
     results = [trainer.step(own_share(batch(step, length))) for step in range(STEPS)]
     for result, expected in zip(results, history, strict=False):
         assert abs(result.loss - expected[0]) < tolerance
-        assert_close(result.grad_norm, expected[1], tolerance)
+        assert_close(result.grad_norm, expected[1], NORM_TOLERANCES[setting.precision])
     assert abs(trainer.evaluate(own_share(batch(STEPS, length))).loss - history[-1, 0]) < tolerance
     if setting.precision == "fp32":
-        assert_close(trainer.state_dict(), weights, tolerance)
+        assert_close(trainer.state_dict(), weights, 5e-6)
     return trainer
 
 
@@ -132,10 +142,62 @@ def on_their_ranks(settings):
     return pytest.mark.parametrize(("ranks", "setting"), cases)
 
 
-@each_engine
-@on_their_ranks(ALONE + every_pair())
+def on_their_ranks_and_each_engine(settings):
+    def case(setting, engine):
+        is_slow = engine == "graph" and (setting.ranks == 4 or setting.precision != "fp32")
+        name, marks = f"{setting.ranks}ranks-{setting}-{engine}", [pytest.mark.slow_graph] * is_slow
+        return pytest.param(setting.ranks, setting, engine, id=name, marks=marks)
+
+    cases = [case(setting, engine) for setting in settings for engine in engines()]
+    return pytest.mark.parametrize(("ranks", "setting", "engine"), cases)
+
+
+@on_their_ranks_and_each_engine(ALONE + every_pair())
 def test_trainer_layout_matches_one_process(setting, engine):
     check(setting, engine)
+
+
+SMALL = [
+    Setting(zero=2, tensor="tp", accumulate=True),
+    Setting(zero=1, pp=2, recompute=True, accumulate=True),
+    Setting("bf16", zero=3, tensor="tp"),
+    Setting("fp16", pp=2, accumulate=True),
+    Setting("fp8", tensor="tp", recompute=True),
+    Setting("fp8", zero=3, accumulate=True),
+]
+
+
+@each_engine
+@on_their_ranks(SMALL)
+def test_trainer_layout_of_a_small_model_matches_numpy(setting, engine):
+    def build(**layout):
+        polymp.init(seed=0, **layout)
+        return nn.Sequential(nn.ColumnParallelLinear(5, 8), nn.Tanh(), nn.RowParallelLinear(8, 3))
+
+    batches, update = [mlp_batch(step) for step in range(STEPS)], ref.adamw(eps=EPS)
+    start = arrays(build().state_dict())
+    history, weights = ref.train_mlp(start, batches, update, [RATE] * STEPS, MAX_NORM)
+    trainer = polymp.Trainer(
+        build(tp=2 if setting.tensor else 1, pp=setting.pp),
+        mse,
+        optimizer=polymp.AdamW(RATE, eps=EPS),
+        max_grad_norm=MAX_NORM,
+        precision=setting.precision,
+        fp8=polymp.FP8(window=2, layers=["0", "2"]) if setting.precision == "fp8" else None,
+        zero=setting.zero,
+        recompute="0" if setting.recompute else False,
+        micro_batch_size=3 if setting.accumulate else None,
+        engine=engine,
+    )
+    results = [trainer.step(own_share(batch)) for batch in batches]
+    found = [(each.loss, each.grad_norm) for each in results]
+    tolerance = {"fp32": 2e-6, "bf16": 7e-3, "fp16": 1e-3, "fp8": 1e-1}[setting.precision]
+    assert_close(found, history, tolerance)
+    if setting.precision != "fp8":  # its tolerance is more than the weights move
+        assert_close(trainer.state_dict(), weights, tolerance)
+    if setting.precision != "fp32":  # a finer format, or none, would come closer than this
+        assert abs(np.subtract(found, history)).max() > tolerance / 30
+    assert trainer.plan()["engine"] == engine
 
 
 @on_their_ranks([Setting(zero=3, recompute=True)])
@@ -163,8 +225,7 @@ FP8 = [
 ]
 
 
-@each_engine
-@on_their_ranks(FP8)
+@on_their_ranks_and_each_engine(FP8)
 def test_scaling_layout_stays_near_one_process(setting, engine):
     # A column layer on one stage, and a row layer on the other. More would compile slowly.
     recipe = polymp.FP8(window=2, layers=["0.mlp.up_proj", "1.self_attn.o_proj"])

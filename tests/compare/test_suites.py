@@ -11,12 +11,31 @@ COMMON = Path(__file__).parents[1] / "common"
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("transport", ["shared", "native"])
-def test_conformance(run, backend, transport):
-    python = os.environ[f"POLYMP_PYTHON_{backend.upper()}"]
-    environment = {"POLYMP_BACKEND": backend, "POLYMP_TRANSPORT": transport}
-    run("-m", "polymp", "conformance", python=python, **environment)
+@pytest.fixture
+def conformance(run):
+    def conformance(backend, transport, selection):
+        python = os.environ[f"POLYMP_PYTHON_{backend.upper()}"]
+        environment = {"POLYMP_BACKEND": backend, "POLYMP_TRANSPORT": transport}
+        run("-m", "polymp", "conformance", "-k", selection, python=python, **environment)
+
+    return conformance
 
 
+@pytest.mark.alone
+def test_graphs_that_compile_slowly(conformance):
+    """The default run has every other conformance test on the shared transport.
+
+    One transport is enough, because a graph does its own communication. polymp's transport carries
+    only its batches and results, as it does for the quicker graphs that run on both.
+    """
+    conformance("oneflow", "shared", "slow_graph")
+
+
+def test_conformance_on_the_frameworks_own_transport(conformance, backend):
+    """A single rank uses no transport."""
+    conformance(backend, "native", "ranks and not 1ranks and not slow_graph")
+
+
+@pytest.mark.alone
 def test_faults_and_long_runs(run_on, backend):
-    print(run_on(backend, "-m", "pytest", "-m", "slow", "-s", COMMON).stdout)
+    print(run_on(backend, "-m", "pytest", "-m", "slow", "-n", 2, "-rP", COMMON).stdout)
