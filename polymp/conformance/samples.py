@@ -87,7 +87,12 @@ def from_every_rank(value):
     return polymp.to_numpy(polymp.current_mesh().world_group.all_gather(own))
 
 
-def assert_close(actual, expected, tolerance=1e-5):
+def assert_close(actual, expected, tolerance=2e-6):
+    """Each element must be within `tolerance * (1 + abs(expected))`.
+
+    The default suits a result that is off by one or two float32 roundings. Any other tolerance is
+    about ten times the largest gap on the three backends, or less.
+    """
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         for name in expected:

@@ -136,8 +136,8 @@ def test_checkpoint_relays_through_layouts(engine, tmp_path):
                 assert_equal(again[name], values)
         losses += [each.loss for each in steps(trainer, 2, token_batch)]
         path = trainer.save(tmp_path / "run")
-    assert_close(losses, expected)
-    assert_close(trainer.state_dict(), arrays(plain.state_dict()))
+    assert_close(losses, expected, 1e-5)
+    assert_close(trainer.state_dict(), arrays(plain.state_dict()), 1e-5)
     assert stored(path)["exp_avg/1.0.weight"].shape == (6, 5)
     assert "exp_avg/1.2.bias" not in stored(path)
 

@@ -84,7 +84,7 @@ def test_layer_llama_matches_numpy(tied):
     loss = models.next_token_loss(model, {"tokens": tensor(tokens), "targets": tensor(targets)})
     loss.backward()
     weights = arrays(model.state_dict())
-    assert_close(loss, ref.llama_loss(weights, config, tokens, targets))
+    assert_close(loss, ref.llama_loss(weights, config, tokens, targets), 5e-6)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     for name, parameter in model.named_parameters():
         direction = normal(*parameter.shape).astype(np.float64)
@@ -95,5 +95,5 @@ def test_layer_llama_matches_numpy(tied):
                 changed["lm_head.weight"] = changed["model.embed_tokens.weight"]
             return ref.llama_loss(changed, config, tokens, targets)
 
-        assert_close((grad(parameter) * direction).sum(), ref.gradient(moved, 0.0), 1e-4)
+        assert_close((grad(parameter) * direction).sum(), ref.gradient(moved, 0.0), 2e-5)
     assert ops.dtype(loss) == "float32"

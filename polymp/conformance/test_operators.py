@@ -190,7 +190,7 @@ def test_operator(name):
     values = [normal(*shape, seed=index).astype(np.float64) for index, shape in enumerate(shapes)]
     inputs = [nn.Parameter(each) for each in values]
     result, expected = operator(*inputs), reference(*values)
-    assert_close(result, expected)
+    assert_close(result, expected, 1e-5)
     direction = normal(*np.shape(expected), seed=9)
     ops.sum(result * tensor(direction)).backward()
     for index, each in enumerate(inputs):
@@ -211,7 +211,7 @@ def test_operator_dimensions_for_any_shape():
                 ops.sum(tensor(x), dim)
             return
         assert_close(ops.sum(tensor(x), dim, keepdim), x.sum(dim, keepdims=keepdim))
-        assert_close(ops.log_softmax(tensor(x), dim), ref.log_softmax(x, dim))
+        assert_close(ops.log_softmax(tensor(x), dim), ref.log_softmax(x, dim), 1e-5)
         assert_equal(ops.argmax(tensor(x), dim), x.argmax(dim))
         assert_equal(ops.cat(ops.split(tensor(x), 2, dim), dim), x)
 
@@ -219,13 +219,13 @@ def test_operator_dimensions_for_any_shape():
 
 
 def test_operator_cross_entropy_leaves_ignored_labels_out_of_the_divisor():
-    assert_close(ops.cross_entropy(ops.zeros([4, 4]), tensor([0, 1, -100, -100])), 1.386294)
+    assert_close(ops.cross_entropy(ops.zeros([4, 4]), tensor([0, 1, -100, -100])), 1.386294, 5e-6)
 
 
 def test_operator_cross_entropy_does_not_clip():
     logits = tensor([[0.0, -200.0]])
     assert_close(ops.cross_entropy(logits, tensor([1])), 200)
-    assert_close(ops.log_softmax(logits), [[0, -200]])
+    assert_close(ops.log_softmax(logits), [[0, -200]], 1e-5)
 
 
 def test_operator_cross_entropy_keeps_the_mass_of_a_large_vocabulary():
@@ -311,7 +311,7 @@ def test_operator_large_products_of_strided_tensors(frozen, recomputed):
 
         total = autograd.recompute(run) if recomputed else run()
         total.backward()
-        assert_close(total, np.einsum("bir,io,bro", x, weight, outer, dtype=float), 1e-3)
+        assert_close(total, np.einsum("bir,io,bro", x, weight, outer, dtype=float), 5e-6)
         expected = np.einsum("bro,io->bir", outer, weight), np.einsum("bir,bro->io", x, outer)
         for number in {0, 1} - {frozen}:
-            assert_close(grad(leaves[number]), expected[number], 1e-4)
+            assert_close(grad(leaves[number]), expected[number], 5e-5)

@@ -125,7 +125,7 @@ def test_parallel_linear_matches_the_unsplit_layer(name, sp):
             return (reference({**weights, key: w}, whole_x.astype(np.float64)) * direction).sum()
 
         scale = getattr(layer, "weight_scale", 1) if key == "weight" else 1
-        assert_close(actual, ref.gradient(projected, weights[key]) * scale)
+        assert_close(actual, ref.gradient(projected, weights[key]) * scale, 7e-6)
 
 
 @pytest.mark.ranks(2, 3, 4)
@@ -154,13 +154,13 @@ def test_parallel_linear_vocabulary_of_any_size_with_a_tied_head(vocabulary, sp)
     loss.backward()
     assert all(np.prod(shape) <= 12 * 3 for _, shape in group.calls)  # so, never the logits
 
-    assert_close(loss, ref.cross_entropy(table[ids] @ table.T, labels))
+    assert_close(loss, ref.cross_entropy(table[ids] @ table.T, labels), 8e-6)
     by_logit = np.exp(ref.log_softmax(table[ids] @ table.T))
     by_logit[np.arange(12), np.maximum(labels, 0)] -= 1
     by_logit *= (labels >= 0)[:, None] / 11
     expected = by_logit.T @ table[ids]
     np.add.at(expected, ids, by_logit @ table)
-    assert_close(whole_gradients(embedding)["weight"], expected)
+    assert_close(whole_gradients(embedding)["weight"], expected, 1e-5)
 
 
 @with_and_without_sp

@@ -70,7 +70,7 @@ def test_porting_norm_statistics(native, source):
         norm, {"weight": [1.0], "bias": [0.0], mean: [2.0], variance: [4.0]}, source
     )
     norm.eval()
-    assert_close(norm(tensor([[4.0], [4.0]])), [[1], [1]])
+    assert_close(norm(tensor([[4.0], [4.0]])), [[1], [1]], 6e-6)
 
 
 @either_kind
@@ -85,6 +85,10 @@ def test_porting_through_every_format_and_back(native, name, tmp_path):
     if "paddle" in name or name.endswith("pdparams"):  # its files have no counter
         weights["2.num_batches_tracked"] = np.array(0)
     assert_equal(load_file(tmp_path / "back.safetensors"), weights)
+
+
+# Of a network's output, by the dtype in which its weights were saved.
+TOLERANCES = {"float32": 2e-6, "bfloat16": 4e-2}
 
 
 def own_format():
@@ -115,7 +119,7 @@ def test_porting_reads_the_frameworks_own_save(dtype, nesting, tmp_path):
     )
     polymp.load_weights(loaded, path)
     assert_equal(list(arrays(loaded.state_dict()).values())[1], list(arrays(state).values())[1])
-    assert_close(loaded(ops.arange(4)), to_numpy(saved(ops.arange(4))), 0.05)
+    assert_close(loaded(ops.arange(4)), to_numpy(saved(ops.arange(4))), TOLERANCES[dtype])
 
 
 @needs_own_format
@@ -131,8 +135,7 @@ def test_porting_writes_what_the_framework_itself_loads(dtype, tmp_path):
     assert np.array_equal(weight, rounded(weight, "bf16")) == (dtype == "bfloat16")
     for name, each in native.state_dict().items():
         polymp.backend().tensors.copy_(each, tensor(state[name]))
-    tolerance = 1e-5 if dtype == "float32" else 0.05
-    assert_close(native(ops.arange(4)), to_numpy(portable(ops.arange(4))), tolerance)
+    assert_close(native(ops.arange(4)), to_numpy(portable(ops.arange(4))), TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -163,7 +163,7 @@ def test_precision_runs_a_stock_transformer_layer(precision):
         wrapped = polymp.PrecisionWrapper(model, precision, emulate=emulate)
         for training in (True, False):
             error = abs(to_numpy(wrapped.train(training)(x)) - to_numpy(model(x))).max()
-            assert 0 < error < 0.05
+            assert 0 < error < {"bf16": 5e-2, "fp16": 1e-2}[precision]
 
 
 def test_precision_refuses_wrong_settings():

@@ -137,7 +137,7 @@ def test_scaling_linear_casts_all_four_tensors(recipe, native):
                 (grad(given), ref.rounded(g8 @ w8, "bf16")),
                 (layout(grad(layer.weight)), outer),
             ):  # the order and the width of a sum can tip a tie
-                assert np.isclose(actual, expected, 1e-5 if emulate else 1e-2, 0).mean() > 0.95
+                assert np.isclose(actual, expected, 2e-6 if emulate else 1e-2, 0).mean() > 0.95
             polymp.backend().autograd.set_grad(layer.weight, None)
             state.update()
             for record in records.values():

@@ -74,11 +74,11 @@ def check_against_numpy(batches, optimizer="adamw", max_grad_norm=None, **option
     )
     trainer = Trainer(model, mse, optimizer=settings, max_grad_norm=max_grad_norm, **options)
     results = [trainer.step(own_share(batch)) for batch in batches]
-    assert_close([(each.loss, each.grad_norm) for each in results], history)
-    assert_close(trainer.state_dict(), weights)
-    assert_close(arrays(model.state_dict()), weights)
+    assert_close([(each.loss, each.grad_norm) for each in results], history, 6e-6)
+    assert_close(trainer.state_dict(), weights, 1e-5)
+    assert_close(arrays(model.state_dict()), weights, 1e-5)
     assert_close(
-        trainer.evaluate(own_share(batches[-1])).loss, ref.mlp_loss(weights, batches[-1])[0]
+        trainer.evaluate(own_share(batches[-1])).loss, ref.mlp_loss(weights, batches[-1])[0], 3e-6
     )
     return trainer
 
@@ -277,7 +277,7 @@ def test_trainer_batch_norm_is_per_rank_and_pass(engine, native):
     trainer = Trainer(model, mse, optimizer=SGD(0.0), engine=engine, micro_batch_size=4)
     x, y = normal(mesh.dp_size, 2, 4, 3) + 1, normal(mesh.dp_size, 2, 4, 3, seed=1)
     batch = own_share({"x": x.reshape(-1, 3), "y": y.reshape(-1, 3)})
-    assert_close(trainer.step(batch).loss, ((ref.normalize(x, 2) - y) ** 2).mean())
+    assert_close(trainer.step(batch).loss, ((ref.normalize(x, 2) - y) ** 2).mean(), 3e-6)
     trainer.evaluate(batch)
     assert model.training
     state = arrays(trainer.state_dict())

@@ -33,7 +33,7 @@ def test_a_run_relayed_through_all_backends_equals_an_unbroken_one(train, tmp_pa
         relayed = relayed + train(backend, f"{layout} --resume {tmp_path} --out {tmp_path}")[0]
     difference = max(abs(a["loss"] - b["loss"]) for a, b in zip(relayed, expected, strict=True))
     print(f"largest difference in loss: {difference:.1e}")
-    assert difference < 1e-4
+    assert difference < 3e-5
 
 
 def test_resnet18_gives_pytorchs_logits_and_comes_back_bit_for_bit(run_on, tmp_path):
@@ -46,7 +46,7 @@ def test_resnet18_gives_pytorchs_logits_and_comes_back_bit_for_bit(run_on, tmp_p
             np.load(tmp_path / f"{backend}.npy") - np.load(tmp_path / "torch.npy")
         ).max()
         print(f"{backend}: largest difference in logits: {difference:.1e}")
-        assert difference < 1e-4
+        assert difference < 8e-5
         back = load_file(tmp_path / f"{backend}.safetensors")
         assert {name: each.tobytes() for name, each in back.items()} == original
 
@@ -74,4 +74,4 @@ def test_smollm2_tuned_on_paddle_has_the_same_loss_in_transformers(run_on, train
     run_on("paddle", "-m", "polymp", "convert", tmp_path / "run", tmp_path / "hf", "--to", "hf")
     theirs = float(run_on("torch", "-c", LOSS_IN_TRANSFORMERS, tmp_path / "hf", TEXT).stdout)
     print(f"difference in loss: {abs(theirs - steps[0]['loss']):.1e}")
-    assert theirs == pytest.approx(steps[0]["loss"], abs=1e-4)
+    assert theirs == pytest.approx(steps[0]["loss"], abs=4e-5)

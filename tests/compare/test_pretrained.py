@@ -19,7 +19,7 @@ def test_loss(run_on, backend, tp):
     flags = "--model", MODEL, "--text", TEXT, "--tp", tp, "--json"
     result = json.loads(run_on(backend, "-m", "polymp", "eval", *flags).stdout)
     print(f"difference in loss: {abs(result['loss'] - LOSSES[0]):.1e}")
-    assert result == {"loss": pytest.approx(LOSSES[0], abs=1e-4), "tokens": 23}
+    assert result == {"loss": pytest.approx(LOSSES[0], abs=8e-5), "tokens": 23}
 
 
 @pytest.mark.slow
@@ -30,5 +30,5 @@ def test_five_steps(train, tmp_path, backend, tp):
     losses = [step["loss"] for step in steps]
     difference = max(abs(a - b) for a, b in zip(losses, LOSSES, strict=True))
     print(f"largest difference in loss: {difference:.1e}")
-    assert difference < 1e-4
+    assert difference < 8e-5
     assert steps[0]["grad_norm"] == pytest.approx(GRAD_NORM, rel=1e-3)

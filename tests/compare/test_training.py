@@ -49,8 +49,8 @@ def largest_difference(steps, expected, key="loss"):
 )
 def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
     steps, _ = train(backend, f"{RUN} {layout}")
-    assert largest_difference(steps, expected) < 1e-4
-    assert largest_difference(steps, expected, "grad_norm") < 1e-3
+    assert largest_difference(steps, expected) < 5e-5
+    assert largest_difference(steps, expected, "grad_norm") < 2e-4
 
 
 @pytest.mark.parametrize("precision", ["bf16", *slow(["fp16"])])
@@ -59,7 +59,7 @@ def test_half_precision_stays_near_fp32(train, expected, backend, layout, precis
     steps, plan = train(backend, f"{RUN} {layout} --precision {precision}")
     assert plan["precision"] == precision
     assert not any(step["skipped"] for step in steps)
-    assert 1e-5 < largest_difference(steps, expected) < 2e-2
+    assert 1e-5 < largest_difference(steps, expected) < {"bf16": 2e-2, "fp16": 3e-3}[precision]
 
 
 @pytest.mark.slow
@@ -74,4 +74,4 @@ def test_fp8_trains_as_well_as_bf16(train, backend):
     for flags in ("--precision fp8", "--precision fp8 --fp8-reduce"):
         ratio = final_loss(flags) / expected
         print(f"{flags}: {ratio - 1:+.2%} of bf16's {expected:.4f}")
-        assert 0 < abs(ratio - 1) < 0.03
+        assert 0 < abs(ratio - 1) < 0.025

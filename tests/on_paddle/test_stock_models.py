@@ -27,10 +27,10 @@ def test_resnet_trains_unchanged(resnet):
     loss = loss_fn(theirs, batch)
     loss.backward()
     paddle.optimizer.SGD(1e-3, theirs.parameters()).step()
-    assert trainer.step(batch).loss == pytest.approx(loss.item(), abs=1e-5)
+    assert trainer.step(batch).loss == pytest.approx(loss.item(), abs=2e-6)
     ours = trainer.state_dict()
     for name, expected in theirs.state_dict().items():
-        np.testing.assert_allclose(ours[name].numpy(), expected.numpy(), atol=1e-5)
+        np.testing.assert_allclose(ours[name].numpy(), expected.numpy(), atol=2e-6)
 
 
 def test_resnet_runs_in_bf16(resnet):
@@ -62,6 +62,7 @@ def test_a_models_own_recompute_agrees_with_the_fast_linear(reentrant):
         def forward(self, x):
             return recompute(self.block, x, use_reentrant=reentrant)
 
+    paddle.seed(0)
     model, x, found = Net(), paddle.randn([2, 48, 96]), []
     x.stop_gradient = False
     for call in model, polymp.PrecisionWrapper(model, "fp32"):
@@ -69,7 +70,7 @@ def test_a_models_own_recompute_agrees_with_the_fast_linear(reentrant):
         found.append([each.grad.numpy() for each in model.parameters()])
         model.clear_gradients()
     for plain, wrapped in zip(*found, strict=True):
-        np.testing.assert_allclose(wrapped, plain, rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(wrapped, plain, rtol=1e-4, atol=1e-4)
 
 
 def test_the_fast_linear_gives_single_gradients_and_second_ones():

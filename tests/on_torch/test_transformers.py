@@ -53,11 +53,11 @@ def test_logits_and_gradients_match(tmp_path, settings):
     theirs, ours = saved_model(tmp_path, **settings), models.load_llama(tmp_path)
     ids = torch.arange(37)[None]
     expected, actual = theirs(ids).logits, ours(ids)
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(actual, expected, atol=5e-5, rtol=5e-5)
     for logits in (expected, actual):
         logits.square().mean().backward()
     gradients = [{name: p.grad for name, p in m.named_parameters()} for m in (ours, theirs)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*gradients, atol=6e-6, rtol=6e-6)
 
 
 def test_either_name_of_a_tied_weight_loads(tmp_path):
@@ -91,7 +91,7 @@ def test_a_stock_model_trains_unchanged(tmp_path):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        assert trainer.step(ids).loss == pytest.approx(loss.item(), abs=1e-5)
+        assert trainer.step(ids).loss == pytest.approx(loss.item(), abs=6e-6)
 
 
 @pytest.mark.parametrize("emulate", [False, True])
@@ -100,7 +100,7 @@ def test_a_stock_model_runs_in_bf16(tmp_path, emulate):
     output = polymp.PrecisionWrapper(model, "bf16", emulate=emulate)(ids, labels=ids)
     assert type(output) is type(model(ids))
     assert output.logits.equal(output.logits.bfloat16().float())
-    assert output.loss.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=0.05)
+    assert output.loss.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=0.04)
 
 
 @pytest.mark.parametrize("pretrained", [True, False])
@@ -113,5 +113,5 @@ def test_an_exported_checkpoint_loads_in_transformers(run, tmp_path, pretrained)
     trainer.save(tmp_path / "run")
     run("-m", "polymp", "convert", tmp_path / "run", tmp_path / "out", "--to", "hf")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    torch.testing.assert_close(theirs(ids).logits, model(ids), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(theirs(ids).logits, model(ids), atol=4e-5, rtol=4e-5)
     assert (theirs.generation_config.top_k == 7) == pretrained
