@@ -56,9 +56,9 @@ def test_checkpoint_of_a_compiled_trainer_resumes_eagerly_and_back(tmp_path):
     for step, trainer in enumerate([compiled, llama_trainer(**options, engine="eager"), compiled]):
         if step:
             trainer.load(tmp_path)
-        assert_close(trainer.step(batch(step, 6)).loss, unbroken.step(batch(step, 6)).loss)
+        assert_close(trainer.step(batch(step, 6)).loss, unbroken.step(batch(step, 6)).loss, 1e-5)
         trainer.save(tmp_path)
-    assert_close(compiled.state_dict(), arrays(unbroken.state_dict()))
+    assert_close(compiled.state_dict(), arrays(unbroken.state_dict()), 1e-5)
 
 
 def test_trainer_compiles_automatically_only_where_that_pays():

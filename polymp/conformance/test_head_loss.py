@@ -54,7 +54,7 @@ def test_operator_linear_cross_entropy(ranks, length, reduction):
     total = ops.sum(result * (tensor(outer) if reduction == "none" else 3.0))
     total.backward()
     wanted = {"mean": losses[labels >= 0].mean(), "sum": losses.sum(), "none": losses}
-    assert_close(result, wanted[reduction])
+    assert_close(result, wanted[reduction], 1e-5)
     assert relative_error(grad(inputs[0]), x_gradient) < 1e-5
     whole = polymp.to_numpy(mesh.tp_group.all_gather(tensor(grad(inputs[1]))))
     assert relative_error(whole[:CLASSES], weight_gradient) < 1e-5
@@ -111,8 +111,8 @@ def test_trainer_with_linear_cross_entropy_over_a_split_vocabulary(engine):
     trainer = polymp.Trainer(model, lambda m, b: m(b), optimizer=polymp.SGD(1.0), engine=engine)
     weight = polymp.to_numpy(trainer.state_dict()["head.weight"])
     losses, _, gradient = expected(x, weight, labels, 1 / (labels >= 0).sum())
-    assert_close(trainer.step((x, labels)).loss, losses[labels >= 0].mean())
-    assert_close(trainer.state_dict()["head.weight"], weight - gradient)
+    assert_close(trainer.step((x, labels)).loss, losses[labels >= 0].mean(), 1e-5)
+    assert_close(trainer.state_dict()["head.weight"], weight - gradient, 1e-5)
 
 
 @pytest.mark.ranks(2)
@@ -138,4 +138,4 @@ def test_trainer_llama_loss_in_chunks_equals_that_of_its_logits(layout):
     finally:
         nn.VocabParallelHead.forward = forward
     assert 1 not in logits
-    assert_close(*states)
+    assert_close(*states, 1e-5)
