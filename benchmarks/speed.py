@@ -1,6 +1,7 @@
 """Step times of polymp and of each framework's own tools, taking turns in the same processes.
 
-    python benchmarks/speed.py           # on the backend that POLYMP_BACKEND selects
+    python benchmarks/speed.py                  # on the backend that POLYMP_BACKEND selects
+    python benchmarks/speed.py --device cuda    # the rows of card.py, on PyTorch
 
 Every rival trains the same Llama from the same weights on the same batches, with one thread a rank,
 and must end on the same loss. A ratio above 1 means that polymp is faster.
@@ -27,7 +28,6 @@ from polymp.launch.supervisor import launch
 from timing import hardware, report, turn_about
 
 SMALL = models.LlamaConfig(4096, 384, 1024, 6, 6)
-LARGE = models.LlamaConfig(32768, 1024, 2816, 12, 16)
 LR = 3e-4
 # Freed memory stays in the process. Otherwise, luck decides which rival pays for page faults.
 ALLOCATOR = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**30))
@@ -67,10 +67,6 @@ ROWS: dict[str, dict[str, Row | None]] = {
     },
     "oneflow": {"fp32, 1 rank, 4x128": Row(("graph",)), "fp32, 1 rank, 1x32": _SHORT},
 }
-ON_A_CARD: dict[str, Row | None] = {
-    "bf16, 1 rank, 4x128": Row(("plain",), "bf16"),
-    "bf16, 1 rank, 8x1024, 220M parameters": Row(("plain",), "bf16", batch=(8, 1024), config=LARGE),
-}
 
 
 def polymp_step(row: Row) -> tuple[Step, dict[str, object]]:
@@ -86,8 +82,8 @@ def polymp_step(row: Row) -> tuple[Step, dict[str, object]]:
     return lambda batch: trainer.step(batch).loss, dict(weights)
 
 
-def compare_training(title: str, row: Row, device: str, rounds: int) -> None:
-    mesh = polymp.init(seed=0, tp=row.tp, device=device)
+def compare_training(title: str, row: Row, rounds: int) -> None:
+    mesh = polymp.init(seed=0, tp=row.tp, device="cpu")
     ours, weights = polymp_step(row)
     work = Work(row.config, weights, row.batch[1], row.precision, mesh.device, row.ranks, LR)
     peers = importlib.import_module(f"peers.on_{polymp.backend().name}")
@@ -102,8 +98,6 @@ def compare_training(title: str, row: Row, device: str, rounds: int) -> None:
 
     def take_turn(name: str) -> None:
         losses[name].append(steps[name](batch(len(losses[name]))))
-        if device == "cuda":  # the loss is ready before the update has run
-            peers.torch.cuda.synchronize()
 
     seconds = turn_about({name: functools.partial(take_turn, name) for name in steps}, rounds)
     last = polymp.tensor([each[-1] for each in losses.values()])
@@ -112,9 +106,6 @@ def compare_training(title: str, row: Row, device: str, rounds: int) -> None:
         report(title, seconds)
         ends = ", ".join(f"{loss:.4f}" for loss in means.values())
         print(f"  loss from {losses['polymp'][0]:.4f} to {ends}", flush=True)
-    if device == "cuda":
-        waits = peers.host_synchronisations(lambda: ours(batch(0)))
-        print(f"  host synchronisations in polymp's step: {waits}")
     if not np.ptp(list(means.values())) < LOSS_TOLERANCE[row.precision]:
         sys.exit(f"The losses differ: {means}")
 
@@ -138,17 +129,30 @@ def compare_all_reduce(title: str, rounds: int) -> None:
         sys.exit("The sums are wrong.")
 
 
+def compare_on_a_card(only: str, device: str, rounds: int) -> None:
+    import card  # it needs PyTorch
+
+    print(hardware(device), flush=True)
+    for title, row in card.ROWS.items():
+        if only in title:
+            card.compare(title, row, device, rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="Run the rows whose title contains this.")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--toy", action="store_true", help="Run the card's rows, small, on a CPU.")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    rows = ROWS[registry.selected().name] if options.device == "cpu" else ON_A_CARD
+    if options.device == "cuda" or options.toy:
+        compare_on_a_card(options.only, options.device, options.rounds)
+        return
+    rows = ROWS[registry.selected().name]
     if title := options.rank_of:
         if row := rows[title]:
-            compare_training(title, row, options.device, options.rounds)
+            compare_training(title, row, options.rounds)
         else:
             compare_all_reduce(title, options.rounds)
         return

@@ -29,6 +29,7 @@ def plain_llama(dialect: Dialect, work: Work) -> Any:
     """It takes tokens and targets, and returns the loss. Its weights are still to be loaded."""
     config, framework, functional = work.config, dialect.framework, dialect.framework.nn.functional
     width, inner, half = config.hidden_size, config.intermediate_size, config.head_width // 2
+    keys = config.key_value_heads * config.head_width
     angles = np.outer(np.arange(work.length), np.tile(config.rotary_frequencies(), 2))
     angles = angles.astype(np.float32)[None, :, None]
 
@@ -36,7 +37,7 @@ def plain_llama(dialect: Dialect, work: Work) -> Any:
         def __init__(self) -> None:
             super().__init__()
             self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-                dialect.linear(width, width) for _ in range(4)
+                dialect.linear(width, outputs) for outputs in (width, keys, keys, width)
             )
 
         def forward(self, x: Any, cos: Any, sin: Any) -> Any:
@@ -78,12 +79,17 @@ def plain_llama(dialect: Dialect, work: Work) -> Any:
             self.layers = dialect.module_list([Block() for _ in range(config.num_hidden_layers)])
             self.norm = dialect.norm(width, config.rms_norm_eps)
             self.lm_head = dialect.linear(width, config.vocab_size)
+            if config.tie_word_embeddings:
+                self.lm_head.weight = self.embed_tokens.weight
             self.cos, self.sin = dialect.tensor(np.cos(angles)), dialect.tensor(np.sin(angles))
 
         def forward(self, tokens: Any, targets: Any) -> Any:
             x = self.embed_tokens(tokens)
             for layer in self.layers:
                 x = layer(x, self.cos, self.sin)
+            return self.loss(x, targets)
+
+        def loss(self, x: Any, targets: Any) -> Any:
             logits = self.lm_head(self.norm(x))
             return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 

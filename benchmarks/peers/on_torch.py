@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,11 +18,11 @@ _DDP = {"gradient_as_bucket_view": True, "static_graph": True}
 
 
 def plain(work: Work) -> Step:
-    return _loop(_model(work), work)
+    return _loop(llama_on_device(work), work)
 
 
 def ddp(work: Work) -> Step:
-    return _loop(nn.parallel.DistributedDataParallel(_model(work), **_DDP), work)
+    return _loop(nn.parallel.DistributedDataParallel(llama_on_device(work), **_DDP), work)
 
 
 def accelerate(work: Work) -> Step:
@@ -35,11 +33,11 @@ def accelerate(work: Work) -> Step:
         mixed_precision="bf16" if work.precision == "bf16" else "no",
         kwargs_handlers=[DistributedDataParallelKwargs(**_DDP)],
     )
-    model = _model(work)
+    model = llama_on_device(work)
     model, optimizer = accelerator.prepare(model, _optimizer(model, work))
 
     def step(batch: Any) -> float:
-        loss = model(*_tensors(batch, work))
+        loss = model(*batch_tensors(batch, work))
         accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -49,7 +47,7 @@ def accelerate(work: Work) -> Step:
 
 
 def fsdp2(work: Work) -> Step:
-    model, mesh = _model(work), _mesh(work)
+    model, mesh = llama_on_device(work), _mesh(work)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
     for unit in (*model.layers, model):
         fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
@@ -65,16 +63,7 @@ def dtensor(work: Work) -> Step:
         "layers.*.self_attn.o_proj": RowwiseParallel(),
         "layers.*.mlp.down_proj": RowwiseParallel(),
     }
-    return _loop(parallelize_module(_model(work), _mesh(work), plan), work)
-
-
-def host_synchronisations(run: Callable[[], object]) -> int:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        run()
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(each.message) for each in caught)
+    return _loop(parallelize_module(llama_on_device(work), _mesh(work), plan), work)
 
 
 def _mesh(work: Work) -> Any:
@@ -82,11 +71,12 @@ def _mesh(work: Work) -> Any:
 
 
 def _attention(*parts: Any) -> Any:
-    heads_first = (part.transpose(1, 2) for part in parts)
-    return nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
+    query, key, value = (part.transpose(1, 2) for part in parts)
+    options = {"is_causal": True, "enable_gqa": key.shape[1] != query.shape[1]}
+    return nn.functional.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2)
 
 
-def _model(work: Work) -> Any:
+def llama_on_device(work: Work) -> Any:
     dialect = Dialect(
         torch,
         nn.Module,
@@ -109,7 +99,7 @@ def _optimizer(model: Any, work: Work) -> Any:
     return torch.optim.AdamW([{"params": each} for each in kinds.values()], work.lr, fused=True)
 
 
-def _tensors(batch: Any, work: Work) -> list[Any]:
+def batch_tensors(batch: Any, work: Work) -> list[Any]:
     return [torch.tensor(batch[key], device=work.device) for key in ("tokens", "targets")]
 
 
@@ -118,7 +108,7 @@ def _loop(model: Any, work: Work) -> Step:
 
     def step(batch: Any) -> float:
         with torch.autocast(kind, torch.bfloat16, enabled=work.precision == "bf16"):
-            loss = model(*_tensors(batch, work))
+            loss = model(*batch_tensors(batch, work))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
