@@ -98,6 +98,8 @@ def _round_(x: torch.Tensor, format: Format) -> torch.Tensor:
 def _aligned(matrix: torch.Tensor) -> torch.Tensor:
     """Row-major, and padded with zeros to the sizes that the kernel takes."""
     rows, columns = (-size % _ALIGNMENT for size in matrix.shape)
+    if is_tracing() and not (rows or columns):  # so that the transpose fuses with the cast
+        return matrix.contiguous()
     codes = matrix.view(torch.uint8)
     if rows or columns:
         codes = functional.pad(codes, (0, columns, 0, rows))

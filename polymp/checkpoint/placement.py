@@ -16,7 +16,7 @@ from polymp.interfaces.types import Array, Shape
 from polymp.weights.entries import ModelEntry
 
 
-def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
+def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
     """Yield the offset and shape of each box that the flat range `start:stop` covers, in order."""
     if start >= stop:
         return
@@ -31,7 +31,7 @@ def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[tuple[list[int
             start += rows * row
             continue
         end = min(stop, (index + 1) * row)
-        for offset, sizes in boxes_of_run(shape[1:], inside, end - index * row):
+        for offset, sizes in boxes_of_range(shape[1:], inside, end - index * row):
             yield [index, *offset], [1, *sizes]
         start = end
 
@@ -48,7 +48,7 @@ def to_boxes(
             yield offset, values
 
 
-def read_run(
+def read_shard(
     entry: ModelEntry, local_shape: Shape, start: int, length: int, stored: LazyTensor
 ) -> Array:
     """Read a flat shard from a stored tensor, as the inverse of `to_boxes`. Padding is zero."""
@@ -65,7 +65,7 @@ def _views(
 ) -> Iterator[tuple[Shape, Array]]:
     shape = entry.shape if entry.layer_form.flattened else local_shape
     split, used = entry.slot.split, 0
-    for offset, sizes in boxes_of_run(shape, start, min(start + len(shard), math.prod(shape))):
+    for offset, sizes in boxes_of_range(shape, start, min(start + len(shard), math.prod(shape))):
         values = shard[used : used + math.prod(sizes)].reshape(sizes)
         used += values.size
         if split:

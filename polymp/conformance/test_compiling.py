@@ -27,7 +27,7 @@ def llama_trainer(**options):
 
 @on_their_ranks(LAYOUTS)
 def test_trainer_compiled_matches_one_process(setting):
-    compiled = check(setting, engine=None, compile=True).plan()["compiled"]
+    compiled = check(setting, engine=None, compile=True, replay=False).plan()["compiled"]
     own = [BLOCKS[polymp.current_mesh().pp_rank]] if setting.pp > 1 else BLOCKS
     assert compiled == ([""] if has_graph() else own)
 

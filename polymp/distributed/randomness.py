@@ -19,7 +19,9 @@ Snapshot: TypeAlias = tuple[bool, object, object]
 
 
 class RandomStreams:
-    """One stream for initial weights, and two that take turns as the framework's own.
+    """A rank's random numbers: one stream for initial weights, and two for dropout.
+
+    The two take turns as the state of the framework's own generator.
 
     Tensor ranks must drop the same elements of an activation that all of them hold, and different
     ones of an activation that they have split. Parallel layers `select` the stream for what they
@@ -88,7 +90,7 @@ class RandomStreams:
             backend().runtime.seed(self._derive(_STAGE, stage, self._dp_rank))
 
     def seed_afresh(self, step: int, stage: int) -> None:
-        """For a run that goes on under another layout, and must not draw its first masks again."""
+        """Reseed a run that resumes under another layout, so that it draws no mask twice."""
         self.is_split, self._other_state = False, None
         self._fresh_start, self._steps_keyed = step, 0
         backend().runtime.seed(self._derive(_RESUMED, step, stage, self._dp_rank))

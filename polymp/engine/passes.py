@@ -79,6 +79,8 @@ class Passes:
         totals = Totals(DeferredIndexChecks(always=never_wait))
         with self._running(totals, is_observed=observer is not None):
             self._pipeline.train(self._scheduled(batches, totals, loss_scale, observer))
+        if observer is None:
+            self._compilation.note_step()
         return totals
 
     def evaluate(self, batches: Sequence[WeightedBatch]) -> Totals:

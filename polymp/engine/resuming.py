@@ -40,7 +40,10 @@ class Checkpoint:
 
 
 class Resumption:
-    """A `CheckpointSource`. Making one is collective and changes nothing."""
+    """A checkpoint that has been found to fit a job. Making one is collective, and changes nothing.
+
+    It is the `CheckpointSource` from which an engine loads.
+    """
 
     def __init__(self, job: Job, scaling: ScalingState, folder: Path) -> None:
         self._job, self._scaling, self._names = job, scaling, names_by_tensor(job)
@@ -73,13 +76,13 @@ class Resumption:
         return self._manifest.weights[self._stored_as[id(tensor)]].updates
 
     def read(self, tensor: Tensor, role: str, start: int, length: int) -> Array:
-        held = self._names[id(tensor)][0]
+        entry = self._names[id(tensor)][0]
         stored = self._reader.tensor(f"{role}/{self._stored_as[id(tensor)]}")
-        shape = self._job.stages.shapes[held.slot.name]
-        return placement.read_run(held, shape, start, length, stored)
+        shape = self._job.stages.shapes[entry.slot.name]
+        return placement.read_shard(entry, shape, start, length, stored)
 
     def apply(self, engine: Engine) -> None:
-        """Everything is read, on every rank, before anything changes."""
+        """Load the state into an engine. Every rank reads its part before anything changes."""
         job = self._job
         with failing_together(job.mesh.world_group):
             commit = engine.prepare_load(self)
@@ -103,18 +106,18 @@ class Resumption:
         firsts = {name: first for first in weights for name in (first, *weights[first].aliases)}
         stored_as: dict[int, str] = {}
         problems: dict[str, list[str]] = defaultdict(list)
-        for key, (held, *others) in self._names.items():
-            found = sorted({firsts[each.name] for each in (held, *others) if each.name in firsts})
+        for key, (entry, *others) in self._names.items():
+            found = sorted({firsts[each.name] for each in (entry, *others) if each.name in firsts})
             if len(found) != 1:
-                if found or not held.is_counter:
-                    problems["tied only here" if found else "missing"].append(held.name)
+                if found or not entry.is_counter:
+                    problems["tied only here" if found else "missing"].append(entry.name)
                 continue
             stored_as[key], stored = found[0], self._reader.tensor(f"weight/{found[0]}")
-            dtype = backend().tensors.dtype(held.slot.tensor)
-            if stored.shape != held.shape:
-                problems["misshapen"].append(f"{held.name} is {stored.shape}, not {held.shape}")
+            dtype = backend().tensors.dtype(entry.slot.tensor)
+            if stored.shape != entry.shape:
+                problems["misshapen"].append(f"{entry.name} is {stored.shape}, not {entry.shape}")
             if is_float_dtype(stored.dtype.name) != is_float_dtype(dtype):
-                problems["of the wrong type"].append(f"{held.name} is {stored.dtype}, not {dtype}")
+                problems["of the wrong type"].append(f"{entry.name} is {stored.dtype}, not {dtype}")
         problems["unexpected"] = sorted(weights.keys() - stored_as.values() - self._carried.keys())
         if listed := listing.listed_problems(problems):
             raise SetupError(f"{self._reader.folder} does not fit the model.{listed}")
@@ -130,7 +133,7 @@ class Resumption:
             )
 
     def _read_fp8(self) -> dict[str, Array]:
-        """A run may begin or end FP8 at a checkpoint, or change its recipe."""
+        """The saved FP8 records, or fresh ones if the run begins FP8 here or changes its recipe."""
         own = self._scaling.state_dict()
         stored = {
             name.removeprefix("fp8/"): each.shape

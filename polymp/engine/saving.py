@@ -29,24 +29,25 @@ from polymp.weights.entries import ModelEntry
 
 
 def names_by_tensor(job: Job) -> dict[int, list[ModelEntry]]:
+    """The neutral names of each of the model's tensors, by its `id`. A tied one has several."""
     return entries.by_tensor(entries.describe(job.model, job.stages.shapes))
 
 
 def neutral_boxes(
-    job: Job, runs: Iterable[StateShard]
+    job: Job, shards: Iterable[StateShard]
 ) -> Iterator[tuple[ModelEntry, StateShard, Iterator[tuple[Shape, Array]]]]:
-    """The runs for which this rank answers, so that the ranks together have each element once."""
+    """Cut shards into the checkpoint's boxes, leaving out those that another rank also holds."""
     mesh, names = job.mesh, names_by_tensor(job)
-    for run in runs:
-        held = names[id(run.tensor)][0]
-        is_first_holder = job.stages.holders_of(held.slot)[0] == mesh.pp_rank
-        if is_first_holder and (held.slot.split or mesh.tp_rank == 0):
-            shape = job.stages.shapes[held.slot.name]
-            yield held, run, placement.to_boxes(held, shape, run.start, run.values)
+    for shard in shards:
+        entry = names[id(shard.tensor)][0]
+        is_first_holder = job.stages.holders_of(entry.slot)[0] == mesh.pp_rank
+        if is_first_holder and (entry.slot.split or mesh.tp_rank == 0):
+            shape = job.stages.shapes[entry.slot.name]
+            yield entry, shard, placement.to_boxes(entry, shape, shard.start, shard.values)
 
 
 def random_layout(job: Job) -> dict[str, Any]:
-    """What must be the same for the ranks to take up their random streams."""
+    """What a resumed run must share with the saved one to continue its random streams."""
     mesh = job.mesh
     sizes = {"dp": mesh.dp_size, "tp": mesh.tp_size, "pp": mesh.pp_size}
     return {"backend": backend().name, "device": mesh.device.partition(":")[0], **sizes}
@@ -62,6 +63,7 @@ def save(
     overwrite: bool,
     extra: Mapping[str, Any],
 ) -> Path:
+    """Write each rank's files into a hidden folder, and then publish that. It is collective."""
     group, is_first, draft = job.mesh.world_group, job.mesh.rank == 0, None
     with failing_together(group), _explained(run):
         settings = _settings(job, engine, extra)
@@ -94,8 +96,8 @@ def _add_tensors(
     names: Mapping[int, list[ModelEntry]],
 ) -> None:
     mesh = job.mesh
-    for held, run, boxes in neutral_boxes(job, engine.state_shards(moments=True)):
-        files.add(f"{run.role}/{held.name}", held.shape, run.values.dtype.name, boxes)
+    for entry, shard, boxes in neutral_boxes(job, engine.state_shards(moments=True)):
+        files.add(f"{shard.role}/{entry.name}", entry.shape, shard.values.dtype.name, boxes)
     files.add_whole(f"random/{mesh.rank}", np.frombuffer(mesh.random.dumps(), np.uint8))
     if mesh.rank == 0:
         for name, layer in entries.carried_counters(each[0] for each in names.values()).items():

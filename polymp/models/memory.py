@@ -9,6 +9,7 @@ from pathlib import Path
 
 from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
+from polymp.ops.head_loss import CHUNK_ROWS
 
 _LAYER_OBJECT_BYTES = 2**15  # for the Python objects of one decoder layer
 _CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
@@ -33,7 +34,8 @@ class Footprint:
         # ZeRO shards the weights from stage 3, the gradients from 2, and both moments from 1.
         shards = [self.dp if self.zero >= stage else 1 for stage in (3, 2, 1, 1)]
         state = sum(weights // (self.pp * each) for each in shards) if self.trains else 0
-        logits = 4 * self.micro_batch_tokens * config.vocab_size // (self.tp * self.pp)
+        tokens = min(self.micro_batch_tokens, CHUNK_ROWS)  # the loss holds one chunk's logits
+        logits = 4 * tokens * config.vocab_size // (self.tp * self.pp)
         objects = _LAYER_OBJECT_BYTES * config.num_hidden_layers
         needed = self.ranks_on_machine * (max(weights, state) + logits + objects)
         if needed > (present := _machine_memory()):

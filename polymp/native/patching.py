@@ -105,7 +105,7 @@ def is_wrapped(layer: Module, method: str = "forward") -> bool:
     It does not for a transparent wrapper.
     """
     call = vars(layer).get(method)
-    while isinstance(call, _WrappedCall) and call.is_transparent:
+    while isinstance(call, WrappedCall) and call.is_transparent:
         call = call.inner
     return call is not None and call != MethodType(getattr(type(layer), method), layer)
 
@@ -154,7 +154,9 @@ class _Change(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class _WrappedCall:
+class WrappedCall:
+    """What a wrapped layer has in place of its method."""
+
     wrapper: Wrapper
     inner: Callable[..., Any]
     is_transparent: bool
@@ -166,7 +168,7 @@ class _WrappedCall:
 class _WrappedMethod:
     def __init__(self, layer: Module, method: str, wrapper: Wrapper, transparent: bool) -> None:
         self._layer, self._method = layer, method
-        self._call = _WrappedCall(wrapper, getattr(layer, method), transparent)
+        self._call = WrappedCall(wrapper, getattr(layer, method), transparent)
 
     def apply(self) -> None:
         attributes, inner = vars(self._layer), getattr(self._layer, self._method)

@@ -36,7 +36,7 @@ def whole_shape(shape: Shape, split: Split | None) -> tuple[int, ...]:
     return tuple(split.size if split and dim == split.dim else n for dim, n in enumerate(shape))
 
 
-def own_shard(whole: Any, split: Split | None) -> Array:
+def local_shard(whole: Any, split: Split | None) -> Array:
     """Return this rank's shard of a whole weight, padded with zeros to the shards' common length.
 
     `whole` is an array, or anything that reads from disk when it is sliced.

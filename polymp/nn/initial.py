@@ -13,7 +13,7 @@ from polymp.errors import SetupError, check_choice, check_integer
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import FLOAT_DTYPES, Array, Shape, Tensor
 from polymp.native.arrays import dtype_name, tensor
-from polymp.native.splits import own_shard
+from polymp.native.splits import local_shard
 from polymp.nn.drawing import fill_normal, fill_uniform
 from polymp.registry import backend
 
@@ -88,7 +88,7 @@ def _random_parameter(
     values = np.zeros(shape, np.float32)
     if generator is not None:
         fill(values.reshape(-1), generator)
-    return parameter(own_shard(values, split), dtype, device)
+    return parameter(local_shard(values, split), dtype, device)
 
 
 def _float_dtype(dtype: Any) -> str:

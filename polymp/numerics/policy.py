@@ -22,13 +22,16 @@ CastWatcher: TypeAlias = Callable[[Tensor, Tensor, Callable[[Tensor], Tensor]], 
 
 @dataclass(frozen=True)
 class Policy:
-    """Emulation keeps tensors in float32, and rounds their values and gradients to `dtype`."""
+    """The precision that products run in.
+
+    If `emulated`, tensors stay float32, and their values and gradients are rounded to `dtype`.
+    """
 
     dtype: str
     emulated: bool
     device: str
     fp8: Fp8Kernels | None = None
-    """For the chosen linears, while everything else runs in `dtype`."""
+    """The kernels for the FP8 linears, if there are any. Everything else runs in `dtype`."""
 
     @staticmethod
     def resolve(precision: str, emulate: bool | None, device: str) -> Policy:
@@ -43,7 +46,7 @@ class Policy:
 
     @property
     def products_emulated(self) -> bool:
-        """Whether the lowest precision in use is."""
+        """Whether the lowest precision in use is emulated."""
         return self.fp8.emulated if self.fp8 else self.emulated
 
     @property

@@ -17,7 +17,7 @@ from polymp.interfaces.types import Module, Tensor
 from polymp.native import selecting, walking
 from polymp.native.arrays import tensor, to_numpy
 from polymp.native.patching import Patches, wrap_for_good
-from polymp.native.splits import even_split, own_shard
+from polymp.native.splits import even_split, local_shard
 from polymp.registry import backend
 
 Style: TypeAlias = Literal["column", "column_gather", "row", "row_split", "sequence"]
@@ -120,7 +120,7 @@ def _parallel_linear(layer: Any, style: Style, splits: dict[str, Split], in_bloc
     parallel.weight, parallel.bias = layer.weight, layer.bias
     for key, own in backend().modules.parameters(layer).items():
         if own is not None:
-            shard = own_shard(to_numpy(mesh.tp_group.broadcast(own)), splits.get(key))
+            shard = local_shard(to_numpy(mesh.tp_group.broadcast(own)), splits.get(key))
             tensors.set_storage_(own, tensor(shard, tensors.dtype(own), tensors.device(own)))
     result: Module = parallel
     return result

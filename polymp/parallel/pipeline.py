@@ -21,10 +21,12 @@ CALL_ONCE = "Under pipeline parallel, loss_fn must call the model exactly once."
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """How to run one micro-batch forward, and then backward."""
+
     forward: Callable[[], Tensor]
     """Calls the model, and returns what to differentiate."""
     backward: Callable[[Callable[[], None]], None]
-    """Runs the function that it is given."""
+    """Takes a function that runs the backward pass, and calls it."""
 
 
 class _StageEnd(BaseException):
@@ -32,9 +34,11 @@ class _StageEnd(BaseException):
 
 
 class Pipeline:
-    """Every stage runs the loss function. On all but the last, calling the model ends it.
+    """Schedules micro-batches on this rank's stage, and passes tensors to its neighbours.
 
-    With one stage, that is plain gradient accumulation.
+    Every stage calls the user's loss function, in which the model runs only that stage's layers.
+    On all but the last stage, the function is left right after that call. With one stage, this is
+    plain gradient accumulation.
     """
 
     def __init__(self, model: Module, stages: Stages, group: Collectives) -> None:
@@ -53,8 +57,9 @@ class Pipeline:
             self._forward(each, self._receive_activations())
 
     def train(self, passes: Sequence[MicroBatch]) -> None:
-        """At most as many passes are alive as there are stages from this one on.
+        """Run each micro-batch forward and backward, one of each in turn.
 
+        At most as many micro-batches hold activations as there are stages from this one on.
         Sends may block. Two neighbours always agree on which of them sends next, because a stage
         takes its next input before it returns a gradient.
         """

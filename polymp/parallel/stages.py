@@ -20,9 +20,10 @@ from polymp.support import listing
 
 
 class Stages:
-    """A model names its stages through `pipeline_stages(count)`: a list of layers for each.
+    """The layers of each pipeline stage, and the stages that hold each tensor.
 
-    Running all the layers in that order must be what its `forward` does. The first takes the
+    A model names its stages through `pipeline_stages(count)`, as a list of layers for each. Running
+    all the layers in that order must be what its `forward` does. The first takes the
     model's arguments, and each other one the result before it, a tensor or a tuple of tensors.
     A `Sequential` needs no such method.
     """
@@ -40,7 +41,7 @@ class Stages:
             raise SetupError(f"pipeline_stages() puts {listing.abridged(left)} on no stage.")
         self._holders_by_name = {slot.name: self.holders(slot.tensor) for slot in self.slots}
         self.shapes = {slot.name: tuple(slot.tensor.shape) for slot in self.slots}
-        """Those of this tensor rank's parts, before anything is sharded or released."""
+        """Each tensor's shape on this tensor rank, before ZeRO shards it or a stage frees it."""
         names = {id(layer): name for name, layer in walking.walk(model)}
         self.own_layers = [names.get(id(layer), "") for layer in self.chains[mesh.pp_rank]]
 
@@ -49,7 +50,7 @@ class Stages:
         return self._holders[id(tensor)]
 
     def holders_of(self, slot: walking.Slot) -> list[int]:
-        """Also for a buffer that its layer has since replaced with another tensor."""
+        """Like `holders`, but right also for a buffer that its layer has since replaced."""
         return self._holders_by_name[slot.name]
 
     def is_own(self, tensor: Tensor) -> bool:
@@ -68,7 +69,7 @@ class Stages:
                 release(slot)
 
     def state_dict(self, local: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """The whole model, given each tensor's value on the first stage that holds it."""
+        """Assemble the whole model's state. `local` gives a tensor's value on its own stage."""
         tensors, state = backend().tensors, {}
         for slot in self.slots:
             if not slot.persistent:
@@ -115,7 +116,7 @@ def _chains(model: Module, count: int) -> list[list[Module]]:
 
 
 def _balanced(children: Sequence[Module], count: int) -> list[list[Module]]:
-    """Runs of about equal weight, each of which begins with a layer that has parameters."""
+    """Cut layers into stages of about equal size, each beginning with one that has parameters."""
     sizes = np.array([sum(map(numel, child.parameters())) for child in children])
     starts = np.flatnonzero(sizes)
     if len(starts) < count:

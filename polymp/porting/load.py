@@ -15,7 +15,7 @@ from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module
 from polymp.native import walking
 from polymp.native.arrays import exact_array, is_float_dtype, tensor
-from polymp.native.splits import own_shard
+from polymp.native.splits import local_shard
 from polymp.porting import names
 from polymp.porting.files import Stored, WeightFile, open_weights, weights_in
 from polymp.porting.names import Renames
@@ -91,8 +91,8 @@ class _Match:
         layer_form, split = self.entry.layer_form, self.entry.slot.split
         form = self.form
         if (layer_form.transposed, layer_form.flattened) == (form.transposed, form.flattened):
-            return own_shard(self.stored, split)
-        return own_shard(layer_form.from_neutral(self.neutral()), split)
+            return local_shard(self.stored, split)
+        return local_shard(layer_form.from_neutral(self.neutral()), split)
 
 
 def load_file(

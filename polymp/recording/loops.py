@@ -82,11 +82,11 @@ class Recording:
         mesh = current_mesh()
         if mesh.dp_rank or not recorder.is_detailed:
             return
-        for held, *_ in entries.by_tensor(entries.describe(self._model)).values():
-            value = read(held.slot.tensor)
-            if value is not None and (held.slot.split or mesh.tp_rank == 0):
-                boxes = placement.to_boxes(held, value.shape, 0, to_numpy(value).reshape(-1))
-                recorder.add_boxes(held, boxes, gradient_factor)
+        for entry, *_ in entries.by_tensor(entries.describe(self._model)).values():
+            value = read(entry.slot.tensor)
+            if value is not None and (entry.slot.split or mesh.tp_rank == 0):
+                boxes = placement.to_boxes(entry, value.shape, 0, to_numpy(value).reshape(-1))
+                recorder.add_boxes(entry, boxes, gradient_factor)
 
 
 @contextlib.contextmanager
@@ -133,7 +133,7 @@ def record(
     recording = Recording(model, precision, recorder)
     with contextlib.ExitStack() as stack:
         if recorder:
-            stack.enter_context(recorder.comparable())
+            stack.enter_context(recorder.dropout_context())
             stack.enter_context(Patches(model, recording._patch))
         yield recording
         recording._flush()

@@ -68,7 +68,7 @@ class Recorder:
     def is_detailed(self) -> bool:
         return self.records <= self._destination.detailed_steps
 
-    def comparable(self) -> contextlib.AbstractContextManager[None]:
+    def dropout_context(self) -> contextlib.AbstractContextManager[None]:
         """Return a context that turns dropout off, unless the trace is to keep it."""
         return (
             contextlib.nullcontext() if self._destination.dropout else without_dropout(self._model)

@@ -14,7 +14,7 @@ from polymp.interfaces.types import Tensor
 from polymp.native import patching, walking
 from polymp.native.arrays import tensor, to_numpy
 from polymp.native.patching import Patches
-from polymp.native.splits import own_shard
+from polymp.native.splits import local_shard
 from polymp.numerics.policy import precision_context
 from polymp.recording.recorder import Destination, Recorder
 from polymp.registry import backend
@@ -45,7 +45,7 @@ class StepRecorder:
         recorder.activations.clear()  # of a step that raised
         recorder.add_data(batch.own.arrays)
         replays = recorder.is_detailed and engine().is_graph
-        with recorder.comparable():
+        with recorder.dropout_context():
             if replays:
                 self._replay(batch, engine().state_dict())
             outcome = run(self if recorder.is_detailed and not replays else None)
@@ -61,8 +61,8 @@ class StepRecorder:
         self._add(shards, 1 / self._loss_scale)
 
     def _add(self, shards: Iterable[StateShard], gradient_factor: float | None = None) -> None:
-        for held, _, boxes in neutral_boxes(self._job, shards):
-            self._recorder.add_boxes(held, boxes, gradient_factor)
+        for entry, _, boxes in neutral_boxes(self._job, shards):
+            self._recorder.add_boxes(entry, boxes, gradient_factor)
 
     def _replay(self, batch: GlobalBatch, state: dict[str, Tensor]) -> None:
         """A graph shows no activations, so copies of its weights run the step's passes eagerly."""
@@ -97,7 +97,7 @@ class StepRecorder:
         tensors = backend().tensors
         if not slot.is_parameter:
             return tensors.clone(slot.tensor)
-        values = own_shard(to_numpy(state[slot.name]), slot.split)
+        values = local_shard(to_numpy(state[slot.name]), slot.split)
         copy = tensors.parameter(tensor(values, tensors.dtype(slot.tensor)))
         backend().autograd.set_requires_grad(copy, backend().autograd.requires_grad(slot.tensor))
         return copy

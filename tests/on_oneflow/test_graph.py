@@ -140,3 +140,19 @@ def test_a_model_that_a_graph_would_get_wrong_runs_eagerly(body):
         assert_close(automatic.step(ONES).grad_norm, 2)
     assert automatic.plan()["engine"] == "eager"
     assert automatic.model.seen.item() == (2 if "buffer" in body.__name__ else 0)
+
+
+def test_compile_means_the_graph_and_names_the_layer_that_fails():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.numpy().sum() > 0 else -x
+
+    def trainer(**options):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(Branching()))
+        return polymp.Trainer(model, lambda model, x: ops.mean(model(x)), **options)
+
+    with pytest.raises(polymp.SetupError, match=r"cannot compile this model \(1\.0: "):
+        trainer(compile=True).step(np.ones((2, 2)))
+    with pytest.raises(polymp.SetupError, match="With compile, engine"):
+        trainer(compile=True, engine="eager")
+    assert trainer(compile=False).plan()["engine"] == "graph"

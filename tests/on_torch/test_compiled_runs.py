@@ -142,3 +142,18 @@ except polymp.SetupError as error:
 def test_zero_3_frees_compiled_weights_and_tensor_ranks_keep_their_streams(run, script):
     done = run("-m", "polymp", "launch", "--nproc", 2, script(ON_TWO_RANKS))
     assert done.stdout.count("0 cannot be compiled: it has dropout both") == 2
+
+
+def test_compiled_fp8_through_the_scaled_matmul_equals_the_eager_one():
+    def losses(compile):
+        polymp.init(seed=0)
+        model = polymp.nn.Sequential(polymp.nn.Linear(16, 32, bias=False), polymp.nn.Tanh())
+        options = {"precision": "fp8", "emulate": False, "optimizer": polymp.SGD(0.5)}
+        trainer = polymp.Trainer(
+            model, lambda m, x: m(x).square().mean(), compile=compile, **options
+        )
+        return [trainer.step(np.cos(np.arange(256)).reshape(16, 16)).loss for _ in range(3)]
+
+    compiled = losses(True)
+    assert compiled[-1] < 0.9 * compiled[0]
+    np.testing.assert_allclose(compiled, losses(False), rtol=1e-2)

@@ -1,8 +1,8 @@
 """Compiled layers against eager ones, when things change between steps or cannot be compiled."""
 
 import copy
+import dataclasses
 import random
-import types
 import warnings
 
 import numpy as np
@@ -19,11 +19,16 @@ from polymp_torch import tracing
 SHIFT = 0.0
 
 
+@dataclasses.dataclass(slots=True)
+class Config:
+    gain: float = 1.0
+
+
 class Block(nn.Module):
     def __init__(self, extra=None, number=0):
         super().__init__()
         self.linear, self.number, self.extra = nn.Linear(4, 4), number, extra
-        self.config = types.SimpleNamespace(gain=1.0)
+        self.config = Config()
         self.offset = torch.zeros(4)
 
     def forward(self, x, factor=1.0):

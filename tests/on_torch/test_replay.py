@@ -183,9 +183,9 @@ def test_a_users_own_step_keeps_its_buffers_metrics_and_python_values(tapes):
         return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
 
     trainers = twins(build, loss_fn, optimizer=polymp.SGD(0.1))
-    for step, settings["gain"] in enumerate([1.0, 1.0, 2.0]):
+    for step, settings["gain"] in enumerate([1.0, 1.0, 2.0, torch.tensor(3.0), torch.tensor(4.0)]):
         step_alike(trainers, np.random.default_rng(step).standard_normal((5, 3)))
-    assert len(tapes) == 2
+    assert len(tapes) == 4
 
 
 def test_a_step_that_cannot_be_replayed_is_refused(tapes):

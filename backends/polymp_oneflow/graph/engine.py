@@ -34,7 +34,7 @@ _GRAPHS_KEPT = 8
 
 
 class GraphEngine:
-    """Implements `polymp.engine.contract.Engine`."""
+    """An `Engine` that runs each step as a compiled `nn.Graph`."""
 
     name, is_graph = "graph", True
 
@@ -70,7 +70,7 @@ class GraphEngine:
         return self._job.stages.state_dict(self._variables.current)
 
     def state_shards(self, moments: bool) -> Iterator[StateShard]:
-        return self.state.runs(moments)
+        return self.state.state_shards(moments)
 
     def update_counts(self) -> dict[str, int]:
         return self.state.update_counts()

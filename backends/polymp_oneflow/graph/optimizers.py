@@ -21,7 +21,7 @@ def native_optimizer(job: Job, variables: Variables) -> flow.optim.Optimizer:
     """Build OneFlow's optimizer with one parameter group, since it clips each group by itself."""
     settings = job.optimizer
     group = {
-        "params": [variables.behind(weight.tensor).value for weight in job.weights],
+        "params": [variables.variable_of(weight.tensor).value for weight in job.weights],
         "clip_grad_max_norm": job.max_grad_norm or _NO_CLIPPING,
         "clip_grad_norm_type": 2.0,
     }
@@ -41,7 +41,7 @@ def native_optimizer(job: Job, variables: Variables) -> flow.optim.Optimizer:
     else:
         raise NotCompilable(f"A graph has no operator for {type(settings).__name__}.")
     optimizer.exempt = [
-        variables.behind(weight.tensor).value for weight in job.weights if not weight.decays
+        variables.variable_of(weight.tensor).value for weight in job.weights if not weight.decays
     ]
     return optimizer
 

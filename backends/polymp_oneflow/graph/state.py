@@ -66,10 +66,10 @@ class TrainingState:
         return {
             weight.name: self.updates
             for weight in self._job.weights
-            if not has_moments or self._moments(self._variables.behind(weight.tensor))
+            if not has_moments or self._moments(self._variables.variable_of(weight.tensor))
         }
 
-    def runs(self, with_moments: bool) -> Iterator[StateShard]:
+    def state_shards(self, with_moments: bool) -> Iterator[StateShard]:
         """Yield this rank's flat shards of the weights and, if asked, of their moments.
 
         One tensor at a time is gathered over the data ranks, each of which takes an equal range.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 
 import oneflow as flow
 from oneflow.nn.graph import GraphModule
@@ -12,6 +13,8 @@ from polymp.engine.batches import Batch
 from polymp.engine.job import Job, check_differentiable
 from polymp.errors import PolympError, SetupError
 from polymp.interfaces.compiler import NotCompilable
+from polymp.interfaces.types import Module
+from polymp.native import walking
 from polymp.ops._indices import DeferredIndexChecks
 from polymp_oneflow import private
 from polymp_oneflow.graph import optimizers
@@ -79,7 +82,8 @@ class StepGraph(flow.nn.Graph):
         except Exception as error:
             plain = re.sub(r"\x1b\[[\d;]*m", "", str(error))
             cause = (plain.strip().splitlines() or [type(error).__name__])[0]
-            raise NotCompilable(f"OneFlow cannot compile this model ({cause}).") from error
+            where = _failing_layer(error, self._job.model)
+            raise NotCompilable(f"OneFlow cannot compile this model ({where}{cause}).") from error
         self._check_operators()
         if self._trains:
             check_differentiable(weighted)
@@ -169,3 +173,11 @@ class StepGraph(flow.nn.Graph):
                     f"The operator {op.name} takes one tensor twice, as in x * x, on which OneFlow "
                     "crashes with sbp_collector. Turn that off, or write x ** 2."
                 )
+
+
+def _failing_layer(error: Exception, model: Module) -> str:
+    """Return "name: " for the innermost layer that the error passed through, if it has a name."""
+    names = {id(layer): name for name, layer in walking.first_names(model).items()}
+    selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    passed = [name for each in selves if (name := names.get(id(each)))]
+    return f"{passed[-1]}: " if passed else ""

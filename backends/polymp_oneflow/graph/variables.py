@@ -92,7 +92,7 @@ class Variables:
     def __iter__(self) -> Iterator[Variable]:
         return iter(self._by_id.values())
 
-    def behind(self, tensor: Tensor) -> Variable:
+    def variable_of(self, tensor: Tensor) -> Variable:
         """Return the variable behind one of the model's tensors."""
         return self._by_id[id(tensor)]
 

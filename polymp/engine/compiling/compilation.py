@@ -69,12 +69,16 @@ class Compilation:
                 yield
         finally:
             self._shared.index_checks = None
-        self._shared.notices.is_strict = False
+
+    def note_step(self) -> None:
+        """After a training step, a layer that cannot be compiled no longer ends the run."""
+        if self._shared:
+            self._shared.notices.is_strict = False
 
     def _announce(self) -> None:
         if not self._is_announced:
             names = abridged([name or "the model" for name in self._job.compiling.layers], 3)
-            print(f"polymp: Compiling {names}. The first step takes longer.", file=sys.stderr)
+            print(f"polymp: Compiling {names} (the first step takes longer)", file=sys.stderr)
             self._is_announced = True
 
     def _run_fused(

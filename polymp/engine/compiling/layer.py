@@ -83,8 +83,9 @@ class CompiledLayer:
                 return forward(*args, **kwargs)
 
     def _current_traces(self) -> _Traces | None:
+        """Tensors are the inputs of a trace, so replacing one calls for no new trace."""
         for traces in reversed(self._traces):
-            if traces.state.is_current():
+            if traces.state.is_current(any_tensors=True):
                 return traces
         if not self._may_trace():
             return None

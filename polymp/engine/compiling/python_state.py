@@ -6,6 +6,7 @@ in its config or a global variable, is fixed in it.
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import itertools
@@ -22,6 +23,7 @@ import numpy as np
 
 from polymp.interfaces.types import Module
 from polymp.native import walking
+from polymp.native.patching import WrappedCall
 from polymp.registry import backend
 
 PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -69,8 +71,8 @@ class PythonState:
         self._by_place = [list(view) for view in self._views]
         self._values = list(itertools.chain.from_iterable(self._by_place))
 
-    def is_current(self) -> bool:
-        """Whether all values are as they were. A tensor may have been replaced by another."""
+    def is_current(self, any_tensors: bool = False) -> bool:
+        """Whether all values are as they were. With `any_tensors`, one may replace another."""
         now = list(itertools.chain.from_iterable(self._views))
         if len(now) != len(self._values):
             return False
@@ -78,7 +80,9 @@ class PythonState:
             zip(now, self._values, strict=True), map(operator.is_not, now, self._values)
         )
         is_tensor = backend().tensors.is_tensor
-        return all(_equal(a, b) or (is_tensor(a) and is_tensor(b)) for a, b in replaced)
+        return all(
+            _equal(a, b) or (any_tensors and is_tensor(a) and is_tensor(b)) for a, b in replaced
+        )
 
     def undo_changes(self) -> list[str]:
         """Put back the values that have changed, and return their names."""
@@ -105,6 +109,8 @@ class PythonState:
             if value.size <= _LARGE:
                 restore = functools.partial(np.copyto, value, value.copy())
                 self._places.append(_Place(name, _Reading(lambda: [value.tobytes()]), restore))
+        elif isinstance(value, WrappedCall):
+            self._visit(name, value.inner)
         elif isinstance(value, MethodType):
             self._visit(name, (value.__self__, value.__func__))
         elif isinstance(value, functools.partial):
@@ -118,6 +124,9 @@ class PythonState:
         elif not (_is_polymps(type(value)) or isinstance(value, (ModuleType, logging.Logger))):
             self.objects.append(value)
             self._visit(name, getattr(value, "__dict__", None))
+            if _is_users(type(value)):
+                slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+                self._visit_attributes(name, value, [key for key, _ in slots if key[:2] != "__"])
             self._visit(name, type(value))
 
     def _visit_layer(self, name: str, layer: Module) -> None:
@@ -149,13 +158,15 @@ class PythonState:
         code, cells = function.__code__, function.__closure__ or ()
         for name, cell in zip(code.co_freevars, cells, strict=True):
             self._visit_cell(name, cell)
-        names, scope = sorted(_names_in(code)), function.__globals__
+        used, scope = list(_instructions(code)), function.__globals__
+        names = sorted({each.argval for each in used if each.opname.endswith("_GLOBAL")})
+        attributes = {each.argval for each in used if each.opname.endswith(("_ATTR", "_METHOD"))}
         before = {name: scope[name] for name in names if name in scope}
         restore = functools.partial(scope.update, before)
         self._places.append(_Place("", _Reading(lambda: map(scope.get, before)), restore, before))
         for name, value in before.items():
             if isinstance(value, ModuleType) and _is_users(value):  # as in `settings.RATE`
-                self._visit_attributes(name, value, [key for key in names if key in vars(value)])
+                self._visit_attributes(name, value, sorted(attributes & vars(value).keys()))
             self._visit(name, value)
 
     def _visit_cell(self, name: str, cell: CellType) -> None:
@@ -168,14 +179,18 @@ class PythonState:
         self._visit(name, value)
 
     def _visit_attributes(self, name: str, owner: object, keys: list[str]) -> None:
-        live = vars(owner)
-        before = {key: live[key] for key in keys}
+        def read() -> list[Any]:
+            if isinstance(owner, type):  # getattr would bind a new method each time
+                return list(map(vars(owner).get, keys))
+            return [getattr(owner, key, None) for key in keys]
+
+        before = dict(zip(keys, read(), strict=True))
 
         def restore() -> None:
             for key, value in before.items():
                 setattr(owner, key, value)
 
-        self._places.append(_Place(name, _Reading(lambda: map(live.get, keys)), restore, keys))
+        self._places.append(_Place(name, _Reading(read), restore, keys))
         for key, value in before.items():
             self._visit(f"{name}.{key}", value)
 
@@ -190,18 +205,21 @@ def _refill(container: Any, items: Any) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(items)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    nested = (each for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*map(_names_in, nested))
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those of a function, and of the functions and comprehensions inside it."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
 
 
 def _is_polymps(thing: Any) -> bool:
     """polymp's own objects, such as a group or an FP8 record, change without changing a trace."""
     module = thing.__name__ if isinstance(thing, ModuleType) else str(thing.__module__)
-    return module.partition(".")[0].partition("_")[0] == "polymp"
+    backend_package = backend().spec.implementation.partition(".")[0]
+    return module.partition(".")[0] in ("polymp", backend_package)
 
 
-@functools.lru_cache(maxsize=1024)
 def _is_users(thing: Any) -> bool:
     """Whether a function, class or module was defined outside Python and its installed packages."""
     if _is_polymps(thing):

@@ -18,6 +18,8 @@ _BUCKET_BYTES = 16 * 2**20
 
 
 class ShardedGradients(ZeroStage):
+    """Sums each bucket in every backward pass, and keeps only this rank's shard of the sum."""
+
     def __init__(
         self, parameters: Sequence[Tensor], tied: Collection[int], summation: Summation
     ) -> None:
@@ -50,7 +52,7 @@ class ShardedGradients(ZeroStage):
             self._send_next()
 
     def finish(self) -> list[ParameterShard]:
-        self._land()
+        self._collect_sum()
         self.gradient_bytes = sum(map(nbytes, self._sums.values()))
         used = used_anywhere(self._used, self._group)
         return [
@@ -67,7 +69,7 @@ class ShardedGradients(ZeroStage):
         return {key: span for shard in self._shards for key, span in shard.spans().items()}
 
     def end(self) -> None:
-        self._land()
+        self._collect_sum()
         self._spent.free()
         self._sums, self._filling, self._missing = {}, {}, []
 
@@ -87,7 +89,7 @@ class ShardedGradients(ZeroStage):
             self._send_next()
 
     def _send_next(self) -> None:
-        self._land()
+        self._collect_sum()
         number = self._sent
         flat = (
             self._filling.pop(number)
@@ -97,7 +99,7 @@ class ShardedGradients(ZeroStage):
         self._in_flight = number, flat, self._summation.start_(flat, self._buckets[number].sizes)
         self._sent += 1
 
-    def _land(self) -> None:
+    def _collect_sum(self) -> None:
         """Keep this rank's shard of the bucket that is on its way, and let the rest go."""
         if self._in_flight is None:
             return

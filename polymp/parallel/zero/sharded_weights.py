@@ -24,7 +24,7 @@ _WEIGHTS_TRACKED = 4
 
 @dataclass(frozen=True, eq=False)
 class _Whole:
-    """A gathered weight, or a cast of one, and the way to get its values again."""
+    """A gathered weight, or a cast of one, and a function that gives its values again."""
 
     tensor: Tensor
     parameter: Tensor | None
@@ -32,10 +32,10 @@ class _Whole:
 
 
 class ShardedWeights(ZeroStage):
-    """Reading `layer.weight` gathers it, and the gradient of that is a reduce-scatter.
+    """Gathers a weight whenever a layer reads it, and reduce-scatters its gradient.
 
-    Where autograd would keep the whole weight for the backward pass, it gets the way to gather it
-    again. Every data rank must therefore read the same weights in the same order.
+    Where autograd would save the whole weight for the backward pass, it saves a function that
+    gathers it again. Every data rank must therefore read the same weights in the same order.
     """
 
     shards_weights = True

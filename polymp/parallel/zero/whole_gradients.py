@@ -14,6 +14,8 @@ from polymp.parallel.zero.stage import ParameterShard, ZeroStage
 
 
 class WholeGradients(ZeroStage):
+    """Accumulates gradients in buckets, and sums those during the step's last backward pass."""
+
     communicates_each_pass = False
 
     def __init__(

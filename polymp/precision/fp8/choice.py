@@ -19,7 +19,7 @@ _HEAD_NAMES = ("lm_head", "head")
 
 
 def records_of(layer: Module) -> dict[str, ScalingRecord]:
-    """By role; empty unless it is an FP8 linear."""
+    """A layer's scaling records by role. Only an FP8 linear has any."""
     records: dict[str, ScalingRecord] = vars(layer).get(_ATTRIBUTE, {})
     return records
 
@@ -27,7 +27,10 @@ def records_of(layer: Module) -> dict[str, ScalingRecord]:
 def attach_records(
     model: Module, recipe: FP8, excluded: Collection[Module] = (), fresh: bool = False
 ) -> dict[str, Module]:
-    """Returns the chosen linears. Unless `fresh`, each keeps records that have this recipe."""
+    """Give the chosen linears records, and return them by name.
+
+    Unless `fresh`, a linear keeps the records that it has, if they follow this recipe.
+    """
     chosen, everything = _choose(model, recipe, excluded), walking.first_names(model)
     known = {
         name: records["input"] for name in everything if (records := records_of(everything[name]))
@@ -50,7 +53,10 @@ def attach_records(
 
 
 def is_native_linear(layer: Module) -> bool:
-    """A subclass may compute something else, or be read by its parent and never called."""
+    """Whether it is exactly the framework's `Linear`.
+
+    A subclass may compute something else, or be read by its parent and never called.
+    """
     return type(layer) is backend().modules.linear
 
 
@@ -81,7 +87,7 @@ def _choose(model: Module, recipe: FP8, excluded: Collection[Module]) -> dict[st
 
 
 def _heads(linears: dict[str, Module]) -> list[str]:
-    """Those that say so by class or name, or else the last of several."""
+    """The output heads: linears that say so by class or name, or else the last of several."""
     named = [
         name
         for name, layer in linears.items()

@@ -121,7 +121,10 @@ class _Product:
         return encoded, factor
 
     def _scale(self, role: str, x: Tensor) -> tuple[Tensor, Tensor, Format]:
-        """The factor that undoes the scale is NaN if `x` is not finite, which a cast may hide."""
+        """The scale for `x`, the factor that undoes it, and the format.
+
+        The factor is NaN if `x` is not finite, which the cast itself may hide.
+        """
         scaling, amax = self._scalings[role], self._kernels.amax(x)
         scale, inverse = scaling.scales(amax)
         if self._trains:

@@ -35,7 +35,11 @@ class Scaling(Protocol):
 
 
 class ScalingRecord:
-    """Each field is one-dimensional. Once the record is packed, they are locked views."""
+    """The scale and the amax history of one of an FP8 linear's tensors.
+
+    After `ScalingState.register`, each field is a view of the state's flat buffers. Assigning a
+    new tensor to one then raises an error.
+    """
 
     scale: Tensor
     inverse_scale: Tensor
@@ -55,7 +59,7 @@ class ScalingRecord:
         self.count = full([1], 0, "int64", device)
         self.amax = full([1], UNSEEN, "float32", device)
         self.uses_history = False
-        """Kept on the host, so that a cast need not ask the device."""
+        """Whether the history is full. It is kept on the host, so that a cast need not wait."""
 
     @property
     def buffers(self) -> FlatRecords | None:
@@ -85,7 +89,7 @@ class ScalingRecord:
         backend().tensors.copy_(self.amax, larger_amax(self.amax, amax))
 
     def move_(self, device: str) -> None:
-        """Records are not a model's buffers, so they follow it by themselves."""
+        """Follow the model to a device, since the framework moves only parameters and buffers."""
         if backend().tensors.device(self.scale) == device:
             return
         if self.buffers:
@@ -95,7 +99,10 @@ class ScalingRecord:
 
 
 def larger_amax(seen: Tensor, new: Tensor) -> Tensor:
-    """Once it is not finite, it stays so. On OneFlow only `<` is false for a NaN, not `>`."""
+    """The larger of two amax values. Once it is not finite, it stays so.
+
+    It uses `<` because on OneFlow `>` is true for a NaN.
+    """
     return backend().kernels.where(seen < new, new, seen) + new * 0.0
 
 
@@ -145,7 +152,10 @@ class FlatRecords:
             self.records[name].observe(amax[number : number + 1])
 
     def update(self, group: Collectives) -> None:
-        """A record that saw no tensor, or one that was not finite, stays as it is."""
+        """Push the ranks' largest amax into each history, and compute the scales.
+
+        A record that saw no tensor, or one that was not finite, stays as it is.
+        """
         tensors, kernels, old = backend().tensors, backend().kernels, self.fields
         amax = group.all_reduce(old["amax"], "max")
         counts = amax * 0.0 <= amax
@@ -175,7 +185,7 @@ class FlatRecords:
         self._note_filled()
 
     def strays(self) -> list[str]:
-        """The fields of records that do not see a write to their own row."""
+        """Name the records' fields that have stopped being views of the flat buffers."""
         tensors, found = backend().tensors, []
         for field, flat in self.fields.items():
             kept = to_numpy(flat)
