@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 
 from polymp.base.backend import BaseBackend
-from polymp.base.modules import TorchLikeModules
 from polymp.interfaces.fp8 import Fp8Kernels
 from polymp_torch import SPEC
 from polymp_torch.fp8 import TorchEmulatedFp8, TorchNativeFp8
 from polymp_torch.kernels import TorchKernels
+from polymp_torch.modules import TorchModules
 from polymp_torch.runtime import TorchRuntime
 from polymp_torch.tensor_parallel import TorchTensorParallel
 from polymp_torch.tensors import TorchAutograd, TorchTensors
@@ -21,7 +21,7 @@ class TorchBackend(BaseBackend):
     tensors = TorchTensors(torch)
     autograd = TorchAutograd(torch, torch.autograd.Function)
     kernels = TorchKernels(torch)
-    modules = TorchLikeModules(torch.nn.Module, torch.nn.Linear)
+    modules = TorchModules(torch.nn.Module, torch.nn.Linear)
     runtime = TorchRuntime()
     tensor_parallel = TorchTensorParallel()
 

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from polymp.errors import PolympError
 from polymp.interfaces.compiler import Compiler, DeviceSettings, NotCompilable, TensorFunction
 from polymp.interfaces.kernels import OptimizerUpdate
-from polymp_torch import private_compiler, tracing
-from polymp_torch.private import adamw_on_device_
+from polymp_torch import private, private_compiler, tracing
 
 # Without these, dropout would draw other masks than eager code, and a cast to half precision and
 # back would be dropped: emulated precision would silently be float32.
 _SAME_AS_EAGER = {"fallback_random": True, "emulate_precision_casts": True}
+_CHECKPOINTING = "gradient_checkpointing"
+_CAPTURE_FAILED = (
+    "CUDA could not capture the step. One cause is a loss or an output that was computed with "
+    "gradients before training, and is still held. Delete it, or pass replay=False."
+)
 
 
 class TorchCompiler(Compiler):
@@ -44,7 +51,12 @@ class TorchCompiler(Compiler):
         output_gradients: Sequence[torch.Tensor],
         inputs: Sequence[torch.Tensor],
     ) -> Sequence[torch.Tensor | None]:
-        found = torch.autograd.grad(outputs, inputs, output_gradients, allow_unused=True)
+        try:
+            found = torch.autograd.grad(outputs, inputs, output_gradients, allow_unused=True)
+        except RuntimeError as error:
+            if "use_reentrant=True" not in str(error):
+                raise
+            raise NotCompilable(private_compiler.OWN_CHECKPOINT) from error
         return [each if each is None else each.to_dense() for each in found]
 
     def listing_operators(
@@ -58,28 +70,35 @@ class TorchCompiler(Compiler):
         caching = {id(each): each for each in configs if getattr(each, "use_cache", False) is True}
         return [(config, {"use_cache": False}) for config in caching.values()]
 
+    def own_recomputation(self, layer: torch.nn.Module) -> str | None:
+        """What transformers' `gradient_checkpointing_enable` sets on each block."""
+        return _CHECKPOINTING if vars(layer).get(_CHECKPOINTING) is True else None
+
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        mode = torch.cuda.get_sync_debug_mode()
         with torch.cuda.stream(stream):
-            step()  # libraries set up their workspaces for each stream, which a capture forbids
-            # A wait for the card would break the capture, and leave the generator unusable.
-            torch.cuda.set_sync_debug_mode("error")
             try:
-                step()
+                step()  # libraries set up a workspace for each stream, which a capture forbids
+                with _forbidding_waits():  # they would break the capture
+                    step()
             finally:
-                torch.cuda.set_sync_debug_mode(mode)
                 torch.cuda.synchronize()
-        # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            result = step()
+            try:
+                # Other threads, such as a data loader's, may go on using CUDA meanwhile.
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    result = step()
+            except RuntimeError as error:  # it may leave the random generator unusable
+                raise PolympError(_CAPTURE_FAILED) from error
 
         def replay() -> torch.Tensor:
             graph.replay()
             return result
 
         return replay
+
+    def gradient_hooks(self, tensor: torch.Tensor) -> tuple[object, ...]:
+        return private.gradient_hooks(tensor)
 
     def address(self, tensor: torch.Tensor) -> int:
         return int(tensor.data_ptr())
@@ -91,7 +110,7 @@ class TorchCompiler(Compiler):
         betas: tuple[float, float],
         eps: float,
     ) -> None:
-        adamw_on_device_(update, settings, betas, eps)
+        private.adamw_on_device_(update, settings, betas, eps)
 
 
 class InductorProgram:
@@ -126,6 +145,18 @@ class InductorProgram:
             raise NotCompilable(private_compiler.reason_for(error)) from error
         finally:
             self._current.pop()
+
+
+@contextlib.contextmanager
+def _forbidding_waits() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*prototype feature")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 class _NotALeaf(torch.autograd.Function):

@@ -50,3 +50,16 @@ def scaled_mm(
     """Multiply FP8 matrices. The public `scaled_mm` has no CPU kernel, which the tests need."""
     scale = factor.reshape(())
     return torch._scaled_mm(a, b, scale, torch.ones_like(scale), out_dtype=dtype)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[object, ...]:
+    """List a tensor's hooks, which have no public getter."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return tuple(hook for table in tables if table for hook in table.values())
+
+
+def has_global_hooks() -> bool:
+    """Tell whether `register_module_forward_hook` or its like has put a hook on all modules."""
+    module = torch.nn.modules.module
+    forward = module._global_forward_pre_hooks, module._global_forward_hooks
+    return any((*forward, module._global_backward_pre_hooks, module._global_backward_hooks))

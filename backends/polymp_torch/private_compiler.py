@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from polymp.interfaces.compiler import NotCompilable
 from polymp.support.tree import tree_map
 
 TRACING_ERRORS = TorchDynamoException
@@ -23,6 +24,7 @@ _READS_VALUES = (
     GuardOnDataDependentSymNode,
 )
 _SMALL_CONSTANT = 4096
+OWN_CHECKPOINT = "it has checkpointing of its own, which compiling would undo; use recompute="
 
 
 def reason_for(error: BaseException) -> str:
@@ -70,13 +72,20 @@ class OperatorList(TorchDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._lines: list[str] = []
+        self._outer_checkpoint, self._saw_checkpoint = _checkpoint_hook(), False
         self._names = WeakIdKeyDictionary({each: f"input {n}" for n, each in enumerate(inputs)})
 
     def __enter__(self) -> list[str]:
         super().__enter__()
         return self._lines
 
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        super().__exit__(kind, *details)
+        if self._saw_checkpoint and kind is None:
+            raise NotCompilable(OWN_CHECKPOINT)
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        self._saw_checkpoint |= _checkpoint_hook() not in (None, self._outer_checkpoint)
         self._lines.append(f"{operator}{tree_map(self._name_of, (args, kwargs))}")
         result = operator(*args, **(kwargs or {}))
         for number, each in enumerate(result if isinstance(result, (list, tuple)) else [result]):
@@ -91,3 +100,9 @@ class OperatorList(TorchDispatchMode):
             return self._names[value]
         is_readable = value.numel() <= _SMALL_CONSTANT and not value.is_meta
         return value.tolist() if is_readable else f"constant {id(self)}"
+
+
+def _checkpoint_hook() -> object:
+    """The hook through which a non-reentrant checkpoint is dropping saved tensors, if one is."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks and hooks[0].__module__ == CheckpointPolicy.__module__ else None

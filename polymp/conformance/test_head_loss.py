@@ -139,3 +139,12 @@ def test_trainer_llama_loss_in_chunks_equals_that_of_its_logits(layout):
         nn.VocabParallelHead.forward = forward
     assert 1 not in logits
     assert_close(*states, 1e-5)
+
+
+def test_operator_linear_cross_entropy_without_labels_has_zero_gradients():
+    x, weight, labels = problem()
+    inputs = nn.Parameter(x), nn.Parameter(weight)
+    loss = ops.linear_cross_entropy(*inputs, tensor(np.full_like(labels, -100)))
+    loss.backward()
+    assert np.isnan(polymp.to_numpy(loss))
+    assert not any(grad(each).any() for each in inputs)

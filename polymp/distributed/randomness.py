@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -37,7 +37,7 @@ class RandomStreams:
         self._drawing = True
         self.is_split = False
         """Whether the framework is drawing from the stream for split activations."""
-        self._takes_snapshots = True
+        self._in_place_of_snapshots: Callable[[], None] | None = None
         self._other_state: object = None
 
     def next_weights(self) -> np.random.Generator | None:
@@ -108,7 +108,7 @@ class RandomStreams:
         self._restore((is_split, None if other is None else decode(other), decode(own)))
 
     def snapshot(self) -> Snapshot:
-        state = backend().runtime.random_state() if self._takes_snapshots else None
+        state = (self._in_place_of_snapshots or backend().runtime.random_state)()
         return self.is_split, self._other_state, state
 
     def snapshot_of_both(self) -> Snapshot:
@@ -129,7 +129,7 @@ class RandomStreams:
     @contextlib.contextmanager
     def rewound(self, snapshot: Snapshot) -> Iterator[None]:
         """Draw again what was drawn after a snapshot, and then go on as before."""
-        if not self._takes_snapshots:
+        if self._in_place_of_snapshots:
             yield
             return
         now = self.snapshot()
@@ -140,13 +140,16 @@ class RandomStreams:
             self._restore(now)
 
     @contextlib.contextmanager
-    def without_snapshots(self) -> Iterator[None]:
-        """Make `snapshot` and `rewound` do nothing: a CUDA capture forbids touching the state."""
-        self._takes_snapshots = False
+    def without_snapshots(self, instead: Callable[[], None]) -> Iterator[None]:
+        """Leave the generator's state alone, as a CUDA capture demands.
+
+        Meanwhile `snapshot` only calls `instead`, and `rewound` does nothing.
+        """
+        self._in_place_of_snapshots = instead
         try:
             yield
         finally:
-            self._takes_snapshots = True
+            self._in_place_of_snapshots = None
 
     def _restore(self, snapshot: Snapshot) -> None:
         self.is_split, self._other_state, state = snapshot

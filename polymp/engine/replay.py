@@ -7,7 +7,7 @@ the rate, the loss scale and Adam's count. It clips, and decides whether to skip
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Replay:
         self._captured: CapturedStep | None = None
         self._captured_form: Hashable = None
         self._last_form: Hashable = None
-        self._still_holds: Callable[[], bool] = lambda: False
+        self._assumed: tuple[PythonState, list[walking.Slot], Hashable] | None = None
 
     @property
     def is_active(self) -> bool:
@@ -65,10 +65,16 @@ class Replay:
                 self._notices.warn_once("shape", _OTHER_SHAPE)
                 return None
             self._captured = None
-        if not (self._captured and self._still_holds()):
+        if self._captured and not self._still_holds(self._captured):
             self._captured = None  # its memory is needed for the next
+        if not self._captured:
             self._captured, self._captured_form = self._try_capture(batch, loss_scale), form
         return self._captured.step(batch, lr, loss_scale) if self._captured else None
+
+    def _still_holds(self, captured: CapturedStep) -> bool:
+        assert self._assumed is not None
+        state, slots, memory = self._assumed
+        return state.is_current() and self._memory_of(slots) == memory and captured.counts_agree()
 
     def _try_capture(self, batch: GlobalBatch, loss_scale: float) -> CapturedStep | None:
         job = self._job
@@ -90,23 +96,23 @@ class Replay:
             return None
         self._captures += 1
         slots, state = walking.slots(job.model), PythonState(job.model, loss_fn=job.loss_fn)
-        memory = self._memory_of(slots)
-        self._still_holds = lambda: (
-            state.is_current() and self._memory_of(slots) == memory and captured.counts_agree()
-        )
+        self._assumed = state, slots, self._memory_of(slots)
         return captured
 
     def _capture(self, batch: GlobalBatch, loss_scale: float) -> CapturedStep:
         """Capture a step, and compare it with the eager one. Both skip their update."""
-        job, random = self._job, self._job.mesh.random
+        random = self._job.mesh.random
         captured, start = CapturedStep(*self._parts, batch, loss_scale), random.snapshot()
         with self._as_a_trial():
             expected = captured.rehearse()
             draws = bool(random.streams_drawn_since(start))
-        if draws and job.recompute:
-            raise NotCompilable("recomputing a layer with dropout resets the generator on the host")
+
+        def refuse_if_it_draws() -> None:
+            if draws:
+                raise NotCompilable("recomputation with dropout resets the generator from the host")
+
         try:
-            with self._as_a_trial(), random.without_snapshots():
+            with self._as_a_trial(), random.without_snapshots(refuse_if_it_draws):
                 captured.capture()
         except PolympError:
             raise
@@ -148,6 +154,8 @@ class Replay:
         return (
             tuple(map(compiler.address, outliving)),
             tuple(map(backend().autograd.requires_grad, own)),
+            tuple(map(compiler.gradient_hooks, own)),
+            backend().modules.has_hooks(job.model),
             tuple(record.uses_history for record in records),
             job.mesh.random.drops,
         )
@@ -162,6 +170,9 @@ _NOW_UNKNOWN = "The model has a new hook or layer, which a replay would skip. It
 
 def _runs_only_known_python(job: Job) -> bool:
     """Whether all the code in a step is polymp's own, so that skipping it loses nothing."""
+    compiler = job.compiling.compiler
+    if compiler is None or any(compiler.gradient_hooks(weight.tensor) for weight in job.weights):
+        return False
     return is_replayable(job.loss_fn) and all(
         type(layer).__module__.startswith(("polymp.nn.", "polymp.models."))
         and not (is_wrapped(layer) or backend().modules.has_hooks(layer))

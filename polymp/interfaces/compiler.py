@@ -82,12 +82,24 @@ class Compiler(ABC):
         """Objects, with the attribute values that they need while the layers run compiled."""
         return ()
 
+    def own_recomputation(self, layer: Module) -> str | None:
+        """The attribute by which the layer has its own checkpointing turned on, if it does.
+
+        A trace would optimise that away, so the engine turns it off and recomputes the layer.
+        """
+        return None
+
     @abstractmethod
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record the device's work in `step`, which may run a few times first.
 
         The function that this returns repeats that work in the same memory, without the Python.
+        A `PolympError` says that the device cannot go on eagerly either.
         """
+
+    @abstractmethod
+    def gradient_hooks(self, tensor: Tensor) -> tuple[object, ...]:
+        """The functions that users have registered to see or change the tensor's gradient."""
 
     @abstractmethod
     def address(self, tensor: Tensor) -> int:

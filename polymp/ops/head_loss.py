@@ -33,7 +33,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` of `linear(x, weight)`, computed a few thousand rows at a time.
 
-    Only one chunk's logits exist at a time, except in OneFlow's graph. It has no second derivative.
+    Only one chunk's logits exist at a time, except in OneFlow's graph.
 
     Args:
         x: `[..., features]`, the same on every rank of the group.
@@ -93,7 +93,11 @@ def head_loss(
     if reduction == "none" or is_fp16 or not backend().autograd.is_recording():
         return reduce_counted(chunks.losses(rows, weight), counted, labels, reduction)
     total = tensors.reshape(chunks.total(rows, weight, counted), ())
-    return total if reduction == "sum" else total / arithmetic.sum(tensors.astype(counted, "fp32"))
+    if reduction == "sum":
+        return total
+    # With no label to count, the mean is NaN but its gradients are 0, as in `cross_entropy`.
+    count = arithmetic.sum(tensors.astype(counted, "float32"))
+    return total / arithmetic.clamp(count, min=1.0) + count * 0.0 / count
 
 
 class _Chunks:
@@ -116,9 +120,14 @@ class _Chunks:
         def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
             losses, gradients = self._run(x, weight, tensors.astype(counted, "float32"))
             total = arithmetic.sum(arithmetic.where(counted, losses, 0.0), 0, keepdim=True)
-            return total, [each for each in gradients if each is not None]
+            return total, [x, weight, *(each for each in gradients if each is not None)]
 
-        def backward(gradient: Tensor, *found: Tensor) -> list[Tensor | None]:
+        def backward(
+            gradient: Tensor, x: Tensor, weight: Tensor, *found: Tensor
+        ) -> list[Tensor | None]:
+            if backend().autograd.is_recording():  # for a second derivative
+                row_gradients = tensors.astype(counted, "float32") * gradient
+                return self._for_autograd(self._run(x, weight, row_gradients)[1])
             scaled = (upcast(each) * tensors.reshape(gradient, (1, 1)) for each in found)
             return self._for_autograd([next(scaled) if need else None for need in self._needed])
 
@@ -131,15 +140,11 @@ class _Chunks:
             return self._run(x, weight, None)[0], [x, weight]
 
         def backward(gradient: Tensor, x: Tensor, weight: Tensor) -> list[Tensor | None]:
-            with backend().autograd.no_grad():
-                gradients = self._run(x, weight, gradient)[1]
-            return self._for_autograd(gradients)
+            return self._for_autograd(self._run(x, weight, gradient)[1])
 
         return backend().autograd.custom_function(forward, backward, x, weight)
 
     def _for_autograd(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if backend().autograd.is_recording():
-            raise SetupError("linear_cross_entropy has no second derivative. Use cross_entropy.")
         pairs = zip(gradients, self._dtypes, strict=True)
         return [None if each is None else tensors.astype(each, dtype) for each, dtype in pairs]
 
@@ -148,21 +153,28 @@ class _Chunks:
     ) -> tuple[Tensor, list[Tensor | None]]:
         """The rows' losses and, given their gradients, those of `x` and of the weight."""
         matmul, (needs_x, needs_weight) = backend().kernels.matmul, self._needed
-        x, weight = (self._low(tensors.detach(each)) for each in (x, weight))
+        is_differentiated = backend().autograd.is_recording()
+        if is_differentiated and self._group.size > 1:
+            raise SetupError("linear_cross_entropy has no second derivative under tensor parallel.")
+        fused, x, weight = (
+            unfused if is_differentiated else self._fused,
+            self._low(x),
+            self._low(weight),
+        )
         losses, x_gradients, weight_gradient = [], [], None
         for start in range(0, x.shape[0], CHUNK_ROWS):
             span = 0, start, min(CHUNK_ROWS, x.shape[0] - start)
             rows, columns = tensors.narrow(x, *span), tensors.narrow(self._columns, *span)
             with precision_context(None):
                 logits = self._low(backend().kernels.linear(rows, weight, None))
-                (own,) = self._fused(_row_statistics, [logits, columns], self._constants)
+                (own,) = fused(_row_statistics, [logits, columns], self._constants)
                 log_total, chosen = self._combined(own)
                 losses.append(log_total - chosen)
                 if row_gradients is None or not (needs_x or needs_weight):
                     continue
                 factors = tensors.unsqueeze(tensors.narrow(row_gradients, *span), 1)
                 inputs = [logits, columns, log_total, chosen, factors]
-                gradient = self._low(self._fused(_logit_gradient, inputs, self._constants)[0])
+                gradient = self._low(fused(_logit_gradient, inputs, self._constants)[0])
                 if needs_x:
                     x_gradients.append(self._low(matmul(gradient, weight)))
                 if needs_weight:
@@ -227,7 +239,7 @@ def _class_numbers(logits: Tensor) -> Tensor:
 
 def _added(total: Tensor | None, term: Tensor) -> Tensor:
     """A float32 sum, in place since the weight's gradient is as large as anything in a step."""
-    if total is None or backend().runtime.is_tracing():
+    if total is None or backend().runtime.is_tracing() or backend().autograd.is_recording():
         return upcast(term) if total is None else total + upcast(term)
     backend().tensors.add_(total, term)
     return total

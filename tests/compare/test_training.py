@@ -75,3 +75,19 @@ def test_fp8_trains_as_well_as_bf16(train, backend):
         ratio = final_loss(flags) / expected
         print(f"{flags}: {ratio - 1:+.2%} of bf16's {expected:.4f}")
         assert 0 < abs(ratio - 1) < 0.025
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [
+        ("--nproc 1", 1e-5),
+        ("--nproc 2 --zero 3 --recompute", 1e-5),
+        ("--tp 2 --sp", 1e-5),
+        ("--precision fp8", 5e-2),
+    ],
+)
+def test_a_compiled_run_follows_the_eager_one(train, flags, tolerance):
+    (eager, _), (compiled, plan) = (train("torch", f"{RUN} {flags}{c}") for c in ("", " --compile"))
+    assert plan["compiled"] == ["model.layers.0", "model.layers.1"]
+    assert largest_difference(compiled, eager) < tolerance

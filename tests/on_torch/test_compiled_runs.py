@@ -82,6 +82,18 @@ def test_a_stock_transformers_model_follows_its_plain_loop():
         asks_for_a_cache.step(IDS[0])
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_transformers_own_checkpointing_still_recomputes(reentrant):
+    model = stock_llama()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    trainer = polymp.Trainer(model, stock_loss, compile=True)
+    trainer.step(IDS[0])
+    with torch.profiler.profile() as profile:
+        trainer.step(IDS[1])
+    assert [event.name for event in profile.events()].count("CompiledFunction") == 2 * 3
+    assert model.model.layers[0].gradient_checkpointing
+
+
 def test_a_stock_transformers_model_in_fp8_follows_the_eager_run():
     options = {"precision": "fp8", "fp8": polymp.FP8("current", layers="o_proj")}
     trainers = [
@@ -157,3 +169,28 @@ def test_compiled_fp8_through_the_scaled_matmul_equals_the_eager_one():
     compiled = losses(True)
     assert compiled[-1] < 0.9 * compiled[0]
     np.testing.assert_allclose(compiled, losses(False), rtol=1e-2)
+
+
+STOCK_ON_TWO_RANKS = """
+import runpy, sys, numpy as np, polymp
+shared = runpy.run_path(sys.argv[1])
+SPLIT = {"mlp": "sequence", "gate_proj": "column", "up_proj": "column", "down_proj": "row"}
+
+def losses(layout, **options):
+    mesh = polymp.init(**layout)
+    model = shared["stock_llama"]()
+    model = polymp.parallelize(model, SPLIT) if layout else model
+    trainer = polymp.Trainer(model, shared["stock_loss"], optimizer=polymp.AdamW(1e-2), **options)
+    curve = [trainer.step(ids.chunk(mesh.dp_size)[mesh.dp_rank]).loss for ids in shared["IDS"]]
+    assert len(trainer.plan()["compiled"]) == 3 * ("compile" in options)
+    return curve
+
+eager = losses({})
+sharded = losses({}, compile=True, zero=3, recompute="layers.?")
+split = losses({"tp": 2, "sequence_parallel": True}, compile=True)
+np.testing.assert_allclose([sharded, split], [eager, eager], rtol=0, atol=1e-5)
+"""
+
+
+def test_a_stock_transformers_model_compiles_under_zero_3_and_sequence_parallel(run, script):
+    run("-m", "polymp", "launch", "--nproc", 2, script(STOCK_ON_TWO_RANKS), __file__)

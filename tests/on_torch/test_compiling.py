@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import polymp
 from polymp.engine.compiling import layer as compiled_layer
@@ -152,11 +153,19 @@ def keep_output(self, y):
     return y
 
 
-OUTSIDE = torch.ones(4)
+def watch_gradient(self, y):
+    y.register_hook(lambda gradient: SEEN.append(1))
+    return y
+
+
+OUTSIDE, SEEN = torch.ones(4), []
 UNCOMPILABLE = {
     "reads a tensor's values": lambda self, y: y * 2 if y.sum() > 0 else y,
     "changes self.number": count_calls,
     "changes self.last": keep_output,
+    "changes SEEN": watch_gradient,
+    "checkpointing of its own": lambda self, y: checkpoint(torch.tanh, y, use_reentrant=False),
+    "use recompute=": lambda self, y: checkpoint(torch.tanh, y, use_reentrant=True),
     "draws random numbers": lambda self, y: y * random.random(),
     "neither an argument nor an attribute": lambda self, y: y * OUTSIDE,
     "output is off by": lambda self, y: y * (1.1 if tracing.is_tracing() else 1),
@@ -195,6 +204,24 @@ def test_a_hook_that_comes_later_runs_in_every_step():
         step_alike(trainers, batch())
     step_alike(trainers, batch())
     assert len(seen) == 2
+
+
+def test_a_global_hook_takes_effect():
+    trainers = twins(Net())
+    step_alike(trainers, batch())
+    hook = nn.modules.module.register_module_forward_hook(lambda _, __, output: output * 1.1)
+    with hook, pytest.warns(UserWarning, match="has a hook"):
+        step_alike(trainers, batch())
+
+
+def test_an_evaluation_that_cannot_be_compiled_leaves_training_compiled():
+    trainer, _ = twins(Net(lambda self, y: y if self.training else y * y.sum().item()))
+    trainer.step(batch())
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        trainer.evaluate(batch())
+    before = graphs()
+    trainer.step(batch(rows=5))
+    assert graphs() > before
 
 
 def test_values_that_keep_changing_end_in_eager_calls_and_one_notice(monkeypatch):

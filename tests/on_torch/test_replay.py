@@ -8,7 +8,9 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -152,6 +154,7 @@ def test_new_weights_modes_and_checkpoints_take_effect(tapes, tmp_path):
     assert change(lambda trainer: trainer.model.eval()) == 1
     assert change(lambda trainer: trainer.load(tmp_path)) == 1
     assert change(lambda trainer: trainer.model.model.norm.weight.requires_grad_(False)) == 1
+    assert change(lambda t: t.model.lm_head.weight.register_hook(torch.zeros_like)) == 1
 
 
 def test_an_odd_shape_runs_eagerly_with_one_notice_and_a_lasting_one_is_captured(tapes):
@@ -162,6 +165,23 @@ def test_an_odd_shape_runs_eagerly_with_one_notice_and_a_lasting_one_is_captured
             captures.append(len(tapes))
     assert captures == [1, 1, 1, 1, 2, 2]
     assert sum("another shape" in str(notice.message) for notice in notices) == 1
+
+
+def test_a_stale_capture_is_freed_before_the_next_one(card_capabilities, monkeypatch):
+    captures, alive = [], []
+
+    def capture(self, step):
+        gc.collect()
+        alive.append(sum(each() is not None for each in captures))
+        captures.append(weakref.ref(replay := functools.partial(step)))
+        return replay
+
+    monkeypatch.setattr(TorchCompiler, "capture", capture)
+    trainer, _ = twins()
+    for training in True, False, True:
+        trainer.model.train(training)
+        trainer.step(tokens(0))
+    assert alive == [0, 0, 0]
 
 
 def test_fp8_scales_follow_the_eager_run(tapes):
@@ -198,6 +218,13 @@ def test_a_step_that_cannot_be_replayed_is_refused(tapes):
         with pytest.raises(polymp.SetupError, match=f"cannot be replayed: .*{reason}"):
             trainer.step(np.ones((2, 3)))
         torch.testing.assert_close(trainer.state_dict(), eager.state_dict(), rtol=0, atol=0)
+
+
+def test_recomputation_with_dropout_is_not_replayed(tapes):
+    config = dataclasses.replace(CONFIG, attention_dropout=0.3)
+    trainer, _ = twins(lambda: models.Llama(config), recompute=True)
+    with pytest.raises(polymp.SetupError, match="recomputation with dropout"):
+        trainer.step(tokens(0))
 
 
 @pytest.fixture

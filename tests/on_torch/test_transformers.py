@@ -115,3 +115,23 @@ def test_an_exported_checkpoint_loads_in_transformers(run, tmp_path, pretrained)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(theirs(ids).logits, model(ids), atol=4e-5, rtol=4e-5)
     assert (theirs.generation_config.top_k == 7) == pretrained
+
+
+def test_the_llamas_loss_has_a_second_derivative_and_shows_a_global_hook_its_logits():
+    polymp.init(seed=0)
+    model = models.Llama(models.LlamaConfig(11, 8, 8, 1, 2))
+    ids = torch.arange(2 * 1100).reshape(-1, 2) % 11  # more than one chunk
+    batch, weight = {"tokens": ids, "targets": ids.flip(0)}, model.lm_head.weight
+
+    def second_derivative():
+        (first,) = torch.autograd.grad(
+            models.next_token_loss(model, batch), weight, create_graph=True
+        )
+        return torch.autograd.grad(first.square().sum(), [weight, model.model.norm.weight])
+
+    chunked, shapes = second_derivative(), {}
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda layer, _, output: shapes.update({layer: getattr(output, "shape", None)})
+    ):
+        torch.testing.assert_close(chunked, second_derivative())
+    assert shapes[model.lm_head] == (1100, 2, 11)

@@ -13,6 +13,7 @@ from polymp.engine.compiling.layer import TRACES_A_LAYER, CompiledLayer, SharedC
 from polymp.engine.compiling.notices import Notices
 from polymp.engine.compiling.programs import CheckedProgram, Programs
 from polymp.engine.job import Job
+from polymp.engine.recompute import Recomputation
 from polymp.interfaces.compiler import NotCompilable, TensorFunction
 from polymp.interfaces.types import Tensor
 from polymp.native import walking
@@ -50,11 +51,16 @@ class Compilation:
     def patch(self, patches: Patches) -> None:
         if not self._shared:
             return
-        for target, values in self._shared.programs.compiler.overrides(self._job.model):
+        compiler = self._shared.programs.compiler
+        for target, values in compiler.overrides(self._job.model):
             for attribute, value in values.items():
                 patches.override(target, attribute, value)
         for each in self._layers:
             patches.wrap(each.layer, each)
+            if switch := compiler.own_recomputation(each.layer):
+                patches.override(each.layer, switch, False)
+                if each.name not in self._job.recompute:
+                    Recomputation({each.name: each.layer}, self._job.mesh.random).patch(patches)
 
     @contextlib.contextmanager
     def running(self, index_checks: DeferredIndexChecks, eagerly: bool) -> Iterator[None]:

@@ -12,6 +12,7 @@ from polymp.engine.compiling.fp8 import LayerScaling
 from polymp.engine.compiling.notices import Notices
 from polymp.engine.compiling.programs import CheckedProgram, Programs
 from polymp.engine.compiling.python_state import PythonState
+from polymp.engine.compiling.side_effects import forbidding_side_effects
 from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Module
 from polymp.native import walking
@@ -23,6 +24,7 @@ from polymp.parallel.zero.stage import ZeroStage
 from polymp.registry import backend
 
 TRACES_A_LAYER = 8
+_REFUSED = -1
 
 
 @dataclass
@@ -31,8 +33,7 @@ class _Traces:
 
     state: PythonState
     slots: list[Slot]
-    by_key: dict[Hashable, tuple[CheckedProgram, ResultForm] | None] = field(default_factory=dict)
-    """None for a call that could not be compiled."""
+    by_key: dict[Hashable, tuple[CheckedProgram, ResultForm]] = field(default_factory=dict)
 
 
 @dataclass
@@ -55,13 +56,13 @@ class CompiledLayer:
     ) -> None:
         self.name, self.layer, self._scaling, self._shared = name, layer, scaling, shared
         self._traces: list[_Traces] = []
-        self._attempts = 0
-        self._is_refused = False
+        self._traces_left = {True: TRACES_A_LAYER, False: TRACES_A_LAYER}
+        """For training, and apart from that for calls without gradients."""
 
     @property
     def is_compiled(self) -> bool:
         """False once compiling has failed, unless some calls do run compiled."""
-        return not self._is_refused or any(any(each.by_key.values()) for each in self._traces)
+        return self._traces_left[True] != _REFUSED or any(each.by_key for each in self._traces)
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         shared = self._shared
@@ -93,34 +94,36 @@ class CompiledLayer:
         return self._traces[-1]
 
     def _trace(self, traces: _Traces, call: LayerCall) -> tuple[CheckedProgram, ResultForm] | None:
-        shared, key = self._shared, None
+        shared = self._shared
         try:
-            key = call.key(shared.programs.compiler), shared.random.is_split, shared.random.drops
+            random, has_hooks = shared.random, backend().modules.has_hooks(self.layer)
+            key = call.key(shared.programs.compiler), random.is_split, random.drops, has_hooks
             if key in traces.by_key or not self._may_trace():
                 return traces.by_key.get(key)
             self._check_hooks()
             weights = call.own_inputs if shared.zero.shards_weights else 0
-            program = shared.programs.checked(call, call.inputs, weights)
-            assert call.result_form is not None
-            traces.by_key[key] = program, call.result_form
+            # The call guards its forward pass, and this also a tensor's hooks in the backward pass.
+            guard = forbidding_side_effects(PythonState(self.layer))
+            program = shared.programs.checked(call, call.inputs, weights, guard)
         except NotCompilable as refusal:
             shared.notices.refuse(self.name, refusal)
-            traces.by_key[key], self._is_refused = None, True
+            self._traces_left[backend().autograd.is_recording()] = _REFUSED
+            return None
+        assert call.result_form is not None
+        traces.by_key[key] = program, call.result_form
+        self._traces_left[backend().autograd.is_recording()] -= 1
         return traces.by_key[key]
 
     def _may_trace(self) -> bool:
-        if self._is_refused:
-            return False
-        if sum(len(each.by_key) for each in self._traces) < TRACES_A_LAYER:
-            return True
-        self._is_refused = True
-        self._shared.notices.warn_once(
-            "limit",
-            f"{self.name or 'The model'} has been compiled for {TRACES_A_LAYER} shapes, modes or "
-            "Python values, and runs eagerly for any other. Pad batches to a few shapes, and pass "
-            "numbers that change as tensors.",
-        )
-        return False
+        trains = backend().autograd.is_recording()
+        if self._traces_left[trains] == 0:
+            self._shared.notices.warn_once(
+                "limit",
+                f"{self.name or 'The model'} has been compiled for {TRACES_A_LAYER} shapes, modes "
+                "or Python values, and runs eagerly for any other. Pad batches to a few shapes, "
+                "and pass numbers that change as tensors.",
+            )
+        return self._traces_left[trains] > 0
 
     def _check_hooks(self) -> None:
         """The layer's own hooks run outside its `forward`, and so outside the program."""

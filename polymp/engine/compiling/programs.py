@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from polymp.distributed.mesh import Mesh
@@ -43,18 +44,23 @@ class Programs:
         self._by_operators: dict[tuple[object, ...], Program] = {}
 
     def checked(
-        self, function: TensorFunction, inputs: Sequence[Tensor], weights: int = 0
+        self,
+        function: TensorFunction,
+        inputs: Sequence[Tensor],
+        weights: int = 0,
+        guard: AbstractContextManager[object] | None = None,
     ) -> CheckedProgram:
         """Compile `function`, and compare both forms on copies of `inputs`, forward and backward.
 
         It leaves the inputs and the random state alone, and is collective over the tensor ranks.
-        `weights` is as for `Compiler.new_program`.
+        `weights` is as for `Compiler.new_program`, and `guard` is entered around the eager run.
         """
         compiler, random = self.compiler, self._mesh.random
         start = random.snapshot_of_both() if self._mesh.tp_size > 1 else random.snapshot()
         copies = list(map(compiler.duplicate, inputs))
         with random.rewound(start), compiler.listing_operators(copies) as operators:
-            expected = self._run(lambda: function(*copies), copies)
+            with guard or nullcontext():
+                expected = self._run(lambda: function(*copies), copies)
             ends_split, drawn = random.is_split, random.streams_drawn_since(start)
         if len(drawn) > 1:
             raise NotCompilable(

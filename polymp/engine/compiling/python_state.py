@@ -12,10 +12,12 @@ import inspect
 import itertools
 import logging
 import operator
+import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -27,7 +29,6 @@ from polymp.native.patching import WrappedCall
 from polymp.registry import backend
 
 PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic)
-_LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _LARGE = 10_000
 """A container with more items is taken for data: a new item counts, a change inside one not."""
 _MISSING = object()
@@ -65,8 +66,9 @@ class PythonState:
         self._seen: dict[int, object] = {}
         self.objects: list[object] = []
         """Those that were reached, but whose insides cannot be seen."""
-        for name, value in {"self": layer, **others}.items():
-            self._visit(name, value)
+        self._pending = deque({"self": layer, **others}.items())
+        while self._pending:  # not by recursion, since objects may nest very deeply
+            self._inspect(*self._pending.popleft())
         self._views = [place.values for place in self._places]
         self._by_place = [list(view) for view in self._views]
         self._values = list(itertools.chain.from_iterable(self._by_place))
@@ -97,8 +99,11 @@ class PythonState:
         return changed
 
     def _visit(self, name: str, value: Any) -> None:
-        is_tensor = backend().tensors.is_tensor(value)
-        if isinstance(value, PLAIN_TYPES) or is_tensor or id(value) in self._seen:
+        if not isinstance(value, PLAIN_TYPES):
+            self._pending.append((name, value))
+
+    def _inspect(self, name: str, value: Any) -> None:
+        if backend().tensors.is_tensor(value) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, backend().modules.base):
@@ -225,6 +230,18 @@ def _is_users(thing: Any) -> bool:
     if _is_polymps(thing):
         return False
     try:
-        return not inspect.getfile(thing).startswith((*_LIBRARIES, "<frozen"))
+        return not _is_installed(inspect.getfile(thing))
     except (TypeError, OSError):  # it is built in, or was typed into a notebook
         return getattr(thing, "__module__", None) == "__main__"
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    """Whether the file is Python's own, or lies in a folder that pip installs into."""
+    if file.startswith((sysconfig.get_path("stdlib"), "<frozen")):
+        return True
+    path, framework = Path(file), sys.modules[backend().spec.framework]
+    # `pip install --target` gives that folder any name, but the framework lies in it.
+    beside_framework = Path(str(framework.__file__)).parents[1]
+    is_package = path.is_relative_to(beside_framework) and path.parent != beside_framework
+    return is_package or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
