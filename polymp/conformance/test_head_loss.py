@@ -1,5 +1,7 @@
 """`ops.linear_cross_entropy` against NumPy, with enough rows for several chunks."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -33,6 +35,18 @@ def own_classes(whole):
     mesh = polymp.current_mesh()
     padded = np.pad(whole, [(0, -CLASSES % mesh.tp_size), (0, 0)], constant_values=9)
     return np.split(padded, mesh.tp_size)[mesh.tp_rank]
+
+
+@contextlib.contextmanager
+def rows_of_products():
+    """Lists the leading size of each linear product's input."""
+    kernels, products = polymp.backend().kernels, []
+    linear = kernels.linear
+    kernels.linear = lambda rows, *rest: products.append(rows.shape[0]) or linear(rows, *rest)
+    try:
+        yield products
+    finally:
+        del kernels.linear
 
 
 def relative_error(actual, wanted):
@@ -76,14 +90,9 @@ def test_operator_linear_cross_entropy_in_half_precision(precision, limit):
 
 def test_operator_linear_cross_entropy_keeps_no_logits_and_spares_a_frozen_weight():
     x, weight, labels = problem()
-    inputs, products = (nn.Parameter(x), tensor(weight)), []
-    kernels = polymp.backend().kernels
-    linear = kernels.linear
-    kernels.linear = lambda rows, *rest: products.append(rows.shape[0]) or linear(rows, *rest)
-    try:
+    inputs = nn.Parameter(x), tensor(weight)
+    with rows_of_products() as products:
         ops.linear_cross_entropy(*inputs, tensor(labels), reduction="sum").backward()
-    finally:
-        del kernels.linear
     assert products == [CHUNK_ROWS, CHUNK_ROWS, 6]
     assert relative_error(grad(inputs[0]), expected(x, weight, labels, 1.0)[1]) < 1e-5
 
@@ -120,24 +129,21 @@ def test_trainer_with_linear_cross_entropy_over_a_split_vocabulary(engine):
 def test_trainer_llama_loss_in_chunks_equals_that_of_its_logits(layout):
     config = models.LlamaConfig(CLASSES, 8, 8, 2, 2, tie_word_embeddings=True)
     tokens = np.random.default_rng(0).integers(0, CLASSES, (CHUNK_ROWS // 4 + 1, 5))
-    batch, states, logits = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]}, [], []
+    batch, states = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]}, []
 
     def from_logits(model, batch):
         flat = ops.flatten(model(batch["tokens"]), 0, 1)
         return ops.vocab_parallel_cross_entropy(flat, ops.flatten(batch["targets"]))
 
-    forward = nn.VocabParallelHead.forward
-    nn.VocabParallelHead.forward = lambda self, x: logits.append(len(states)) or forward(self, x)
-    try:
-        for loss_fn in from_logits, models.next_token_loss:
-            polymp.init(**layout)
-            options = {"optimizer": polymp.SGD(1.0), "zero": 3, "engine": "eager"}
-            trainer = polymp.Trainer(models.Llama(config), loss_fn, **options)
+    for loss_fn in from_logits, models.next_token_loss:
+        polymp.init(**layout)
+        options = {"optimizer": polymp.SGD(1.0), "zero": 3, "engine": "eager"}
+        trainer = polymp.Trainer(models.Llama(config), loss_fn, **options)
+        with rows_of_products() as products:
             trainer.step(batch)
-            states.append({k: polymp.to_numpy(v) for k, v in trainer.state_dict().items()})
-    finally:
-        nn.VocabParallelHead.forward = forward
-    assert 1 not in logits
+        states.append({k: polymp.to_numpy(v) for k, v in trainer.state_dict().items()})
+    mesh = polymp.current_mesh()
+    assert (products[-2:] == [CHUNK_ROWS, 4]) == (mesh.pp_rank == mesh.pp_size - 1)
     assert_close(*states, 1e-5)
 
 

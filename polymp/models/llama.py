@@ -10,10 +10,8 @@ import polymp
 from polymp import Tensor, nn, ops
 from polymp.interfaces.compiler import replayable
 from polymp.models.config import LlamaConfig
-from polymp.native.patching import Patches, is_wrapped
-from polymp.nn.vocabulary import loss_of_head
-
-IGNORED = -100
+from polymp.native.patching import is_wrapped
+from polymp.nn.vocabulary import IGNORED, returning_loss
 
 
 class Rotary(nn.Module):
@@ -173,13 +171,8 @@ def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     """
     tokens, targets = batch["tokens"], batch["targets"]
     if type(model) is Llama and _nothing_reads_the_logits(model):
-        head = model.lm_head
-
-        def loss_for_logits(_: object, x: Tensor) -> Tensor:
-            return loss_of_head(head, x, ops.reshape(targets, tokens.shape), IGNORED)
-
-        # The head is replaced, rather than skipped, so that a pipeline's last stage does it too.
-        with Patches(head, lambda patches: patches.wrap(head, loss_for_logits)):
+        # The head computes the loss, rather than being skipped, so that it works in a pipeline.
+        with returning_loss(model.lm_head, ops.reshape(targets, tokens.shape)):
             loss: Tensor = model(tokens)
         return loss
     logits = ops.flatten(model(tokens), 0, 1)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from polymp import ops
@@ -18,6 +21,11 @@ from polymp.ops.head_loss import head_loss
 from polymp.ops.parallel import without_padding
 from polymp.ops.products import checked_ids, without_gradient_at
 from polymp.registry import backend
+
+IGNORED = -100
+_wanted_loss: ContextVar[tuple[object, Tensor | None]] = ContextVar(
+    "polymp_head_labels", default=(None, None)
+)
 
 
 class VocabParallelEmbedding(ParallelLayer):
@@ -105,7 +113,10 @@ class VocabParallelHead(ParallelLayer):
         self.weight, self.bias = tied_to.weight, None
 
     def forward(self, x: Tensor) -> Tensor:
-        logits, split = self._linear(self.prepare(x), self.weight, None), self.splits["weight"]
+        x, split, (head, labels) = self.prepare(x), self.splits["weight"], _wanted_loss.get()
+        if head is self and labels is not None:
+            return head_loss(x, self.weight, labels, IGNORED, "mean", split.size, self.group)
+        logits = self._linear(x, self.weight, None)
         if self.group.size == 1:
             return logits
         current_mesh().random.select(split=False)
@@ -114,10 +125,14 @@ class VocabParallelHead(ParallelLayer):
         return without_padding(logits, split.size, split.padded_size, self.group)
 
 
-def loss_of_head(head: VocabParallelHead, x: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-    """The mean cross-entropy of `head(x)`, through `ops.linear_cross_entropy`."""
-    size = head.splits["weight"].size
-    return head_loss(head.prepare(x), head.weight, labels, ignore_index, "mean", size, head.group)
+@contextlib.contextmanager
+def returning_loss(head: VocabParallelHead, labels: Tensor) -> Iterator[None]:
+    """Make the head return its mean cross-entropy in place of its logits, in this thread only."""
+    token = _wanted_loss.set((head, labels))
+    try:
+        yield
+    finally:
+        _wanted_loss.reset(token)
 
 
 def _vocabulary_split(size: int, group: Collectives) -> Split:

@@ -28,7 +28,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "loss_scale": (bool | LossScaler | None, "a bool or a LossScaler"),
     "auto_parallel": (bool | AutoParallel, "a bool or an AutoParallel"),
     "replay": (bool | None, "True, False or None"),
-    "compile": (int | str | type | Iterable | Callable, 'a bool, "auto" or layers'),
+    "compile": (bool | str | type | Iterable | Callable, 'a bool, "auto" or layers'),
 }
 
 
