@@ -170,7 +170,8 @@ def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
         True
     """
     tokens, targets = batch["tokens"], batch["targets"]
-    if type(model) is Llama and _nothing_reads_the_logits(model):
+    is_in_a_graph = polymp.backend().runtime.is_tracing()  # which would not chunk the loss anyway
+    if type(model) is Llama and not is_in_a_graph and _nothing_reads_the_logits(model):
         # The head computes the loss, rather than being skipped, so that it works in a pipeline.
         with returning_loss(model.lm_head, ops.reshape(targets, tokens.shape)):
             loss: Tensor = model(tokens)

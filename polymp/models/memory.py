@@ -34,10 +34,12 @@ class Footprint:
         # ZeRO shards the weights from stage 3, the gradients from 2, and both moments from 1.
         shards = [self.dp if self.zero >= stage else 1 for stage in (3, 2, 1, 1)]
         state = sum(weights // (self.pp * each) for each in shards) if self.trains else 0
-        tokens = min(self.micro_batch_tokens, CHUNK_ROWS)  # the loss holds one chunk's logits
-        logits = 4 * tokens * config.vocab_size // (self.tp * self.pp)
+        # The head's input is whole, but the loss holds the logits of only one chunk of it.
+        tokens = self.micro_batch_tokens
+        head = tokens * config.hidden_size + min(tokens, CHUNK_ROWS) * config.vocab_size
+        activations = 4 * head // (self.tp * self.pp)
         objects = _LAYER_OBJECT_BYTES * config.num_hidden_layers
-        needed = self.ranks_on_machine * (max(weights, state) + logits + objects)
+        needed = self.ranks_on_machine * (max(weights, state) + activations + objects)
         if needed > (present := _machine_memory()):
             raise SetupError(
                 f"A model of {count:,} parameters needs at least {needed // 2**20:,} MiB in this "
