@@ -11,12 +11,13 @@ import oneflow as flow
 
 from polymp.base.backend import BaseBackend
 from polymp_oneflow import SPEC
+from polymp_oneflow.autograd import OneFlowAutograd
 from polymp_oneflow.kernels import OneFlowKernels
 from polymp_oneflow.modules import OneFlowModules
 from polymp_oneflow.randomness import Randomness
 from polymp_oneflow.runtime import OneFlowRuntime
 from polymp_oneflow.tensor_parallel import OneFlowTensorParallel
-from polymp_oneflow.tensors import OneFlowAutograd, OneFlowTensors
+from polymp_oneflow.tensors import OneFlowTensors
 
 
 class OneFlowBackend(BaseBackend):

@@ -9,7 +9,7 @@ import oneflow as flow
 from oneflow import Tensor
 from oneflow.nn import functional
 
-from polymp.base.torch_like import TorchLikeKernels
+from polymp.base.kernels import TorchLikeKernels
 from polymp.distributed.mesh import current_mesh
 from polymp.interfaces.kernels import Kernels
 from polymp_oneflow import private

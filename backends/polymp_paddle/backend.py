@@ -6,10 +6,11 @@ import paddle
 
 from polymp.base.backend import BaseBackend
 from polymp_paddle import SPEC
+from polymp_paddle.autograd import AUTOGRAD
 from polymp_paddle.kernels import PaddleKernels
 from polymp_paddle.modules import PaddleModules
 from polymp_paddle.runtime import PaddleRuntime
-from polymp_paddle.tensors import AUTOGRAD, PaddleTensors
+from polymp_paddle.tensors import PaddleTensors
 
 
 class PaddleBackend(BaseBackend):

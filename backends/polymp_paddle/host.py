@@ -18,7 +18,7 @@ from polymp.errors import UnsupportedError
 from polymp.interfaces.types import Array, Shape
 from polymp.native.arrays import array_at
 from polymp_paddle import private
-from polymp_paddle.tensors import AUTOGRAD
+from polymp_paddle.autograd import AUTOGRAD
 
 # Below this many multiplications, the call costs more than it saves.
 _SMALL_PRODUCT = 2**18

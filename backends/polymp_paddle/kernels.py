@@ -10,11 +10,12 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from polymp.base.torch_like import TorchLikeKernels
+from polymp.base.kernels import TorchLikeKernels
 from polymp.interfaces.kernels import Elementwise, Kernels, OptimizerUpdate, Pair, Reduction
 from polymp.interfaces.types import Shape
 from polymp_paddle import host, private
-from polymp_paddle.tensors import AUTOGRAD, cast_values, place
+from polymp_paddle.autograd import AUTOGRAD
+from polymp_paddle.tensors import cast_values, place
 
 # The CPU adds in order, so a long float32 sum loses its small terms: 1e-4 of a loss at 50k classes.
 _LONG_SUM = 4096

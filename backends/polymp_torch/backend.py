@@ -7,12 +7,13 @@ import torch
 from polymp.base.backend import BaseBackend
 from polymp.interfaces.fp8 import Fp8Kernels
 from polymp_torch import SPEC
+from polymp_torch.autograd import TorchAutograd
 from polymp_torch.fp8 import TorchEmulatedFp8, TorchNativeFp8
 from polymp_torch.kernels import TorchKernels
 from polymp_torch.modules import TorchModules
 from polymp_torch.runtime import TorchRuntime
 from polymp_torch.tensor_parallel import TorchTensorParallel
-from polymp_torch.tensors import TorchAutograd, TorchTensors
+from polymp_torch.tensors import TorchTensors
 
 
 class TorchBackend(BaseBackend):

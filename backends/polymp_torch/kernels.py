@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from polymp.base.torch_like import TorchLikeKernels
+from polymp.base.kernels import TorchLikeKernels
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp_torch import private
 from polymp_torch.attention import attention

@@ -12,7 +12,8 @@ from polymp.engine import saving
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.batches import CountFunction, GlobalBatch
 from polymp.engine.contract import Observer, StepOutcome
-from polymp.engine.job import Job, LossFunction, master_weights
+from polymp.engine.job import Job, LossFunction
+from polymp.engine.master_weights import master_weights
 from polymp.engine.progress import Progress
 from polymp.engine.recompute import layers_to_recompute
 from polymp.engine.resuming import Checkpoint, Resumption

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = "commands", "clusters", "checkpoints", "porting", "cross-framework-ci"
+PAGES = "commands", "clusters", "checkpoints", "weights", "cross-framework-ci"
 POLYMP = """
 polymp() {
     local backend=${POLYMP_BACKEND:-torch}

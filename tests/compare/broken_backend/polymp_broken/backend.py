@@ -8,11 +8,12 @@ from polymp.errors import UnsupportedError
 from polymp.parallel import all_reduce
 from polymp.precision.fp8 import state
 from polymp_broken import FAULT, SPEC
+from polymp_torch.autograd import TorchAutograd
 from polymp_torch.backend import TorchBackend
 from polymp_torch.fp8 import TorchEmulatedFp8
 from polymp_torch.kernels import TorchKernels
 from polymp_torch.runtime import TorchRuntime
-from polymp_torch.tensors import TorchAutograd, TorchTensors
+from polymp_torch.tensors import TorchTensors
 
 
 class Kernels(TorchKernels):

@@ -1,0 +1,28 @@
+"""PyTorch's autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from polymp.base.autograd import TorchLikeAutograd
+
+
+class TorchAutograd(TorchLikeAutograd):
+    def grad(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if tensor.grad is not None and tensor.grad.is_sparse:
+            tensor.grad = tensor.grad.to_dense()
+        return tensor.grad
+
+    def on_grad(self, parameter: torch.Tensor, callback: Callable[[], None]) -> None:
+        parameter.register_post_accumulate_grad_hook(lambda _: callback())
+
+    def recompute(self, function: Callable[[], Any]) -> Any:
+        return checkpoint(function, use_reentrant=False, preserve_rng_state=False)
+
+    def saving_with(self, pack: Callable[[Any], Any]) -> AbstractContextManager[object]:
+        return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
