@@ -58,6 +58,7 @@ class PrecisionWrapper(Protocol):
         emulate: bool | None = None,
         sync_buffers: bool = True,
         group: Collectives | None = None,
+        cast_inputs: bool = True,
     ) -> None:
         """Wrap a model, and give every rank's parameters the values of the group's first rank.
 
@@ -72,6 +73,7 @@ class PrecisionWrapper(Protocol):
             sync_buffers: Average floating buffers over the group before each training forward
                 pass, and before the first evaluation after one.
             group: The replicas; the mesh's data-parallel group by default.
+            cast_inputs: Whether the model's floating inputs are rounded as it is called.
         """
 
     @property

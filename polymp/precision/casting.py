@@ -40,11 +40,12 @@ class Casting:
         fp32_outputs: bool = True,
         recipe: FP8 | None = None,
         fresh_records: bool = False,
+        cast_inputs: bool = True,
     ) -> None:
         if recipe is not None and not (isinstance(recipe, FP8) and policy.fp8):
             raise SetupError(f'fp8 is {recipe!r}; it takes a polymp.FP8, with precision "fp8".')
         self.model, self.policy = model, policy
-        self._fp32_outputs = fp32_outputs
+        self._fp32_outputs, self._cast_inputs = fp32_outputs, cast_inputs
         self._kept_in_fp32 = list(selecting.select(model, keep_fp32, "keep_fp32").values())
         self.fp8: Fp8Linears | None = None
         if policy.fp8:
@@ -89,7 +90,8 @@ class Casting:
         return tree_map(self.policy.downcast, forward(*args, **kwargs))
 
     def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map(self.policy.downcast, (args, kwargs))
+        if self._cast_inputs:
+            args, kwargs = tree_map(self.policy.downcast, (args, kwargs))
         return tree_map(upcast if self._fp32_outputs else self._to_half, forward(*args, **kwargs))
 
     def _to_half(self, value: Any) -> Any:

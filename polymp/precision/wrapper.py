@@ -35,6 +35,8 @@ class PrecisionWrapper(Module):
         sync_buffers: Average floating buffers over the group before each training forward and
             the first evaluation forward after one. Also a property.
         group: The replicas; the mesh's data-parallel group by default.
+        cast_inputs: Whether the model's floating inputs are rounded as it is called. If not, they
+            are first rounded by the layers that compute in half precision.
 
     Raises:
         SetupError: The backend cannot compute in `precision`, a chosen layer does not exist, or
@@ -57,6 +59,7 @@ class PrecisionWrapper(Module):
         emulate: bool | None = None,
         sync_buffers: bool = True,
         group: Collectives | None = None,
+        cast_inputs: bool = True,
     ) -> None:
         super().__init__()
         walking.check_module(module)
@@ -65,7 +68,7 @@ class PrecisionWrapper(Module):
         self.module, self.precision = module, precision
         self.training = module.training
         self.sync_buffers = sync_buffers
-        self._casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8)
+        self._casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8, cast_inputs=cast_inputs)
         self._patches = Patches(module, self._casting.patch)
         self._group = group or mesh.dp_group
         self._buffers_may_differ = True
