@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from polymp.support.listing import printable
+
 
 class PolympError(Exception):
     """The base class of every error that polymp raises on purpose.
@@ -16,6 +18,10 @@ class PolympError(Exception):
     A command prints such an error as one message without a traceback. It exits with code 2 for a
     `SetupError`, and with code 1 for any other.
     """
+
+    def __str__(self) -> str:
+        # Messages quote names from other people's files, which must not control a terminal.
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class SetupError(PolympError, ValueError):

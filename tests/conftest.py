@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from polymp.conformance.pool import Pool, RankFailure
+
 TIME_LIMIT = 2400
 
 
@@ -42,6 +44,28 @@ def start():
             return process
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(pytestconfig):
+    """Calls a function of a module in `pythonpath` on two ranks, which stay up between tests."""
+    folders = [*map(str, pytestconfig.getini("pythonpath")), os.environ.get("PYTHONPATH", "")]
+    pools = []
+
+    def on_two_ranks(module, function, **arguments):
+        if not pools:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, folders)))
+                pools.append(Pool(2, "cpu"))
+        try:
+            assert pools[0].run(module, function, arguments) is None
+        except RankFailure:
+            pools.pop().close()
+            raise
+
+    yield on_two_ranks
+    for pool in pools:
+        pool.close()
 
 
 @pytest.fixture
