@@ -53,6 +53,8 @@ class BackendSpec:
     """For the capability "graph": an `Engine` constructed from a `Job`, as "module:Class"."""
     compiler: str | None = None
     """Without a graph, for the capability "compile": a `Compiler`, as "module:Class"."""
+    model_capture: str | None = None
+    """What `save_model` calls to capture and verify a native model, as "module:function"."""
 
 
 class Backend(ABC):
@@ -71,6 +73,8 @@ class Backend(ABC):
     modules: Modules
     runtime: Runtime
     tensor_parallel: TensorParallel
+    native_optimizer: str | None = None
+    """The `NativeOptimizer` that reads the framework's own optimizers, as "module:Class"."""
 
     def __init__(self) -> None:
         self.kernels.tensors, self.kernels.autograd = self.tensors, self.autograd
