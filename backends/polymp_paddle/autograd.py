@@ -10,6 +10,7 @@ import paddle
 from paddle.distributed.fleet.utils import recompute
 
 from polymp.base.autograd import TorchLikeAutograd
+from polymp.support.frames import is_called_from
 from polymp_paddle import private
 
 
@@ -65,6 +66,9 @@ class PaddleAutograd(TorchLikeAutograd):
 
     def on_grad(self, parameter: paddle.Tensor, callback: Callable[[], None]) -> None:
         private.on_grad(parameter, callback)
+
+    def is_in_nested_backward(self) -> bool:
+        return is_called_from(paddle.autograd.py_layer.PyLayerBackward.backward)
 
     def recompute(self, function: Callable[[], Any]) -> Any:
         # Paddle warns unless one of the arguments needs a gradient.

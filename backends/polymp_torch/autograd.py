@@ -10,6 +10,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from polymp.base.autograd import TorchLikeAutograd
+from polymp.support.frames import is_called_from
+
+# The methods through which autograd calls a custom function's `backward`, in any version.
+_BACKWARD_ENTRIES = [
+    method
+    for name, method in vars(torch.autograd.function.BackwardCFunction).items()
+    if name in ("apply", "apply_boxed")
+]
 
 
 class TorchAutograd(TorchLikeAutograd):
@@ -26,3 +34,6 @@ class TorchAutograd(TorchLikeAutograd):
 
     def saving_with(self, pack: Callable[[Any], Any]) -> AbstractContextManager[object]:
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+
+    def is_in_nested_backward(self) -> bool:
+        return is_called_from(*_BACKWARD_ENTRIES)

@@ -110,3 +110,10 @@ class Autograd(ABC):
         `Tensors.viewer_like`.
         """
         return nullcontext()
+
+    def is_in_nested_backward(self) -> bool:
+        """Tell a gradient hook whether a custom function's `backward` started the running pass.
+
+        Reentrant checkpointing does that, so one outer pass may call a weight's hook many times.
+        """
+        return False
