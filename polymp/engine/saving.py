@@ -62,6 +62,7 @@ def save(
     keep: int | None,
     overwrite: bool,
     extra: Mapping[str, Any],
+    include_frozen: bool = True,
 ) -> Path:
     """Write each rank's files into a hidden folder, and then publish that. It is collective."""
     group, is_first, draft = job.mesh.world_group, job.mesh.rank == 0, None

@@ -10,6 +10,7 @@ from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import nbytes
+from polymp.parallel.gradient_norm import clipping_factor
 from polymp.parallel.zero.stage import ParameterShard
 from polymp.registry import backend
 
@@ -25,11 +26,22 @@ class OptimizerState:
 class Updater:
     """The engine's part that keeps the optimizer's state. A weight gets it with its first use."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, zero: object = None) -> None:
+        self._job = job
         self._optimizer = job.optimizer
         self._weights = {id(weight.tensor): weight for weight in job.weights}
         self.states: dict[str, OptimizerState] = {}
         """By the weight's name."""
+
+    def update(
+        self, shards: list[ParameterShard], norm: float, loss_scale: float, counts_here: object
+    ) -> None:
+        lr = self._optimizer.lr * self._job.optimization.factor  # type: ignore[attr-defined,unused-ignore]
+        factor = clipping_factor(norm, self._job.max_grad_norm) / loss_scale
+        self.apply(reversed(shards), lr, factor)
+
+    def current_states(self) -> dict[str, OptimizerState]:
+        return self.states
 
     def apply(self, shards: Iterable[ParameterShard], lr: float, gradient_factor: float) -> None:
         """Update the shards, from their gradients times `gradient_factor`."""

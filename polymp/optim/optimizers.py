@@ -11,6 +11,7 @@ from typing import Any
 from polymp.errors import SetupError, check_number
 from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
+from polymp.optim.groups import ParameterGroup, checked_groups
 from polymp.registry import backend
 
 
@@ -20,11 +21,16 @@ class Optimizer(ABC):
     lr: float
     weight_decay: float
     no_decay: str | type | Sequence[str | type]
+    groups: Sequence[ParameterGroup]
 
     @property
     @abstractmethod
     def moments(self) -> tuple[str, ...]:
         """The names of the tensors that it keeps for each weight, as PyTorch calls them."""
+
+    @abstractmethod
+    def _algorithm(self) -> Optimizer:
+        """The same rule with only the settings that all weights share. It can be hashed."""
 
     @abstractmethod
     def _apply(self, update: OptimizerUpdate) -> None:
@@ -56,6 +62,7 @@ class AdamW(Optimizer):
         weight_decay: Decoupled decay: each update shrinks a weight by `lr * weight_decay`.
         no_decay: Parameters without weight decay, by patterns for their names or by the class of
             their layer. The trainer refuses one that matches nothing.
+        groups: `ParameterGroup`s, for parameters with another rate or decay. `no_decay` goes first.
 
     Raises:
         SetupError: A number is out of range.
@@ -71,8 +78,10 @@ class AdamW(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.01
     no_decay: str | type | Sequence[str | type] = ()
+    groups: Sequence[ParameterGroup] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "groups", checked_groups(self.groups))
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
             raise SetupError(f"betas is {self.betas!r}; it must be two numbers.")
         for beta in self.betas:
@@ -83,6 +92,9 @@ class AdamW(Optimizer):
     @property
     def moments(self) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
+
+    def _algorithm(self) -> Optimizer:
+        return AdamW(betas=(self.betas[0], self.betas[1]), eps=self.eps)
 
     def _apply(self, update: OptimizerUpdate) -> None:
         tensors, kernels = backend().tensors, backend().kernels
@@ -112,6 +124,7 @@ class SGD(Optimizer):
         nesterov: Use Nesterov's momentum.
         weight_decay: This times a weight is added to its gradient.
         no_decay: As for `AdamW`.
+        groups: As for `AdamW`.
 
     Raises:
         SetupError: A number is out of range, or `nesterov` has no momentum.
@@ -123,8 +136,10 @@ class SGD(Optimizer):
     nesterov: bool = False
     weight_decay: float = 0.0
     no_decay: str | type | Sequence[str | type] = ()
+    groups: Sequence[ParameterGroup] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "groups", checked_groups(self.groups))
         check_number("lr", self.lr)
         check_number("momentum", self.momentum, 0, 1)
         check_number("weight_decay", self.weight_decay)
@@ -134,6 +149,9 @@ class SGD(Optimizer):
     @property
     def moments(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self.momentum else ()
+
+    def _algorithm(self) -> Optimizer:
+        return SGD(momentum=self.momentum, nesterov=self.nesterov)
 
     def _apply(self, update: OptimizerUpdate) -> None:
         tensors = backend().tensors

@@ -1,12 +1,17 @@
-"""Learning-rate schedules. They are data and not functions, so that a graph can compile them."""
+"""Learning-rate schedules. Each gives a factor on the rate for a number of updates."""
 
 from __future__ import annotations
 
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from polymp.errors import SetupError, check_choice, check_integer, check_number
+from polymp.registry import backend
 
 _SETTINGS = {
     "constant": (),
@@ -76,3 +81,33 @@ class Schedule:
         progress = min(since / (self.total_steps - self.warmup_steps), 1)
         left = 1 - progress if self.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.final_factor + (1 - self.final_factor) * left
+
+
+def checked(schedule: Any) -> Schedule | Callable[[int], float]:
+    """Return a trainer's `schedule`, once it is known to be a `Schedule` or such a function."""
+    if schedule is None or isinstance(schedule, Schedule):
+        return schedule or Schedule()
+    try:
+        inspect.signature(schedule).bind(0)
+    except ValueError:  # a built-in function need not have a signature
+        pass
+    except TypeError:
+        raise SetupError(
+            f"schedule is a {type(schedule).__name__}; it must be a polymp.Schedule, or a function "
+            "from the number of updates to a factor. A framework's own scheduler is not passed: "
+            "give its optimizer as optimizer=, and step the scheduler after each trainer.step."
+        ) from None
+    function: Callable[[int], float] = schedule
+    return function
+
+
+def factor_of(schedule: Schedule | Callable[[int], float], updates: int) -> float:
+    """The schedule's factor on the rate, for the update after `updates` earlier ones."""
+    if isinstance(schedule, Schedule):
+        return schedule.factor(updates)
+    factor: Any = schedule(updates)
+    is_array = isinstance(factor, np.ndarray) or backend().tensors.is_tensor(factor)
+    if is_array and math.prod(factor.shape) == 1:
+        factor = factor.item()
+    check_number(f"schedule({updates})", factor)
+    return float(factor)
