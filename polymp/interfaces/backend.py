@@ -55,6 +55,8 @@ class BackendSpec:
     """Without a graph, for the capability "compile": a `Compiler`, as "module:Class"."""
     model_capture: str | None = None
     """What `save_model` calls to capture and verify a native model, as "module:function"."""
+    habits: frozenset[str] = frozenset()
+    """The names, from `polymp.recording.habits`, of ways in which it differs from PyTorch."""
 
 
 class Backend(ABC):
