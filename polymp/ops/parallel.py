@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
+
 from polymp.distributed.mesh import current_mesh
 from polymp.distributed.tensor_parallel import redistribute
 from polymp.errors import SetupError
@@ -16,6 +18,9 @@ from polymp.registry import backend
 SEQUENCE_DIM = -2
 IMPOSSIBLE = -1e30
 """The logit of a padding class. It is finite, so that differences of logits stay finite."""
+
+logits_are_whole: ContextVar[bool] = ContextVar("polymp_whole_logits", default=False)
+"""True inside `Trainer.predict`, where a vocabulary-parallel head gathers its output."""
 
 
 def split_sequence(x: Tensor) -> Tensor:
@@ -95,7 +100,7 @@ def vocab_parallel_cross_entropy(
         )
     mesh = current_mesh()
     group = group or mesh.tp_group
-    if group.size == 1:
+    if group.size == 1 or logits_are_whole.get():
         return cross_entropy(logits, labels, ignore_index=ignore_index, reduction=reduction)
     mesh.random.select(split=False)
     classes, counted = class_labels(labels, ignore_index, logits.shape[1] * group.size)
