@@ -34,6 +34,11 @@ def from_numpy(array: Array) -> paddle.Tensor:
     return tensor
 
 
+def is_allocated(tensor: paddle.Tensor) -> bool:
+    """Tell whether a tensor has memory. A recurrent layer's dropout state has none on a CPU."""
+    return bool(tensor._is_initialized()) or 0 in tensor.shape
+
+
 def alias(tensor: paddle.Tensor) -> paddle.Tensor:
     """View a tensor under a new version counter, so that a pending backward accepts a write."""
     return _tensor_over(tensor.get_tensor(), tensor)

@@ -30,6 +30,12 @@ class PaddleTensors(TorchLikeTensors):
     def device(self, tensor: paddle.Tensor) -> str:
         return "cpu" if tensor.place.is_cpu_place() else f"cuda:{tensor.place.gpu_device_id()}"
 
+    def is_dense(self, tensor: paddle.Tensor) -> bool:
+        return not tensor.is_sparse()
+
+    def is_allocated(self, tensor: paddle.Tensor) -> bool:
+        return private.is_allocated(tensor)
+
     def from_numpy(self, array: Array, device: str) -> paddle.Tensor:
         return (
             private.from_numpy(array)

@@ -14,6 +14,9 @@ class TorchTensors(TorchLikeTensors):
     def from_numpy(self, array: Array, device: str) -> torch.Tensor:
         return super().from_numpy(array, "cpu").to(device, non_blocking=device != "cpu")
 
+    def is_dense(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and not tensor.is_nested
+
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 

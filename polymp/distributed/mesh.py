@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -133,6 +136,7 @@ class _Process:
 
 _process: _Process | None = None
 _mesh: Mesh | None = None
+_alone: ContextVar[Mesh | None] = ContextVar("polymp_alone", default=None)
 
 
 def init(
@@ -191,11 +195,24 @@ def current_mesh() -> Mesh:
         True
     """
     if _mesh is not None:
-        return _mesh
+        return _alone.get() or _mesh
     mesh = _build(_join(None, None), seed=0, tp=1, pp=1, sequence_parallel=False)
     if mesh.world_size > 1:  # a lone process keeps the seed that its user gave the framework
         mesh.random.seed_framework()
     return mesh
+
+
+@contextlib.contextmanager
+def running_alone() -> Iterator[Mesh]:
+    """Make the current mesh, in this thread, one in which this rank is the only one."""
+    mesh = current_mesh()
+    solo = Group((mesh.rank,), 0, None, mesh.device)
+    alone = Mesh(mesh.device, False, solo, solo, solo, solo, mesh.random)
+    token = _alone.set(alone)
+    try:
+        yield alone
+    finally:
+        _alone.reset(token)
 
 
 def check_layout(world_size: int, tp: int, pp: int, sequence_parallel: bool) -> None:

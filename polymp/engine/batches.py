@@ -27,11 +27,11 @@ class Batch:
         self.tree, self._count_fn = tree, count_fn
         self.arrays = [leaf for leaf in tree_leaves(tree) if _has_rows(leaf)]
         sizes = {array.shape[0] for array in self.arrays}
-        if len(sizes) != 1 or 0 in sizes:
+        if len(sizes) != 1:
             shapes = ", ".join(str(tuple(array.shape)) for array in self.arrays) or "no array"
             raise SetupError(
                 f"A batch needs NumPy arrays or {backend().name} tensors with one leading "
-                f"dimension of at least 1, but this one has {shapes}."
+                f"dimension, but this one has {shapes}."
             )
         (self.rows,) = sizes
 
@@ -54,7 +54,7 @@ class Batch:
 
     def count(self) -> float:
         """The batch's weight in the mean."""
-        if self._count_fn is None:
+        if self._count_fn is None or not self.rows:
             return float(self.rows)
         count = to_numpy(self._count_fn(self.tree))
         if count.size != 1 or count.dtype.kind not in "iufb" or not 0 <= count.item() < math.inf:
@@ -97,6 +97,8 @@ class GlobalBatch:
     """The weight of each of this rank's micro-batches."""
     ranks: list[RankBatch]
     """By data rank."""
+    is_borrowed: bool = False
+    """Whether this rank has no rows, and holds a micro-batch of another rank's with weight 0."""
 
     @property
     def total(self) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from polymp.engine.batches import GlobalBatch
 from polymp.interfaces.types import Array, Tensor
@@ -91,10 +91,16 @@ class Engine(Protocol):
     def step(
         self, batch: GlobalBatch, lr: float, loss_scale: float, observer: Observer | None
     ) -> StepOutcome:
-        """Train on one batch. A graph computes the same rate and loss scale by itself."""
+        """Train on one batch. A graph computes the same rate and loss scale by itself.
+
+        It calls the job's `Transaction.begin_update` before any weight can change.
+        """
 
     def evaluate(self, batch: GlobalBatch) -> StepOutcome:
         """Find the loss of a batch. The model is already in evaluation mode."""
+
+    def predict(self, function: Callable[[Any, Any], Any], batch: GlobalBatch) -> list[Any]:
+        """The function's result for each micro-batch. The model is already in evaluation mode."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's weights and persistent buffers."""

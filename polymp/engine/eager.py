@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from polymp.engine import eager_state
 from polymp.engine.batches import GlobalBatch
@@ -23,7 +24,6 @@ from polymp.engine.updater import Updater
 from polymp.interfaces.types import Tensor
 from polymp.native import walking
 from polymp.native.arrays import nbytes
-from polymp.parallel.gradient_norm import clipping_factor
 from polymp.parallel.zero.choice import zero_stage
 
 
@@ -40,7 +40,7 @@ class EagerEngine:
         self._compilation = Compilation(job, self._zero)
         self._passes = Passes(job, self._zero, self._compilation)
         self._reduction = Reduction(job, self._zero)
-        self._updater = Updater(job)
+        self._updater = Updater(job, self._zero)
         self._replay = Replay(job, self._zero, self._passes, self._reduction, self._updater)
 
     def step(
@@ -58,9 +58,8 @@ class EagerEngine:
             norm = math.sqrt(squares) / loss_scale
             if math.isfinite(norm):
                 self._reduction.check_replicas_once(shards)
-                factor = clipping_factor(norm, self._job.max_grad_norm) / loss_scale
-                # Backwards, since the norm has left the last gradients in the cache.
-                self._updater.apply(reversed(shards), lr, factor)
+                self._job.transaction.begin_update()
+                self._updater.update(shards, norm, loss_scale, self._reduction.counts_here)
                 self._zero.publish()
         return StepOutcome(means, norm, math.isfinite(norm))
 
@@ -69,15 +68,18 @@ class EagerEngine:
         means, _ = self._reduction.results(totals, [])
         return StepOutcome(means)
 
+    def predict(self, function: Callable[[Any, Any], Any], batch: GlobalBatch) -> list[Any]:
+        return self._passes.predict(function, batch)
+
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._zero.whole)
 
     def state_shards(self, moments: bool) -> Iterator[StateShard]:
-        states = self._updater.states if moments else {}
+        states = self._updater.current_states() if moments else {}
         return eager_state.state_shards(self._job, self._zero, states)
 
     def update_counts(self) -> dict[str, int]:
-        return {name: state.updates for name, state in self._updater.states.items()}
+        return {name: state.updates for name, state in self._updater.current_states().items()}
 
     def prepare_load(self, source: CheckpointSource) -> Callable[[], None]:
         return eager_state.prepare_load(self._job, self._zero, self._updater, source)

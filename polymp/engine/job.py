@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 from polymp.distributed.mesh import Mesh
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.master_weights import MasterWeight
+from polymp.engine.transaction import Transaction
 from polymp.errors import SetupError
 from polymp.interfaces.compiler import Compiler
 from polymp.interfaces.types import Module, Tensor
 from polymp.native.arrays import is_floating, numel
-from polymp.optim.optimizers import Optimizer
-from polymp.optim.schedules import Schedule
+from polymp.optim.optimization import Optimization
 from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
 from polymp.precision.loss_scale import LossScaler
@@ -46,8 +46,7 @@ class Job:
     weights: list[MasterWeight]
     precision: str
     casting: Casting
-    optimizer: Optimizer
-    schedule: Schedule
+    optimization: Optimization
     scaler: LossScaler | None
     max_grad_norm: float | None
     micro_batch_size: int | None
@@ -57,6 +56,15 @@ class Job:
     recompute: dict[str, Module]
     compiling: CompileSettings
     auto_parallel: AutoParallel | None
+    transaction: Transaction = field(default_factory=Transaction)
+
+    @property
+    def optimizer(self) -> Any:
+        return self.optimization.optimizer
+
+    @property
+    def schedule(self) -> Any:
+        return self.optimization.schedule
 
     @property
     def loss_scale(self) -> float:

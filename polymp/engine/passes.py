@@ -6,11 +6,14 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from polymp.engine import prediction
 from polymp.engine.batches import Batch, GlobalBatch
 from polymp.engine.compiling.compilation import Compilation
 from polymp.engine.contract import Observer
 from polymp.engine.job import Job, check_differentiable
+from polymp.engine.prediction import PredictFunction
 from polymp.engine.recompute import Recomputation
 from polymp.interfaces.types import Operand, Tensor
 from polymp.native.patching import Patches
@@ -88,6 +91,15 @@ class Passes:
         with self._running(totals, is_observed=False), backend().autograd.no_grad():
             self._pipeline.evaluate(self._scheduled(batches, totals, None, None))
         return totals
+
+    def predict(self, function: PredictFunction, batch: GlobalBatch) -> list[Any]:
+        """Return the function's result for each of this rank's micro-batches."""
+        batches = list(batch.micro_batches)
+        if self._zero.shards_weights:  # the ranks gather weights together, in every pass
+            batches += batches[:1] * (max(len(rank.counts) for rank in batch.ranks) - len(batches))
+        with self._zero.running(), self._pipeline.returning_everywhere():
+            results = prediction.predict(self._job, function, batches, self._patches)
+        return results[: len(batch.micro_batches)]
 
     @contextlib.contextmanager
     def _running(self, totals: Totals, is_observed: bool) -> Iterator[None]:

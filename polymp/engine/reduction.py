@@ -41,7 +41,7 @@ class Reduction:
         self, totals: Totals, shards: Sequence[ParameterShard]
     ) -> tuple[dict[str, float], float]:
         """The means and the squared gradient norm over all ranks. It waits for the device once."""
-        own = squared_norm(each.gradient for each in shards if self._counts_here(each))
+        own = squared_norm(each.gradient for each in shards if self.counts_here(each))
         return self.results_from(totals, to_numpy(self.packed(totals, own)).tolist())
 
     def packed(self, totals: Totals, squares: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class Reduction:
             )
         self._replicas_checked = True
 
-    def _counts_here(self, shard: ParameterShard) -> bool:
+    def counts_here(self, shard: ParameterShard) -> bool:
         """Of the ranks that hold the same gradient, only the first adds it to the norm."""
         mesh = self._job.mesh
         return (

@@ -9,14 +9,17 @@ from polymp.distributed.messages import all_gather_json, check_same
 from polymp.engine.batches import Batch, CountFunction, GlobalBatch, RankBatch
 from polymp.engine.job import Job
 from polymp.errors import CollectiveError, SetupError
+from polymp.interfaces.collectives import Collectives
 from polymp.native import replicas
 from polymp.numerics.fp8_recipe import FP8
+from polymp.registry import backend
 
 
 def check_same_job(job: Job, fp8: FP8 | None, engine: str | None) -> None:
     """Raise on all ranks if their settings or their models differ."""
-    plain = ("optimizer", "schedule", "zero", "fp8_reduce", "max_grad_norm", "auto_parallel")
+    plain = ("zero", "fp8_reduce", "max_grad_norm", "auto_parallel")
     settings = {
+        **job.optimization.described(),
         **{name: getattr(job, name) for name in (*plain, "micro_batch_size", "precision")},
         "emulate": job.casting.policy.products_emulated,
         "fp8": fp8 and dataclasses.replace(fp8, layers=None),
@@ -50,11 +53,14 @@ class RollCall:
                 )
         return [other_report for _, other_report in answers]
 
-    def announce_batch(self, action: str, tree: Any) -> GlobalBatch:
-        """Cut this rank's batch, and weigh it against the others'. All raise if one is bad."""
+    def announce_batch(self, action: str, tree: Any, by_rows: bool = False) -> GlobalBatch:
+        """Cut this rank's batch, and weigh it against the others'. All raise if one is bad.
+
+        With `by_rows` it is weighed without `count_fn`, which may need labels that it lacks.
+        """
         job, mesh = self._job, self._job.mesh
         try:
-            own = Batch(tree, self._count_fn)
+            own = Batch(tree, None if by_rows else self._count_fn)
             micro_batches = own.split(job.micro_batch_size)
             counts = [each.count() for each in micro_batches]
         except Exception as error:
@@ -67,6 +73,8 @@ class RollCall:
         values = own.checksum() if mesh.dp_size < mesh.world_size else None
         reports = self.announce(action, [mesh.dp_rank, described, values, buffers])
         batch = GlobalBatch(own, micro_batches, counts, _by_data_rank(reports))
+        if not all(rank.rows for rank in batch.ranks):
+            batch = _lend_rows(batch, mesh.dp_group)
         if not batch.total:
             raise SetupError("count_fn gives 0 for the whole batch, so it has no mean loss.")
         self.buffers_may_differ &= buffers is None or any(each[-1] != buffers for each in reports)
@@ -78,6 +86,26 @@ class RollCall:
         if self.buffers_may_differ and job.mesh.dp_size > 1:
             replicas.average_buffers(replicas.floating_buffers(job.model), job.mesh.dp_group)
         self.buffers_may_differ = False
+
+
+def _lend_rows(batch: GlobalBatch, group: Collectives) -> GlobalBatch:
+    """Give each rank without rows a micro-batch of weight 0, so that it can run with the others."""
+    lender = next((number for number, rank in enumerate(batch.ranks) if rank.rows), None)
+    if lender is None:
+        raise SetupError("A batch needs a leading dimension of at least 1, on some rank.")
+    tensors, own = backend().tensors, batch.micro_batches[0].tensors()
+    forms = all_gather_json([[list(each.shape), tensors.dtype(each)] for each in own], group)
+    if len(set(map(len, forms))) > 1:
+        raise SetupError("A rank without rows must pass the same arrays as the others, but empty.")
+    if group.rank != lender:
+        own = [tensors.full(shape, 0, dtype, group.device) for shape, dtype in forms[lender]]
+    lent = [group.broadcast(each, lender) for each in own]
+    filler = RankBatch(lent[0].shape[0], [0.0], batch.ranks[lender].layout)
+    ranks = [rank if rank.rows else filler for rank in batch.ranks]
+    if batch.own.rows:
+        return dataclasses.replace(batch, ranks=ranks)
+    borrowed = batch.own.replaced(lent)
+    return GlobalBatch(borrowed, [borrowed], filler.counts, ranks, is_borrowed=True)
 
 
 def _by_data_rank(reports: list[Any]) -> list[RankBatch]:

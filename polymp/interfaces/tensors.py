@@ -96,6 +96,14 @@ class Tensors(ABC):
         """Multiply a floating tensor by a number."""
         self.copy_(target, self._widened(target) * factor)
 
+    def is_dense(self, tensor: Tensor) -> bool:
+        """Tell whether the tensor stores every element, as a sparse or a nested one does not."""
+        return True
+
+    def is_allocated(self, tensor: Tensor) -> bool:
+        """Tell whether a buffer has values. One that is only a placeholder is left alone."""
+        return True
+
     # Optional access to memory, each part of which turns an optimisation on.
 
     def host_view(self, tensor: Tensor) -> Array | None:

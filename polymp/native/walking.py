@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from polymp.errors import SetupError
 from polymp.interfaces.modules import Table
@@ -61,10 +61,23 @@ def mark_sharded(layer: Module) -> None:
     vars(layer)[_SHARDED] = True
 
 
+def unmark_sharded(layer: Module) -> None:
+    vars(layer).pop(_SHARDED, None)
+
+
+def is_sharded(layer: Module) -> bool:
+    """Whether a Trainer has sharded or freed the layer's own weights."""
+    return _SHARDED in vars(layer)
+
+
 def check_whole(model: Module, advice: str) -> None:
     """Refuse a model whose weights a Trainer has sharded. `advice` ends the message."""
-    if any(_SHARDED in vars(layer) for layer in distinct_layers(model)):
-        raise SetupError(f"A Trainer has sharded this model's weights over the ranks. {advice}")
+    if any(map(is_sharded, distinct_layers(model))):
+        refuse_sharded(advice)
+
+
+def refuse_sharded(advice: str) -> NoReturn:
+    raise SetupError(f"A Trainer has sharded this model's weights over the ranks. {advice}")
 
 
 def walk(model: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
@@ -103,14 +116,14 @@ def slots(model: Module, parameters: bool = True) -> list[Slot]:
 
     Running statistics count as buffers, even where the framework keeps them among the parameters.
     """
-    modules = backend().modules
+    modules, is_allocated = backend().modules, backend().tensors.is_allocated
     found = []
     for prefix, layer in walk(model):
         parameter_table = real_parameter_table(layer)
         for table in (parameter_table, modules.buffers(layer)):
             for key, value in table.items():
                 is_parameter = table is parameter_table and not modules.is_statistic(layer, key)
-                if value is not None and (parameters or not is_parameter):
+                if value is not None and (parameters if is_parameter else is_allocated(value)):
                     persistent = table is parameter_table or modules.is_persistent(layer, key)
                     name = _join(prefix, key)
                     found.append(Slot(name, layer, table, key, is_parameter, persistent))

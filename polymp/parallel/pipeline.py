@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from polymp.distributed import messages
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
 from polymp.native.patching import Patches
+from polymp.parallel.outputs import from_last_stage
 from polymp.parallel.stages import Stages
 from polymp.registry import backend
 
@@ -45,12 +47,23 @@ class Pipeline:
         self._model, self._stages, self._group = model, stages, group
         self._is_first, self._is_last = group.rank == 0, group.rank == group.size - 1
         self._received: Any = None
-        self._calls = 0
+        self._calls, self._returns_everywhere = 0, False
 
     def patch(self, patches: Patches) -> None:
         """Declare that calling the model runs only this rank's stage."""
         if self._group.size > 1:
             patches.wrap(self._model, self._run_stage, transparent=True)
+            for layer in self._stages.foreign_layers():
+                patches.wrap(layer, _refuse_foreign_layer)
+
+    @contextlib.contextmanager
+    def returning_everywhere(self) -> Iterator[None]:
+        """Make each call of the model go through all stages, and return its output on each."""
+        self._returns_everywhere = True
+        try:
+            yield
+        finally:
+            self._returns_everywhere = False
 
     def evaluate(self, passes: Sequence[MicroBatch]) -> None:
         for each in passes:
@@ -90,15 +103,23 @@ class Pipeline:
         return outputs
 
     def _run_stage(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._returns_everywhere:
+            outputs = self._run_layers(self._receive_activations(), args, kwargs)
+            if not self._is_last:
+                self._send_activations(outputs)
+            return from_last_stage(outputs, self._group)
         self._calls += 1
         if self._calls > 1:
             raise SetupError(CALL_ONCE)
-        if not self._is_first:
-            args, kwargs = (self._received,), {}
-        outputs = self._stages.run(self._group.rank, *args, **kwargs)
+        outputs = self._run_layers(self._received, args, kwargs)
         if not self._is_last:
             raise _StageEnd(outputs)
         return outputs
+
+    def _run_layers(self, received: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not self._is_first:
+            args, kwargs = (received,), {}
+        return self._stages.run(self._group.rank, *args, **kwargs)
 
     def _backward(self, one_pass: MicroBatch, inputs: Any, outputs: Any) -> Any:
         if self._is_last:
@@ -159,6 +180,13 @@ def sum_over_stages_(gradient: Tensor, holders: Sequence[int], group: Collective
         tensors.add_(gradient, group.receive(*like, stage))
     for stage in others:
         group.send(gradient, stage)
+
+
+def _refuse_foreign_layer(*_: object, **__: object) -> NoReturn:
+    raise SetupError(
+        "A layer was called whose weights are on another pipeline stage. Call the model itself, "
+        "or the copy that trainer.whole_model() gives."
+    )
 
 
 def _listed(activations: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
 from polymp.native.arrays import numel
 from polymp.native.splits import gathered, whole_shape
+from polymp.numerics.policy import upcast
 from polymp.registry import backend
 from polymp.support import listing
 
@@ -56,6 +57,12 @@ class Stages:
     def is_own(self, tensor: Tensor) -> bool:
         return self._mesh.pp_rank in self.holders(tensor)
 
+    def foreign_layers(self) -> list[Module]:
+        """The layers with a weight that this rank's stage does not hold."""
+        rank = self._mesh.pp_rank
+        foreign = (s for s in self.slots if s.is_parameter and rank not in self.holders_of(s))
+        return list({id(slot.owner): slot.owner for slot in foreign}.values())
+
     def run(self, stage: int, /, *args: Any, **kwargs: Any) -> Any:
         first, *rest = self.chains[stage]
         result = first(*args, **kwargs)
@@ -81,6 +88,8 @@ class Stages:
                 dtype = tensors.dtype(slot.tensor)
                 shape = whole_shape(self.shapes[slot.name], slot.split)
                 value = tensors.full(shape, 0, dtype, self._mesh.device)
+            if slot.is_parameter:  # a frozen one may be kept in half precision
+                value = upcast(value)
             state[slot.name] = (
                 self._mesh.pp_group.broadcast(value, source) if self.count > 1 else value
             )

@@ -25,7 +25,7 @@ class StepResult(EvalResult):
     """What `Trainer.step` returns: an `EvalResult` from before the update, and more.
 
     Attributes:
-        lr: This step's learning rate.
+        lr: This step's learning rate; with the framework's own optimizer, its first group's.
         grad_norm: The global gradient norm before clipping.
         skipped: Whether a gradient was not finite, so that no rank updated anything.
         loss_scale: The loss scale after this step; 1 without loss scaling.

@@ -14,17 +14,14 @@ from polymp.engine.job import CompileSettings
 from polymp.errors import SetupError, UnsupportedError, check_choice, check_integer, check_number
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module
-from polymp.optim.optimizers import Optimizer
-from polymp.optim.schedules import Schedule
 from polymp.precision.loss_scale import LossScaler
 
 LayerSetting: TypeAlias = "bool | LayerChoice | Iterable[LayerChoice]"
 
 _TYPES: dict[str, tuple[Any, str]] = {
     "loss_fn": (Callable, "a function of the model and a batch"),
+    "function": (Callable, "a function of the model and a batch"),
     "count_fn": (Callable | None, "a function of a batch"),
-    "optimizer": (Optimizer | None, "polymp.AdamW() or polymp.SGD()"),
-    "schedule": (Schedule | None, "a polymp.Schedule"),
     "loss_scale": (bool | LossScaler | None, "a bool or a LossScaler"),
     "auto_parallel": (bool | AutoParallel, "a bool or an AutoParallel"),
     "replay": (bool | None, "True, False or None"),

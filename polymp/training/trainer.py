@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from polymp.distributed.mesh import current_mesh
-from polymp.engine import saving
+from polymp.distributed.messages import failing_together
+from polymp.engine import prediction, saving
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.batches import CountFunction, GlobalBatch
 from polymp.engine.contract import Observer, StepOutcome
@@ -26,7 +27,7 @@ from polymp.native import patching, walking
 from polymp.native.replicas import align_replicas
 from polymp.numerics.fp8_recipe import FP8
 from polymp.numerics.policy import Policy
-from polymp.optim.optimizers import AdamW, Optimizer
+from polymp.optim.optimization import Optimization
 from polymp.optim.schedules import Schedule
 from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
@@ -36,7 +37,10 @@ from polymp.recording.steps import StepRecorder
 from polymp.registry import backend
 from polymp.training import plan, settings
 from polymp.training.engines import Engines
+from polymp.training.guard import ShardGuard
+from polymp.training.modes import ModeCheck
 from polymp.training.results import EvalResult, StepResult
+from polymp.training.whole_model import whole_copy
 
 
 class Trainer:
@@ -46,13 +50,16 @@ class Trainer:
         model: Trained in place, on the mesh's device. Every replica takes data rank 0's weights.
         loss_fn: Takes the model and a batch. Returns the batch's mean loss, or a dict with it under
             "loss" and with scalar metrics under other keys.
-        optimizer: `AdamW` (the default) or `SGD`.
-        schedule: A factor on the optimizer's rate; constant by default.
+        optimizer: `AdamW` (the default), `SGD`, or the framework's own optimizer over the model's
+            parameters. Step its own scheduler after `step`, as in a plain loop.
+        schedule: A `Schedule`, or a function from the number of updates so far to a factor on the
+            optimizer's rates.
         precision: "fp32", "bf16", "fp16", or "fp8", which is bf16 with FP8 linears.
         fp8: The recipe for "fp8".
         fp8_reduce: As for `FusedAllReduceBuffer`, in any precision. It needs the eager engine.
         keep_fp32: As for `PrecisionWrapper`.
         emulate: As for `PrecisionWrapper`.
+        cast_inputs: As for `PrecisionWrapper`.
         loss_scale: Whether to scale the loss, or the scaler to use. By default only fp16 does.
         micro_batch_size: Accumulate gradients over passes of at most this many rows a rank.
         count_fn: A batch's weight in the mean, such as its number of labelled tokens. It sees
@@ -60,7 +67,7 @@ class Trainer:
         max_grad_norm: Clip gradients to this global norm.
         zero: The ZeRO stage. Over the data ranks, 1 shards the optimizer's state, 2 the gradients
             too, and 3 the weights too. Under stage 3 or pipeline parallel, the model's own
-            parameters are no longer whole: read them through `state_dict`.
+            parameters are no longer whole: use `predict`, `state_dict` or `whole_model`.
         recompute: Layers whose activations the backward pass computes again, by name pattern,
             class or identity. True takes them from the model's `recompute_layers()`.
         auto_parallel: True or an `AutoParallel`, for OneFlow's graph.
@@ -92,8 +99,8 @@ class Trainer:
         model: Module,
         loss_fn: LossFunction,
         *,
-        optimizer: Optimizer | None = None,
-        schedule: Schedule | None = None,
+        optimizer: Any = None,
+        schedule: Schedule | Callable[[int], float] | None = None,
         precision: str = "fp32",
         fp8: FP8 | None = None,
         fp8_reduce: bool = False,
@@ -109,13 +116,14 @@ class Trainer:
         engine: Literal["graph", "eager"] | None = None,
         compile: settings.LayerSetting = False,
         replay: bool | None = None,
+        cast_inputs: bool = True,
     ) -> None:
         walking.check_module(model)
         settings.check_types(loss_fn=loss_fn, count_fn=count_fn, loss_scale=loss_scale)
-        settings.check_types(optimizer=optimizer, schedule=schedule, auto_parallel=auto_parallel)
+        settings.check_types(auto_parallel=auto_parallel)
         settings.check_types(compile=compile, replay=replay)
         settings.check_ranges(zero, micro_batch_size, max_grad_norm)
-        mesh, optimizer = current_mesh(), optimizer or AdamW()
+        mesh = current_mesh()
         device = mesh.device
         settings.require_features(
             device, zero=zero, recompute=recompute, all_reduce=mesh.dp_size > 1
@@ -125,6 +133,8 @@ class Trainer:
         )
         policy = Policy.resolve(precision, emulate, device)
         walking.move_(model, device)
+        optimization = Optimization(model, optimizer, schedule, mesh, zero)
+        required = required or ("eager" if optimization.needs_eager() else None)
         recomputed = layers_to_recompute(model, recompute)
         self._job = job = Job(
             model=model,
@@ -132,15 +142,16 @@ class Trainer:
             mesh=mesh,
             precision=precision,
             compiling=settings.compile_settings(model, compile, replay, recomputed, zero, mesh),
-            casting=Casting(model, policy, keep_fp32, recipe=fp8, fresh_records=True),
+            casting=Casting(
+                model, policy, keep_fp32, recipe=fp8, fresh_records=True, cast_inputs=cast_inputs
+            ),
             stages=Stages(model, mesh),
             zero=zero,
             fp8_reduce=fp8_reduce,
             recompute=recomputed,
             auto_parallel=AutoParallel() if auto_parallel is True else auto_parallel or None,
-            weights=master_weights(model, optimizer),
-            optimizer=optimizer,
-            schedule=schedule or Schedule(),
+            weights=master_weights(model, optimization.optimizer),  # type: ignore[arg-type]
+            optimization=optimization,
             scaler=settings.loss_scaler(loss_scale, precision),
             max_grad_norm=max_grad_norm,
             micro_batch_size=micro_batch_size,
@@ -156,7 +167,10 @@ class Trainer:
         self._recorder = trace and StepRecorder(job, self.scaling_state, trace)
         align_replicas(model, mesh)
         mesh.random.seed_stage(mesh.pp_rank)
-        self._engines = Engines(job, required)
+        self._guard = ShardGuard(model, may_shard=zero == 3 or mesh.pp_size > 1)
+        self._mode_check = ModeCheck()
+        with self._guard.lifted():
+            self._engines = Engines(job, required)
 
     @property
     def steps(self) -> int:
@@ -168,7 +182,8 @@ class Trainer:
 
         Args:
             batch: NumPy arrays or native tensors with one leading dimension, in any nesting of
-                dicts, tuples and dataclasses. Tensor and pipeline peers pass the same one.
+                dicts, tuples and dataclasses. Tensor and pipeline peers pass the same one. Some
+                data ranks' arrays may have no rows.
 
         Raises:
             SetupError: The batch, an id in it or what `loss_fn` returns is wrong, or a layer
@@ -176,41 +191,99 @@ class Trainer:
             NonFiniteError: The gradients stay infinite or NaN, step after step.
             CollectiveError: Another rank has ended, or is making another call.
         """
-        job, engines, number = self._job, self._engines, self.steps + 1
-        whole = self._ranks.announce_batch(f"step {number}", batch)
-        self._ranks.buffers_may_differ = True
-        lr = job.optimizer.lr * job.schedule.factor(self._progress.updates)
-        scale = job.loss_scale
-
-        def run(observer: Observer | None = None) -> StepOutcome:
-            return engines.run(lambda engine: engine.step(whole, lr, scale, observer))
-
-        if self._recorder:
-            outcome = self._recorder.record(number, whole, lambda: engines.current, run)
-        else:
-            outcome = run()
-        if outcome.updated:
-            engines.note_update()
-        self.scaling_state.update(skipped=not outcome.updated)
-        self._progress.advance(outcome.updated, job.scaler)
+        with self._guard.lifted():
+            whole = self._ranks.announce_batch(f"step {self.steps + 1}", batch)
+            self._ranks.buffers_may_differ = True
+            job, layers = self._job, walking.distinct_layers(self.model)
+            self._mode_check.warn_once(self.model, layers)
+            lr = job.optimization.begin_step(self._progress.updates)
+            with job.transaction.step(layers) as undo:
+                outcome = self._take_step(whole, lr)
+                if outcome.updated:
+                    self._engines.note_update()
+                else:
+                    undo()
+                job.optimization.end_step(outcome.updated)
+                self.scaling_state.update(skipped=not outcome.updated)
+                self._progress.advance(outcome.updated, job.scaler)
         skipped = not outcome.updated
         return StepResult(*_means(outcome, whole), lr, outcome.grad_norm, skipped, job.loss_scale)
+
+    def _take_step(self, batch: GlobalBatch, lr: float) -> StepOutcome:
+        engines, scale = self._engines, self._job.loss_scale
+
+        def run(observer: Observer | None = None) -> StepOutcome:
+            return engines.run(lambda engine: engine.step(batch, lr, scale, observer))
+
+        try:
+            if self._recorder:
+                return self._recorder.record(self.steps + 1, batch, lambda: engines.current, run)
+            return run()
+        except BaseException:
+            self.scaling_state.update(skipped=True)
+            raise
 
     def evaluate(self, batch: Any) -> EvalResult:
         """Find a batch's loss in evaluation mode, with the training precision.
 
         It takes a batch and raises errors as `step` does, and changes no weight.
         """
-        whole = self._ranks.announce_batch(f"an evaluation after step {self.steps}", batch)
-        with patching.evaluating(self.model):
-            outcome = self._engines.run(lambda engine: engine.evaluate(whole))
+        with self._guard.lifted():
+            whole = self._ranks.announce_batch(f"an evaluation after step {self.steps}", batch)
+            with patching.evaluating(self.model):
+                outcome = self._engines.run(lambda engine: engine.evaluate(whole))
         return EvalResult(*_means(outcome, whole))
+
+    def predict(self, function: prediction.PredictFunction, batch: Any) -> Any:
+        """Run the model on this rank's batch in evaluation mode, with the training precision.
+
+        Args:
+            function: Takes the model and a batch, as `loss_fn` does. Under ZeRO 3 it must call the
+                same layers on every rank, so generate text with `whole_model` instead.
+            batch: As for `step`. With `micro_batch_size`, the results are joined by rows.
+
+        Returns:
+            What `function` returns for this rank's rows, without gradients, and with half
+            precision as float32. Tensor and pipeline peers get the same.
+
+        Raises:
+            SetupError: The batch is wrong, or the micro-batches' results cannot be joined.
+
+        Example:
+            >>> trainer = polymp.Trainer(nn.Linear(2, 3), lambda model, x: ops.mean(model(x)))
+            >>> tuple(trainer.predict(lambda model, x: model(x), np.ones((4, 2))).shape)
+            (4, 3)
+        """
+        settings.check_types(function=function)
+        with self._guard.lifted():
+            action = f"a prediction after step {self.steps}"
+            whole = self._ranks.announce_batch(action, batch, by_rows=True)
+            with patching.evaluating(self.model):
+                results = self._engines.run(lambda engine: engine.predict(function, whole))
+        with failing_together(self._job.mesh.world_group):
+            return prediction.joined(results, whole)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's fp32 weights and its buffers, on every rank."""
-        self._ranks.announce(f"state_dict() after step {self.steps}")
-        self._ranks.average_buffers()
-        return self._engines.current.state_dict()
+        with self._guard.lifted():
+            self._ranks.announce(f"state_dict() after step {self.steps}")
+            self._ranks.average_buffers()
+            return self._engines.current.state_dict()
+
+    def whole_model(self) -> Any:
+        """Return a copy of the model with whole fp32 weights, on every rank and under any layout.
+
+        The copy needs no other rank, so one rank alone can call its `save_pretrained` or
+        `generate`. Training can go on, and does not change it.
+
+        Example:
+            >>> trainer = polymp.Trainer(nn.Linear(2, 3), lambda m, x: ops.mean(m(x)), zero=3)
+            >>> tuple(trainer.whole_model().weight.shape)
+            (3, 2)
+        """
+        state = self.state_dict()
+        with self._guard.lifted():
+            return whole_copy(self.model, state, self._job.mesh)
 
     def save(
         self,
@@ -219,6 +292,7 @@ class Trainer:
         keep: int | None = 3,
         overwrite: bool = False,
         extra: Mapping[str, Any] | None = None,
+        include_frozen: bool = True,
     ) -> Path:
         """Write a checkpoint that any backend and layout can resume, and return its path.
 
@@ -227,9 +301,12 @@ class Trainer:
             keep: How many of the latest checkpoints stay; None for all.
             overwrite: Replace a checkpoint of this very step. A later one is always an error.
             extra: Anything that JSON can hold, such as the position of a data loader.
+            include_frozen: False leaves out the parameters that have never trained, as under
+                LoRA. `load` then checks that the model already has the same values.
 
         Raises:
-            SetupError: The folder holds this step or a later one, or JSON cannot hold `extra`.
+            SetupError: The folder holds this step or a later one, or a checkpoint cannot hold
+                `extra` or the state of the framework's own optimizer.
             CheckpointError: Writing failed. Earlier checkpoints are whole.
 
         Example:
@@ -243,13 +320,16 @@ class Trainer:
         run = Path(folder).expanduser()
         if keep is not None:
             check_integer("keep", keep)
-        self._ranks.announce(f"save({run}) after step {self.steps}")
-        self._ranks.average_buffers()
-        state = self._job, self._engines.current, self.scaling_state, self._progress
-        return saving.save(*state, run, keep, overwrite, extra or {})
+        with self._guard.lifted():
+            self._ranks.announce(f"save({run}) after step {self.steps}")
+            self._ranks.average_buffers()
+            state = self._job, self._engines.current, self.scaling_state, self._progress
+            return saving.save(*state, run, keep, overwrite, extra or {}, include_frozen)
 
     def load(self, folder: str | os.PathLike[str]) -> Checkpoint:
         """Go on from a checkpoint. The settings, such as the rate, remain this trainer's own.
+
+        Only what a scheduler has changed in the framework's own optimizer is restored too.
 
         Args:
             folder: One checkpoint, or a run's folder, whose latest checkpoint is taken.
@@ -259,9 +339,11 @@ class Trainer:
                 optimizer. Nothing has changed.
         """
         path = Path(folder).expanduser()
-        self._ranks.announce(f"load({path})")
-        resumption = Resumption(self._job, self.scaling_state, path)
-        self._engines.load(resumption)
+        with self._guard.lifted():
+            self._ranks.announce(f"load({path})")
+            resumption = Resumption(self._job, self.scaling_state, path)
+            with self._job.transaction.load():
+                self._engines.load(resumption)
         self._progress, self._ranks.buffers_may_differ = resumption.progress, False
         return resumption.checkpoint
 

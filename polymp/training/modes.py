@@ -1,0 +1,60 @@
+"""Noticing a model that is trained in evaluation mode, as `from_pretrained` returns it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+
+from polymp.interfaces.types import Module
+from polymp.native import walking
+from polymp.registry import backend
+
+_DROP = re.compile(r"drop|stochastic_?depth", re.IGNORECASE)
+
+
+class ModeCheck:
+    """Gives each trainer at most one warning, and looks again only if a layer's mode changes."""
+
+    def __init__(self) -> None:
+        self._has_warned, self._modes = False, list[bool]()
+
+    def warn_once(self, model: Module, layers: list[Module]) -> None:
+        modes, before = [layer.training for layer in layers], self._modes
+        self._modes = modes
+        if not self._has_warned and modes != before and (message := _forgotten_mode(model)):
+            self._has_warned = True
+            warnings.warn(message, stacklevel=3)
+
+
+def _forgotten_mode(model: Module) -> str | None:
+    """Return a warning if dropout or BatchNorm is idle in a part of the model that trains.
+
+    A frozen part, or a single layer that was put in evaluation mode, is taken to be meant.
+    """
+    requires_grad = backend().autograd.requires_grad
+    for name, part in walking.walk(model):
+        if part.training or (name and not backend().modules.children(part)):
+            continue
+        idle = [each for each in walking.distinct_layers(part) if _is_idle(each)]
+        if idle and any(requires_grad(slot.tensor) for slot in walking.parameter_slots(part)):
+            return (
+                f"{name or 'The model'} is in evaluation mode, so its {type(idle[0]).__name__} "
+                "layers do not act as in training. Call model.train(), unless that is meant."
+            )
+    return None
+
+
+def _is_idle(layer: Module) -> bool:
+    """Whether training mode would change what the layer does.
+
+    Model libraries define their own such layers, so this goes by names.
+    """
+    if layer.training:
+        return False
+    kind: type = type(layer)
+    if any("BatchNorm" in base.__name__ for base in kind.__mro__):
+        return True
+    return any(
+        isinstance(value, float) and value > 0 and _DROP.search(f"{kind.__name__} {name}")
+        for name, value in vars(layer).items()
+    )
