@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from polymp.distributed.randomness import RandomStreams
 from polymp.errors import SetupError
@@ -15,6 +19,7 @@ from polymp.native import selecting, walking
 from polymp.native.patching import Patches, substituted
 from polymp.numerics.policy import active_policy, precision_context
 from polymp.registry import backend
+from polymp.support.rewinding import Contents
 
 
 def layers_to_recompute(
@@ -56,11 +61,11 @@ class Recomputation:
     """The engine's part that frees the chosen layers' activations until the backward pass.
 
     The framework calls each layer a second time. This gives that call the precision, the random
-    state and the buffers of the first.
+    state, the buffers and the arguments' contents of the first.
     """
 
-    def __init__(self, chosen: Mapping[str, Module], random: RandomStreams) -> None:
-        self._layers, self._random = list(chosen.values()), random
+    def __init__(self, chosen: Mapping[str, Module], streams: RandomStreams) -> None:
+        self._layers, self._random = list(chosen.values()), streams
 
     def patch(self, patches: Patches) -> None:
         for layer in self._layers:
@@ -75,6 +80,9 @@ class Recomputation:
         policy, random_state = active_policy(), self._random.snapshot()
         # The second call reads and changes copies, so that norm statistics advance only once.
         copies = [(slot, backend().tensors.clone(slot.tensor)) for slot in buffers]
+        # A layer may add to an argument, as those of transformers do to their key-value cache.
+        arguments = Contents((args, kwargs), backend().tensors.is_tensor)
+        python_state = _python_random_state()
         has_run = False
 
         def run() -> Any:
@@ -82,7 +90,32 @@ class Recomputation:
             if not has_run:
                 has_run = True
                 return forward(*args, **kwargs)
-            with precision_context(policy), self._random.rewound(random_state), substituted(copies):
+            with (
+                precision_context(policy),
+                self._random.rewound(random_state),
+                _python_random_rewound(python_state),
+                substituted(copies),
+                arguments.rewound(),
+            ):
                 return forward(*args, **kwargs)
 
         return backend().autograd.recompute(run)
+
+
+def _python_random_state() -> tuple[Any, Any]:
+    """The state of Python's and NumPy's global generators, from which layer drop often draws."""
+    return random.getstate(), np.random.get_state()  # noqa: NPY002
+
+
+@contextlib.contextmanager
+def _python_random_rewound(state: tuple[Any, Any]) -> Iterator[None]:
+    def restore(python: Any, numpy: Any) -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+    present = _python_random_state()
+    restore(*state)
+    try:
+        yield
+    finally:
+        restore(*present)
