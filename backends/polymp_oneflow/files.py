@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
 from polymp.native.arrays import numpy_dtype
@@ -59,6 +60,8 @@ class OneFlowFormat(WeightFormat):
             folder.mkdir()
             if array.dtype.name == "bfloat16":  # `oneflow.load` cannot read it
                 array = array.astype(np.float32)
+            if array.dtype.name not in _DTYPES:
+                raise SetupError(f"{name} is {array.dtype}, which OneFlow does not have.")
             sizes = "".join(f"  dim: {size}\n" for size in array.shape)
             dtype = _DTYPES[array.dtype.name]
             (folder / "meta").write_text(f"shape {{\n{sizes}}}\ndata_type: {dtype}\n")

@@ -35,6 +35,11 @@ SPEC = BackendSpec(
         "instance_norm": LayerLayout({"weight": "scale"}),
         "layer_norm": LayerLayout(flattened=dict.fromkeys(["weight", "bias"], "_normalized_shape")),
         "prelu": LayerLayout({"weight": "_weight"}),
+        "attention": LayerLayout(
+            transposed=["weight", "in_proj_weight", *(f"{role}_proj_weight" for role in "qkv")],
+            in_sublayers=True,
+        ),
+        "recurrent": LayerLayout(in_sublayers=True),
     },
     rank_environment=rank_environment,
     launcher_variables={

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
 from polymp.native.arrays import numpy_dtype
@@ -28,6 +29,21 @@ _STORAGES = {
     "int8": "torch.CharStorage",
     "uint8": "torch.ByteStorage",
     "bool": "torch.BoolStorage",
+    "complex64": "torch.ComplexFloatStorage",
+    "complex128": "torch.ComplexDoubleStorage",
+}
+# Newer dtypes have no class of storage. Their tensors lie in bytes, and name the dtype themselves.
+_NEWER_DTYPES = (
+    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
+    "uint16", "uint32", "uint64",
+)  # fmt: skip
+# Quantized tensors are left out, but in the old format their sizes lead to the next storage.
+_QUANTIZED_STORAGES = {
+    "torch.QInt8Storage": "int8",
+    "torch.QUInt8Storage": "uint8",
+    "torch.QUInt4x2Storage": "uint8",
+    "torch.QUInt2x4Storage": "uint8",
+    "torch.QInt32Storage": "int32",
 }
 _REBUILD = "torch._utils._rebuild_tensor_v2"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -39,26 +55,55 @@ class _Storage:
     data: bytes = b""
 
 
+@dataclass(eq=False)
 class _Tensor(pickles.Deferred):
-    def __init__(self, storage: _Storage, start: int, shape: Any, strides: Any, *_: Any) -> None:
-        self._view = storage, start, shape, strides
+    storage: _Storage
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    pending: Mapping[str, bool] | None
+    """A view may owe its storage a negation ("neg") or a conjugation ("conj")."""
 
     def array(self) -> Array:
-        storage, start, shape, strides = self._view
-        size = storage.dtype.itemsize
-        if 0 in shape:
-            return np.empty(shape, storage.dtype)
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        size, pending = self.dtype.itemsize, self.pending or {}
+        strides = [stride * size for stride in self.strides]
         # The constructor refuses a view that reaches outside its buffer.
-        strides = [stride * size for stride in strides]
-        return np.ndarray(shape, storage.dtype, storage.data, start * size, strides)
+        values = np.ndarray(self.shape, self.dtype, self.storage.data, self.start * size, strides)
+        values = np.asarray(values.conj()) if pending.get("conj") else values
+        return np.asarray(-values) if pending.get("neg") else values
+
+
+def _tensor(storage: _Storage, start: int, shape: Any, strides: Any, *rest: Any) -> _Tensor:
+    """Stand in for `_rebuild_tensor_v2`. The rest is `requires_grad`, hooks, and maybe metadata."""
+    return _Tensor(storage, start, shape, strides, storage.dtype, rest[2] if rest[2:] else None)
+
+
+def _newer_tensor(storage: _Storage, start: int, shape: Any, strides: Any, *rest: Any) -> object:
+    """Stand in for `_rebuild_tensor_v3`, which has the dtype before the metadata."""
+    _, _, dtype, *metadata = rest
+    if dtype not in _NEWER_DTYPES:
+        return pickles.Inert()
+    pending = metadata[0] if metadata else None
+    return _Tensor(storage, start, shape, strides, numpy_dtype(dtype), pending)
 
 
 _ALLOWED_GLOBALS = {
-    _REBUILD: _Tensor,
+    _REBUILD: _tensor,
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v3": _newer_tensor,
+    # A tensor with attributes, or of a subclass, wraps the call that builds the plain one.
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+    "torch.Tensor": pickles.Inert,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch.Size": tuple,
+    "torch.storage.UntypedStorage": "uint8",
     **{storage: dtype for dtype, storage in _STORAGES.items()},
+    **{f"torch.{dtype}": dtype for dtype in _NEWER_DTYPES},
+    **_QUANTIZED_STORAGES,
 }
 
 
@@ -86,6 +131,9 @@ class TorchFormat(WeightFormat):
 def _read_zip(file: IO[bytes]) -> object:
     storages: dict[str, _Storage] = {}
     with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.CRC == 0:  # as after `set_crc32_options(False)`; None turns the check off
+                member.CRC = None  # type: ignore[assignment]
         folder = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
             content = pickles.load(
@@ -118,6 +166,8 @@ def _storage_for(storages: dict[str, _Storage], reference: Any) -> _Storage:
 
 
 def _rebuild_call(key: str, array: Array) -> Call:
+    if array.dtype.name not in _STORAGES:
+        raise SetupError(f"polymp does not write {array.dtype} for PyTorch. Choose safetensors.")
     storage = Persistent(("storage", Named(_STORAGES[array.dtype.name]), key, "cpu", array.size))
     strides = tuple(stride // array.itemsize for stride in array.strides)
     hooks = Call(Named("collections.OrderedDict"), ())

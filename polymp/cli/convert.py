@@ -10,24 +10,25 @@ from typing import Annotated, Any
 import typer
 
 import polymp
-from polymp import registry
 from polymp.errors import SetupError
 from polymp.models import export, hub
 from polymp.native import walking
 from polymp.porting import files
 from polymp.porting.convert import entries_of
-from polymp.porting.load import load_file
+from polymp.porting.hub import download_weights, is_id
+from polymp.porting.load import load_file, warn_of_assumed_layout
 from polymp.porting.report import WeightReport
 from polymp.porting.save import converted
 from polymp.support import storage
-from polymp.weights.rules import NEUTRAL
+from polymp.support.listing import printable
+from polymp.weights import rules
 
 _HUGGING_FACE = ("hf", "huggingface")
 Patterns = list[str] | None
 
 
 def convert(
-    source: Annotated[Path, typer.Argument(help="Weights, a checkpoint or a run's folder.")],
+    source: Annotated[Path, typer.Argument(help="Weights, a checkpoint, a run's folder or a hub id.")],
     destination: Annotated[Path, typer.Argument(help="The file or folder to write.")],
     to: Annotated[
         str | None,
@@ -55,13 +56,13 @@ def convert(
             raise SetupError(f"--rename is {rule!r}; it must be REGEX=NEW.")
     renames = {old: new for old, _, new in (rule.rpartition("=") for rule in rename or ())}
     exports = str(to).lower() in _HUGGING_FACE
-    target = NEUTRAL if exports else files.framework_for(destination, to)
+    target = rules.NEUTRAL if exports else files.framework_for(destination, to)
     if model and (exports or linear or keep):
         raise SetupError("--model goes with none of --linear, --keep and --to hf.")
     if destination.resolve() in source.resolve().parents:
         raise SetupError(f"{destination} holds the source. Choose another name.")
-    file = files.open_weights(source)
-    file.framework = registry.find(from_, "--from").name if from_ else file.framework
+    file, source = _opened(source)
+    file.set_framework(from_, "--from")
     if model:
         built = _build(model)
         print(f"Read: {load_file(built, file)}", file=sys.stderr)
@@ -77,13 +78,24 @@ def convert(
             kinds |= export.LAYER_KINDS | ({"lm_head": "linear"} if has_head else {})
         tensors = entries_of(file, target, kinds)
         arrays, layer_kinds = converted(tensors, target, report, dtype, renames)
+        if file.is_layout_assumed and report.transposed:
+            warn_of_assumed_layout(file, rules.unlike(file.framework)[0], report.transposed)
         if exports and config:
             export.export_llama(
                 destination, arrays, config, _tokenizer_folder(file, source), overwrite
             )
         else:
             files.write_weights(destination, arrays, target, layer_kinds, overwrite)
-    print(f"{file.origin} to {destination}: {report}")
+    print(printable(f"{file.origin} to {destination}:"), report)
+
+
+def _opened(source: Path) -> tuple[files.WeightFile, Path]:
+    """Open the source, and return it with its local path, which for a hub id is in the cache."""
+    if not is_id(name := str(source)):
+        return files.open_weights(source), source
+    file = files.open_weights(download_weights(name))
+    file.origin = name
+    return file, hub.model_folder(name, with_weights=False)
 
 
 def _build(factory: str) -> Any:

@@ -22,6 +22,9 @@ class LayerLayout:
     """The tensors that it stores flat, each with the layer attribute that holds the real shape."""
     absent: Collection[str] = ()
     """The tensors that PyTorch's layer has and this one lacks."""
+    in_sublayers: bool = False
+    """For "attention", that it has the linear layers `q_proj`, `k_proj` and `v_proj` in place of
+    packed tensors. For "recurrent", that its weights lie in cells, as in `0.cell.weight_ih`."""
 
 
 class WeightFormat(ABC):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +14,7 @@ import numpy as np
 from polymp.errors import SetupError, import_extra
 from polymp.interfaces.types import Array
 from polymp.models.config import LlamaConfig
+from polymp.porting import hub
 from polymp.porting.files import weight_files
 from polymp.support.storage import read_json
 
@@ -94,32 +92,10 @@ def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
     name = str(source)
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or Path(name).parent.is_dir():
+    if not hub.is_id(name):
         raise SetupError(
             f'The model {name!r} is not "tiny", a folder, or a hub id like owner/name.'
         )
-    hub = import_extra("huggingface_hub", "hub")
-    wanted = ["config.json", *COMPANION_FILES, *(_WEIGHT_FILES if with_weights else ())]
-    try:
-        with _progress_only_if_needed(hub, name):
-            return Path(hub.snapshot_download(name, allow_patterns=wanted))
-    except Exception as error:  # the hub's client and its HTTP library share no base class
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
-        raise SetupError(f"{name} is no folder, and the hub did not give it: {reason}") from error
-
-
-@contextlib.contextmanager
-def _progress_only_if_needed(hub: Any, name: str) -> Iterator[None]:
-    """Hide the hub's progress bars for a cached model, and when stderr is not a terminal.
-
-    The hub would draw them on every rank, also for files that it has already.
-    """
-    is_cached = isinstance(hub.try_to_load_from_cache(name, "config.json"), str)
-    hides = (is_cached or not sys.stderr.isatty()) and not hub.utils.are_progress_bars_disabled()
-    if hides:
-        hub.utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hides:
-            hub.utils.enable_progress_bars()
+    return hub.download(
+        name, ["config.json", *COMPANION_FILES, *(_WEIGHT_FILES if with_weights else ())]
+    )

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.native import selecting
-from polymp.porting import names
+from polymp.porting import grouping, names
 from polymp.porting.files import WeightFile
 from polymp.support import listing
-from polymp.weights import rules
+from polymp.weights import recurrent, rules
 from polymp.weights.entries import COUNTER, Entry, StoredForm
 
 
@@ -26,23 +26,23 @@ def entries_of(
     no form. Matrices of unknown kind are refused if the framework `target` may lay them out
     differently.
     """
-    prefix = names.wrapper_prefix(file.tensors)
-    stored_names = {name.removeprefix(prefix): name for name in file.tensors}
+    plain = names.renamed(file.tensors, None, names.wrapper_prefix(file.tensors))
+    tensors = grouping.with_flat_names(
+        {new: grouping.Candidate(file.tensors[old], (old,)) for new, old in plain.items()}
+    )
     for pattern in patterns:
-        if not any(_matches(name, pattern) for name in stored_names):
+        if not any(_matches(name, pattern) for name in tensors):
             raise SetupError(f"{pattern!r} matches nothing in {file.origin}.")
-    statistic = rules.layout_of("batch_norm", file.framework).names.get("running_mean")
     found: list[tuple[Entry, StoredForm | None, Array]] = []
-    for name, stored in stored_names.items():
-        key = name.rpartition(".")[2]
-        layer, array = name.removesuffix(key), file.tensors[stored][...]
+    for name, tensor in tensors.items():
+        key, stored = name.rpartition(".")[2], tensor.origin
+        layer, array = name.removesuffix(key), tensor.stored[...]
         kind = next(
             (kind for name_pattern, kind in patterns.items() if _matches(name, name_pattern)), None
         )
         if kind is None and rules.is_known(file.kinds.get(stored)):
             kind = file.kinds[stored]
-        if kind is None and layer + (statistic or "running_mean") in stored_names:
-            kind = "batch_norm"
+        kind = kind or _evident_kind(name, tensors, file.framework)
         layout = rules.layout_of(kind, file.framework)
         key = next((neutral for neutral, native in layout.names.items() if native == key), key)
         transposed = key in layout.transposed
@@ -58,6 +58,20 @@ def entries_of(
             "--linear or --keep."
         )
     return found
+
+
+def _evident_kind(name: str, others: Collection[str], framework: str) -> str | None:
+    """Return the kind of layer that a tensor's name gives away, with the names beside it."""
+    layer, _, key = name.rpartition(".")
+    statistic = rules.layout_of("batch_norm", framework).names.get("running_mean", "running_mean")
+    if name.removesuffix(key) + statistic in others:
+        return "batch_norm"
+    if recurrent.FLAT.fullmatch(name):
+        return "recurrent"
+    if grouping.is_packed(name):
+        return "attention"
+    packed = (layer.removesuffix("out_proj") + each for each in ("in_proj_weight", "q_proj_weight"))
+    return "linear" if layer.endswith("out_proj") and any(n in others for n in packed) else None
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from polymp import registry
@@ -19,14 +19,15 @@ from polymp.checkpoint.reader import CheckpointReader
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Shape
 from polymp.interfaces.weights import WeightFormat
-from polymp.native.arrays import contiguous, numpy_dtype
+from polymp.native.arrays import contiguous
+from polymp.porting import safetensors_reader
 from polymp.support import storage
 from polymp.weights.rules import NEUTRAL
 
 SAFETENSORS = ".safetensors"
 _LAYOUT, _KINDS = "polymp.layout", "polymp.layers"
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model", "module", "net", "weights")
-_SAFETENSORS_DTYPES = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint"}
+_MAIN_STEMS = ("model", "pytorch_model", "model_state")
 
 
 class Stored(Protocol):
@@ -46,13 +47,20 @@ class WeightFile:
     origin: str
     tensors: dict[str, Stored]
     framework: str = NEUTRAL
-    """The framework whose layout the file's format implies. A caller may override it."""
+    """The framework whose layout the file's format implies."""
     kinds: dict[str, str | None] = field(default_factory=dict)
     """Each tensor's kind of layer, if polymp wrote the file."""
     model: dict[str, Any] = field(default_factory=dict)
     """What a checkpoint says of its model."""
     is_checked_late: bool = False
     """Whether damage may show only as a tensor is read."""
+    is_layout_assumed: bool = False
+    """Whether `framework` is a mere default, because the file may as well be another's."""
+
+    def set_framework(self, name: str | None, setting: str) -> None:
+        """Take the user's word for the layout, if there is one. `setting` is for the error."""
+        if name is not None:
+            self.framework, self.is_layout_assumed = registry.find(name, setting).name, False
 
 
 def formats() -> dict[str, WeightFormat]:
@@ -75,7 +83,7 @@ def open_weights(path: Path) -> WeightFile:
         return _open_safetensors(path)
     for framework, format in formats().items():
         if format.recognises(path):
-            return WeightFile(str(path), _read(format, path), framework)
+            return _open_native(path, format, framework)
     if path.is_dir() and folders.holds_checkpoint(path):
         return _open_checkpoint(CheckpointReader(folders.find(path)))
     if path.is_dir() and (files := weight_files(path)):
@@ -85,15 +93,19 @@ def open_weights(path: Path) -> WeightFile:
 
 def weight_files(folder: Path) -> list[Path]:
     """List the weight files of a model's folder, preferring safetensors to other formats."""
-    for suffix in _suffixes():
+    for suffix in suffixes():
         found = sorted(
             file for file in folder.glob(f"*{suffix}") if "training_args" not in file.name
         )
-        if indexes := sorted(folder.glob(f"*{suffix}.index.json")):
-            return listed_in(indexes[0])
-        main = [file for file in found if file.stem in ("model", "pytorch_model", "model_state")]
-        if found:
-            return main[:1] or found
+        indexes = sorted(folder.glob(f"*{suffix}.index.json"))
+        # As in transformers, a whole file wins over an index, which an earlier save may have left.
+        whole = [
+            file
+            for file in found
+            if file.stem in _MAIN_STEMS or folder / f"{file.name}.index.json" in indexes
+        ]
+        if whole or indexes or found:
+            return whole[:1] or (listed_in(indexes[0]) if indexes else found)
     return []
 
 
@@ -133,11 +145,9 @@ def framework_for(path: Path, target: str | None) -> str:
             raise SetupError(f"Name the framework for {path}, or end it in one of {_readable()}.")
         return implied or NEUTRAL
     name = registry.find(target, "target").name
-    suffixes = formats()[name].suffixes if name in formats() else None
-    if suffix != SAFETENSORS and (suffixes is None or implied != (name if suffixes else None)):
-        endings = " or ".join([*(suffixes or ()), SAFETENSORS]) + (
-            ", or be a folder" if suffixes == () else ""
-        )
+    own = formats()[name].suffixes if name in formats() else None
+    if suffix != SAFETENSORS and (own is None or implied != (name if own else None)):
+        endings = " or ".join([*(own or ()), SAFETENSORS]) + (", or be a folder" * (own == ()))
         raise SetupError(f"{path} is no name for {name}'s weights; it must end in {endings}.")
     return name
 
@@ -171,33 +181,18 @@ def write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, 
     path.chmod(mode)
 
 
-class _SafetensorsTensor:
-    """A tensor of a safetensors file, which is read only when it is indexed."""
-
-    def __init__(self, file: Any, name: str) -> None:
-        self._file, self._name, self._slice = file, name, file.get_slice(name)
-        self.shape, code = tuple(self._slice.get_shape()), self._slice.get_dtype()
-        letters = code.rstrip("0123456789")
-        if code != "BOOL" and letters not in _SAFETENSORS_DTYPES:
-            raise ValueError(f"{name} is {code}, which polymp does not read")
-        bits = code.removeprefix(letters)
-        self.dtype = numpy_dtype(_SAFETENSORS_DTYPES.get(letters, "bool") + bits)
-
-    def __getitem__(self, index: Any) -> Array:
-        return np.asarray(self._file.get_tensor(self._name) if index is ... else self._slice[index])
-
-
-def _open_safetensors(path: Path) -> WeightFile:
-    numpy_dtype("bfloat16")  # safetensors asks NumPy for it by name
+def _open_safetensors(path: Path, implied: str | None = None) -> WeightFile:
+    """Open safetensors. `implied` is the framework that the file's name points to, if any."""
     try:
-        file: Any = safe_open(path, "numpy")
-        tensors: dict[str, Stored] = {name: _SafetensorsTensor(file, name) for name in file.keys()}  # noqa: SIM118
-        metadata = file.metadata() or {}
+        tensors, metadata = safetensors_reader.read(path)
         kinds = dict(json.loads(metadata.get(_KINDS, "{}")))
     except (OSError, SafetensorError, ValueError, TypeError) as error:
         raise SetupError(f"Cannot read {path}: {error}") from error
-    framework = registry.find(metadata.get(_LAYOUT, NEUTRAL), f"The layout of {path}").name
-    return WeightFile(str(path), tensors, framework, kinds)
+    # transformers and its kin write "pt". `paddle.save` and the bare library write nothing.
+    written_by = NEUTRAL if metadata.get("format") == "pt" else None
+    file = WeightFile(str(path), dict(tensors), kinds=kinds, is_layout_assumed=True)
+    file.set_framework(metadata.get(_LAYOUT) or written_by or implied, f"The layout of {path}")
+    return file
 
 
 def _open_checkpoint(reader: CheckpointReader) -> WeightFile:
@@ -208,12 +203,16 @@ def _open_checkpoint(reader: CheckpointReader) -> WeightFile:
     return file
 
 
-def _read(format: WeightFormat, path: Path) -> dict[str, Stored]:
+def _open_native(path: Path, format: WeightFormat, framework: str) -> WeightFile:
     try:
-        content = format.read(path)
+        is_safetensors = path.is_file() and safetensors_reader.recognises(path)
+        content = None if is_safetensors else format.read(path)
     except Exception as error:  # a damaged pickle can raise anything
         raise SetupError(f"Cannot read {path}: {storage.reason_of(error)}.") from error
-    return dict(weights_in(content, str(path)))
+    if is_safetensors:
+        # Anyone may call a file ".bin", so only another framework's ending says whose it is.
+        return _open_safetensors(path, None if framework == NEUTRAL else framework)
+    return WeightFile(str(path), dict(weights_in(content, str(path))), framework)
 
 
 def weights_in(content: Any, origin: str) -> dict[str, Array]:
@@ -231,9 +230,10 @@ def weights_in(content: Any, origin: str) -> dict[str, Array]:
     return found
 
 
-def _suffixes() -> list[str]:
+def suffixes() -> list[str]:
+    """List the endings of the weight files that polymp reads."""
     return [SAFETENSORS, *(suffix for format in formats().values() for suffix in format.suffixes)]
 
 
 def _readable() -> str:
-    return ", ".join(_suffixes())
+    return ", ".join(suffixes())

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from polymp import registry
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module
 from polymp.native import walking
-from polymp.native.arrays import exact_array, is_float_dtype, tensor
-from polymp.native.splits import local_shard
-from polymp.porting import names
-from polymp.porting.files import Stored, WeightFile, open_weights, weights_in
+from polymp.porting import hub, values
+from polymp.porting.files import WeightFile, open_weights, weights_in
+from polymp.porting.matching import Fit, Match, fit
 from polymp.porting.names import Renames
 from polymp.porting.report import WeightReport
 from polymp.registry import backend
 from polymp.support import listing
-from polymp.weights import entries
-from polymp.weights.entries import ModelEntry, StoredForm
+from polymp.weights import entries, rules
 
 
 def load_weights(
@@ -36,13 +33,14 @@ def load_weights(
 ) -> WeightReport:
     """Load any framework's weights into a native or polymp model, converting them by layer type.
 
-    Values are copied in place and cast to the model's dtypes. After an error the model is
-    unchanged.
+    Values are copied in place and cast to the model's dtypes. Attention weights are split or joined
+    as the model needs them. After an error the model is unchanged.
 
     Args:
         model: The model to fill, before any Trainer has sharded it.
         weights: A safetensors, .pt, .bin or .pdparams file, a model's folder, a folder of
-            `oneflow.save`, a polymp checkpoint, or a state dict. No code in a file is run.
+            `oneflow.save`, a polymp checkpoint, a hub id such as "timm/resnet18.a1_in1k", or a
+            state dict. No code in a file is run.
         source: The framework whose own layers the weights come from. By default the one that the
             file's format implies; for a state dict or foreign safetensors, "torch". `polymp.nn`
             layers have PyTorch's layout on every backend.
@@ -67,32 +65,14 @@ def load_weights(
     """
     walking.check_module(model)
     if isinstance(weights, Mapping):
-        file = WeightFile("The state dict", dict(weights_in(_as_arrays(weights), "The state dict")))
+        file = _open_state_dict(weights)
+    elif isinstance(weights, str) and hub.is_id(weights):
+        file = open_weights(hub.download_weights(weights))
+        file.origin = weights
     else:
         file = open_weights(Path(weights).expanduser())
-    if source is not None:
-        file.framework = registry.find(source, "source").name
+    file.set_framework(source, "source")
     return load_file(model, file, rename, strict)
-
-
-@dataclass(frozen=True)
-class _Match:
-    """A model's tensor, with the file's tensor that fills it and the form that it has there."""
-
-    entry: ModelEntry
-    form: StoredForm
-    stored: Stored
-
-    def neutral(self) -> Array:
-        return self.form.to_neutral(self.stored[...], self.entry.shape)
-
-    def local_shard(self) -> Array:
-        """Return this rank's shard in the layer's form, reading only that if the forms agree."""
-        layer_form, split = self.entry.layer_form, self.entry.slot.split
-        form = self.form
-        if (layer_form.transposed, layer_form.flattened) == (form.transposed, form.flattened):
-            return local_shard(self.stored, split)
-        return local_shard(layer_form.from_neutral(self.neutral()), split)
 
 
 def load_file(
@@ -100,92 +80,72 @@ def load_file(
 ) -> WeightReport:
     """Do the work of `load_weights`, on a file that is already open."""
     walking.check_whole(model, "Load weights before making the Trainer, or use trainer.load.")
-    model_entries, tensors = entries.describe(model), backend().tensors
-    report = WeightReport(
-        without_rule=entries.unknown_layers(model_entries, file.framework, strict)
+    model_entries = entries.describe(model)
+    without_rule = entries.unknown_layers(model_entries, file.framework, strict)
+    found = fit(model, model_entries, file, file.framework, rename)
+    found.report.without_rule = without_rule
+    other_readings = (
+        (other, fit(model, model_entries, file, other, rename))
+        for other in rules.unlike(file.framework)
     )
-    prefix = names.wrapper_prefix([entry.name for entry in model_entries])
-    found = names.renamed(file.tensors, rename, names.wrapper_prefix(file.tensors))
-    unused = {prefix + name: stored_name for name, stored_name in found.items()}
-    matches: dict[int, _Match] = {}
-    problems: dict[str, list[str]] = {
-        "misshapen": [],
-        "of the wrong type": [],
-        "tied, but unequal": [],
-    }
-    for entry in model_entries:
-        form = entry.form_in(file.framework)
-        if form is None or form.name not in unused:
-            continue
-        stored_name = unused.pop(form.name)
-        match = _Match(entry, form, file.tensors[stored_name])
-        dtypes = match.stored.dtype.name, tensors.dtype(entry.slot.tensor)
-        first = matches.setdefault(id(entry.slot.tensor), match)
-        if (shape := tuple(match.stored.shape)) != form.shape(entry.shape):
-            problems["misshapen"].append(f"{stored_name} is {shape}, not {form.shape(entry.shape)}")
-        elif is_float_dtype(dtypes[0]) != is_float_dtype(dtypes[1]):
-            problems["of the wrong type"].append(f"{stored_name} is {dtypes[0]}, not {dtypes[1]}")
-        elif first is not match and not problems["misshapen"] and _differ(first, match):
-            problems["tied, but unequal"].append(f"{first.form.name} and {stored_name}")
-        report.note(
-            stored_name, entry.slot.name, form.transposed != entry.layer_form.transposed, dtypes
-        )
-    for entry in model_entries:
-        if entry.slot.name not in report.copied:
-            _list_for_absent(entry, matches, report).append(entry.slot.name)
-    counters = {
-        name: (layer, file.tensors[unused.pop(name)])
-        for name, layer in entries.carried_counters(model_entries).items()
-        if name in unused
-    }
-    report.counters += counters
-    report.unexpected = sorted(unused[name] for name in _unexpected(unused, model, model_entries))
-    if strict:
-        problems = {"missing": report.missing, "unexpected": report.unexpected, **problems}
-    if listed := listing.listed_problems(problems):
+    if problems := found.problems(strict):
+        better = next((other for other, reading in other_readings if not reading.problems()), None)
         raise SetupError(
-            f"{file.origin}, read as {file.framework}'s, does not fit the model.{listed}"
+            f"{file.origin}, read as {file.framework}'s, does not fit the model."
+            + listing.listed_problems(problems)
+            + (f"\nIt fits as {better}'s. To read it so, {how_to_name(better)}." if better else "")
         )
-    parts: Iterable[tuple[_Match, Array]] = ((m, m.local_shard()) for m in matches.values())
+    for other, reading in other_readings if file.is_layout_assumed else ():
+        if squares := _undecided(found, reading):
+            warn_of_assumed_layout(file, other, squares)
+            break
+    parts: Iterable[tuple[Match, Array]] = ((m, m.local_shard()) for m in found.matches.values())
     # If reading can still fail, read everything before the model is first changed.
-    for match, values in list(parts) if file.is_checked_late else parts:
-        target = match.entry.slot.tensor
-        tensors.copy_(target, tensor(values, tensors.dtype(target), tensors.device(target)))
-    for layer, count in counters.values():
+    for match, shard in list(parts) if file.is_checked_late else parts:
+        values.fill(match.entry.slot.tensor, shard)
+    for layer, count in found.counters:
         entries.carry(layer, int(count[...].sum()))
-    return report
+    return found.report
 
 
-def _list_for_absent(
-    entry: ModelEntry, matches: Mapping[int, _Match], report: WeightReport
-) -> list[str]:
-    """Return the report's list in which a tensor belongs if the file does not have it."""
-    if id(entry.slot.tensor) in matches:
-        return report.tied
-    return report.counters if entry.is_counter else report.missing
+def how_to_name(framework: str) -> str:
+    return f'pass source="{framework}" (to `polymp convert`, --from {framework})'
 
 
-def _unexpected(unused: Iterable[str], model: Module, model_entries: list[ModelEntry]) -> list[str]:
-    """Return the file's unused names, less those that are harmless.
-
-    Older files hold buffers that the model computes itself, and Paddle's repeat recurrent weights.
-    """
-    known = {slot.name for slot in walking.slots(model)}
-    recurrent = tuple(e.name.removesuffix(e.key) for e in model_entries if e.kind == "recurrent")
-    return [n for n in unused if n not in known and not (n.startswith(recurrent) and ".cell" in n)]
-
-
-def _differ(first: _Match, second: _Match) -> bool:
-    one, other = (match.entry.layer_form.from_neutral(match.neutral()) for match in (first, second))
-    return one.tobytes() != other.astype(one.dtype).tobytes()
+def warn_of_assumed_layout(file: WeightFile, other: str, matrices: list[str]) -> None:
+    """Warn that the file may be `other`'s, in which case these matrices come out wrong."""
+    warnings.warn(
+        f"{listing.printable(file.origin)} does not say whose layout it has, and was read as "
+        f"{file.framework}'s. If it comes from {other}'s own layers, these are now transposed: "
+        f"{listing.abridged(matrices, 3)}. To settle it, {how_to_name(other)}, or likewise "
+        f"{file.framework}.",
+        stacklevel=4,  # the caller of `load_weights`
+    )
 
 
-def _as_arrays(state: Mapping[str, Any]) -> dict[str, Any]:
+def _undecided(chosen: Fit, other: Fit) -> list[str]:
+    """List the matrices that another reading would turn around, if that one fits no worse."""
+    if other.misfits or len(other.matches) < len(chosen.matches):
+        return []
+    turned = set(chosen.report.transposed) ^ set(other.report.transposed)
+    return [
+        match.entry.slot.name
+        for match in chosen.matches.values()
+        if match.entry.slot.name in turned and max(match.entry.shape) > 1
+    ]
+
+
+def _open_state_dict(state: Mapping[str, Any]) -> WeightFile:
+    file = WeightFile("The state dict", {})
+
     def converted(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return _as_arrays(value)
+            return {name: converted(each) for name, each in value.items()}
         if backend().tensors.is_tensor(value):
-            return exact_array(value)
+            # It may come from polymp's layers or from the framework's own.
+            file.is_layout_assumed = not rules.agree(backend().name, file.framework)
+            return values.as_array(value)
         return np.asarray(value) if isinstance(value, (list, np.generic)) else value
 
-    return {name: converted(value) for name, value in state.items()}
+    file.tensors = dict(weights_in(converted(state), file.origin))
+    return file

@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from polymp.interfaces.types import Array
+from polymp.support import listing
 
 
 class Inert:
@@ -59,7 +60,7 @@ class _NumpyArray(Deferred):
 
     def array(self) -> Array:
         *_, shape, dtype, is_fortran, data = self.state
-        if dtype.resolved().kind not in "biuf":
+        if dtype.resolved().kind not in "biufc":
             return np.empty(0, object)
         return _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
 
@@ -72,6 +73,8 @@ def _from_buffer(data: bytes, dtype: _Dtype, shape: Any, order: Any, *_: object)
 _PLAIN: dict[str, Any] = {
     "collections.OrderedDict": _Dictionary,
     "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
+    # Protocol 2 spells the data of an empty array as a call of `bytes`.
+    **dict.fromkeys(("__builtin__.bytes", "builtins.bytes"), lambda: b""),
     "numpy.dtype": _Dtype,
     "numpy.ndarray": Inert,
     **{f"numpy.{core}.multiarray._reconstruct": _NumpyArray for core in ("core", "_core")},
@@ -102,7 +105,7 @@ def load(
 
     content = Unpickler(file).load()
     if ignored:
-        names = ", ".join(sorted(ignored)[:5])
+        names = listing.abridged(sorted(ignored), 5)
         warnings.warn(f"The file names code ({names}), which was not run.", stacklevel=1)
     return content
 

@@ -13,9 +13,10 @@ from polymp.distributed.messages import failing_together
 from polymp.errors import check_choice
 from polymp.interfaces.types import FLOAT_DTYPES, Array, Module
 from polymp.native import walking
-from polymp.native.arrays import dtype_name, exact_array, is_float_dtype, numpy_dtype
+from polymp.native.arrays import dtype_name, numpy_dtype
 from polymp.native.splits import gathered
-from polymp.porting import files, names
+from polymp.porting import files, grouping, names, values
+from polymp.porting.grouping import Candidate
 from polymp.porting.names import Renames
 from polymp.porting.report import WeightReport
 from polymp.registry import backend
@@ -36,7 +37,8 @@ def save_weights(
     """Save a native or polymp model's weights in the format and layout of any framework.
 
     It is the inverse of `load_weights`. Every rank calls it, and the first one writes. Weights that
-    tensor ranks split are saved whole.
+    tensor ranks split are saved whole. A framework's own attention and recurrent layers are written
+    as the target's own expect them.
 
     Args:
         model: The model, which no Trainer may have sharded.
@@ -70,7 +72,7 @@ def save_weights(
     framework, model_entries = files.framework_for(path, target), entries.describe(model)
     report = WeightReport(without_rule=entries.unknown_layers(model_entries, framework, strict))
     tensors: list[tuple[Entry, StoredForm | None, Array]] = [
-        (entry, entry.layer_form, exact_array(gathered(entry.slot.tensor, entry.slot.split)))
+        (entry, entry.layer_form, values.as_array(gathered(entry.slot.tensor, entry.slot.split)))
         for entry in model_entries
     ]
     for name, layer in entries.carried_counters(model_entries).items():
@@ -103,15 +105,19 @@ def converted(
         if (form is None) != (source_form is None):
             report.counters.append(entry.name)
         if form is not None:
-            wanted[form.name] = entry, source_form or form, form, array
+            source = source_form or form
+            turned = form.from_neutral(source.to_neutral(array, entry.shape))
+            wanted[form.name] = Candidate(
+                turned, (source.name,), transposed=source.transposed != form.transposed, kind=entry.kind
+            )
+    wanted = grouping.in_grouping_of(framework, wanted)
     arrays, kinds = {}, {}
     for name, old in names.renamed(wanted, rename).items():
-        entry, source_form, form, array = wanted[old]
-        values = form.from_neutral(source_form.to_neutral(array, entry.shape))
-        if dtype and is_float_dtype(values.dtype.name):
+        tensor = wanted[old]
+        array = tensor.stored[...]
+        if dtype and values.family(array.dtype.name) == "float":
             with np.errstate(over="ignore"):
-                values = values.astype(numpy_dtype(dtype))
-        arrays[name], kinds[name] = values, entry.kind
-        dtypes = array.dtype.name, values.dtype.name
-        report.note(source_form.name, name, source_form.transposed != form.transposed, dtypes)
+                array = array.astype(numpy_dtype(dtype))
+        arrays[name], kinds[name] = array, tensor.kind
+        report.note(tensor.origin, name, tensor.transposed, (tensor.stored.dtype.name, array.dtype.name))
     return arrays, kinds

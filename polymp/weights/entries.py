@@ -7,7 +7,7 @@ before any split over ranks. Checkpoints, traces and conversions all go by them.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,10 +19,12 @@ from polymp.native import walking
 from polymp.native.splits import whole_shape
 from polymp.registry import backend
 from polymp.support import listing
-from polymp.weights import rules
+from polymp.weights import recurrent, rules
 
 COUNTER = "num_batches_tracked"
+COMPILED = "_orig_mod"
 _CARRIED = "carried_counter"
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 @dataclass(frozen=True)
@@ -92,17 +94,18 @@ def describe(model: Module, shapes: Mapping[str, Shape] | None = None) -> list[M
 
     If a Trainer has sharded the model, `shapes` gives the slots' shapes from before it did.
     """
-    found: list[ModelEntry] = []
-    recurrent: tuple[str, ...] = ()
-    for slot in walking.slots(model):
-        prefix = slot.name.removesuffix(slot.key)
-        # Paddle lists a recurrent layer's weights a second time, under its cells.
-        if not slot.persistent or (prefix.startswith(recurrent) and prefix not in recurrent):
-            continue
-        found.append(_entry_of(slot, shapes[slot.name] if shapes else slot.tensor.shape))
-        if found[-1].kind == "recurrent" and "_l" in slot.key:
-            recurrent += (prefix,)
-    return found
+    layers = dict(walking.walk(model))
+    found = [
+        _entry_of(slot, shapes[slot.name] if shapes else slot.tensor.shape, _kind_of(slot, layers))
+        for slot in walking.slots(model)
+        if slot.persistent
+    ]
+    return _with_flat_recurrent_names(found)
+
+
+def without_wrappers(name: str) -> str:
+    """Drop the `_orig_mod` that `torch.compile` puts into the names inside a compiled layer."""
+    return ".".join(part for part in name.split(".") if part != COMPILED)
 
 
 def by_tensor(entries: Iterable[ModelEntry]) -> dict[int, list[ModelEntry]]:
@@ -144,6 +147,11 @@ def unknown_layers(entries: Iterable[ModelEntry], framework: str, strict: bool) 
         for entry in unknown
         if entry.slot.is_parameter and (len(entry.shape) == 2 or _has_stock_owner(entry))
     ]
+    if strict and (extra := [e.name for e in doubtful if e.key in ("bias_k", "bias_v")]):
+        raise SetupError(
+            f"{framework}'s attention has no counterpart to {listing.abridged(extra)}. Build the "
+            "layer without add_bias_kv, or port the other tensors with strict=False."
+        )
     if strict and doubtful:
         raise SetupError(
             f"No rule says how {framework} lays out {listing.abridged(_with_types(doubtful))}. "
@@ -161,11 +169,39 @@ def _with_types(entries: Iterable[ModelEntry]) -> list[str]:
     return [f"{entry.name} ({type(entry.slot.owner).__name__})" for entry in entries]
 
 
-def _entry_of(slot: walking.Slot, local_shape: Shape) -> ModelEntry:
+def _with_flat_recurrent_names(found: list[ModelEntry]) -> list[ModelEntry]:
+    """Keep one entry for each weight that a recurrent layer has both on itself and in a cell."""
+    names = {entry.name for entry in found if entry.kind == "recurrent"}
+    cells = {}
+    for entry in found:
+        if (flat := recurrent.flat_name(entry.name)) and f"{flat.layer}weight_ih_l0" in names:
+            cells[flat.layer, id(entry.slot.tensor)] = entry, flat
+    result: dict[str, ModelEntry] = {}
+    for entry in found:
+        in_cell = recurrent.flat_name(entry.name)
+        layer = in_cell.layer if in_cell else entry.name.removesuffix(entry.key)
+        if known := cells.get((layer, id(entry.slot.tensor))):
+            cell, flat = known
+            form = StoredForm(flat.name, flat.transposed)
+            shape = form.shape(cell.shape)
+            entry = replace(entry, name=flat.name, shape=shape, kind="recurrent", layer_form=form)
+        result.setdefault(entry.name, entry)
+    return list(result.values())
+
+
+def _kind_of(slot: walking.Slot, layers: Mapping[str, Module]) -> str | None:
+    """Return the kind of the slot's layer. A projection is part of the attention that has it."""
+    kind = rules.kind_of(slot.owner)
+    parent, _, child = slot.name.rpartition(".")[0].rpartition(".")
+    if kind == "linear" and child in _PROJECTIONS and rules.kind_of(layers[parent]) == "attention":
+        return "attention"
+    return kind
+
+
+def _entry_of(slot: walking.Slot, local_shape: Shape, kind: str | None) -> ModelEntry:
     layer, modules = slot.owner, backend().modules
     is_portable = isinstance(layer, modules.portable) and modules.portable is not modules.base
     framework = rules.NEUTRAL if is_portable else backend().name
-    kind = rules.kind_of(layer)
     layout = rules.layout_of(kind, framework)
     if isinstance(layer, (nn.ColumnParallelLinear, nn.RowParallelLinear)) and layer.transposed:
         # `parallelize` made this layer from a native one, whose weight layout it keeps.
@@ -173,7 +209,8 @@ def _entry_of(slot: walking.Slot, local_shape: Shape) -> ModelEntry:
     key = next(
         (neutral for neutral, native in layout.names.items() if native == slot.key), slot.key
     )
-    name, shape = slot.name.removesuffix(slot.key) + key, whole_shape(local_shape, slot.split)
+    name = without_wrappers(slot.name.removesuffix(slot.key) + key)
+    shape = whole_shape(local_shape, slot.split)
     if key in layout.flattened:
         shape = tuple(getattr(layer, layout.flattened[key], shape))
     elif key in layout.transposed:

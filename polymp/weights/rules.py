@@ -21,11 +21,13 @@ _KINDS = {
     "prelu": r"prelu",
     "embedding": r"(vocabparallel)?embedding",
     "recurrent": r"(simple)?(rnn|lstm|gru)(cell)?",
+    "attention": r"multiheadattention",
     "plain": r"conv(transpose)?\dd(transpose)?|groupnorm|rmsnorm",
     "linear": r"(\w+parallel|rewardmodel)?linear|vocabparallelhead",
 }
 _STOCK_TENSORS = re.compile(
-    r"(weight|bias)(_[ih]h(_l\d+(_reverse)?)?)?|running_(mean|var)|num_batches_tracked"
+    r"(weight|bias)(_(ih|hh|hr)(_l\d+(_reverse)?)?)?|running_(mean|var)|num_batches_tracked"
+    r"|in_proj_(weight|bias)|[qkv]_proj_weight"
 )
 _SAME = LayerLayout()
 
@@ -49,7 +51,7 @@ def register_rule(
     Args:
         layer_type: The class of the layer.
         like: A stock kind of layer whose layout it follows in each framework, such as "linear",
-            "embedding", "batch_norm" or "layer_norm".
+            "embedding", "attention", "batch_norm" or "layer_norm".
         framework: A framework whose version of the layer differs from PyTorch's. Call once for
             each, with `names` or `transposed`.
         names: Maps PyTorch's name of a tensor to that framework's.
@@ -119,6 +121,11 @@ def layout_of(kind: str | None, framework: str) -> LayerLayout:
     """Return how the framework's version of a kind of layer differs from PyTorch's."""
     registered = _user_layouts.get((kind or "", framework))
     return registered or registry.specs()[framework].layer_layouts.get(kind or "", _SAME)
+
+
+def unlike(framework: str) -> list[str]:
+    """List the frameworks that lay out some stock layer in another way than this one."""
+    return [other for other in registry.specs() if not agree(other, framework)]
 
 
 def agree(first: str, second: str) -> bool:

@@ -65,6 +65,21 @@ def test_stock_layers_port_in_every_direction(run_on, tmp_path):
             assert results[-1][layer] == pytest.approx(expected, abs=1e-5), (backend, layer)
 
 
+def test_attention_and_recurrent_layers_give_equal_outputs_in_every_direction(run_on, tmp_path):
+    for backend in ("torch", "oneflow", "paddle", "oneflow", "torch"):
+        run_on(backend, HERE / "sequence_layers.py", tmp_path)
+    gaps = {}
+    for path in tmp_path.glob("*/*/*_weights/*.npy"):
+        layer, source, way, _ = path.relative_to(tmp_path).parts
+        expected = np.load(tmp_path / layer / source / "own" / f"{source}.npy")
+        gaps[layer, source, way, path.stem] = abs(np.load(path) - expected).max()
+    print(f"largest difference in outputs: {max(gaps.values()):.1e}")
+    assert {case: gap for case, gap in gaps.items() if not gap < 1e-5} == {}
+    # Six directions in two ways, but OneFlow has no attention or transformer layer of its own.
+    recurrent, attention, transformer = 10 * 12, 3 * 10, 3 * 4
+    assert len(gaps) == recurrent + attention + transformer
+
+
 @pytest.mark.slow
 def test_smollm2_tuned_on_paddle_has_the_same_loss_in_transformers(run_on, train, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)

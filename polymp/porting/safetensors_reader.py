@@ -1,0 +1,70 @@
+"""Reading safetensors files, a tensor or a slice at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+
+from polymp.interfaces.types import Array
+from polymp.native.arrays import numpy_dtype
+from polymp.support import listing
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+# The library does not give these to NumPy, so their bytes are read directly.
+_RAW_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64"}
+_LENGTH_BYTES = 8  # a file begins with the length of its JSON header
+
+
+def recognises(path: Path) -> bool:
+    """Tell safetensors by content, since `paddle.save` writes them under any name it is given."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        return file.read(1) == b"{" and length < path.stat().st_size
+
+
+class LazyTensor:
+    """A tensor of a safetensors file, which is read only when it is indexed."""
+
+    def __init__(self, path: Path, file: Any, name: str) -> None:
+        self._path, self._file, self._name, self._slice = path, file, name, file.get_slice(name)
+        self.shape, self._code = tuple(self._slice.get_shape()), self._slice.get_dtype()
+        self.dtype = numpy_dtype(_DTYPES.get(self._code) or _RAW_DTYPES[self._code])
+
+    def __getitem__(self, index: Any) -> Array:
+        if self._code in _RAW_DTYPES:
+            return np.asarray(self._read_raw()[index])
+        return np.asarray(self._file.get_tensor(self._name) if index is ... else self._slice[index])
+
+    def _read_raw(self) -> Array:
+        with self._path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            start, _ = header[self._name]["data_offsets"]
+            values = np.fromfile(file, self.dtype, math.prod(self.shape), offset=start)
+        return values.reshape(self.shape)
+
+
+def read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """Return a file's tensors and metadata. Those of an unknown dtype are left out, with a warning."""
+    file: Any = safe_open(path, "numpy")
+    tensors, unknown = {}, []
+    for name in file.keys():  # noqa: SIM118
+        if (code := file.get_slice(name).get_dtype()) in _DTYPES or code in _RAW_DTYPES:
+            tensors[name] = LazyTensor(path, file, name)
+        else:
+            unknown.append(f"{name} ({code})")
+    if unknown:
+        message = f"Tensors whose dtype polymp does not read were left out: {listing.abridged(unknown)}."
+        warnings.warn(message, stacklevel=1)
+    return tensors, file.metadata() or {}
