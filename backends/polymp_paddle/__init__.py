@@ -41,6 +41,7 @@ SPEC = BackendSpec(
         ),
         "recurrent": LayerLayout(in_sublayers=True),
     },
+    habits=frozenset({"biased_running_variance", "momentum_of_the_old_value"}),
     rank_environment=rank_environment,
     launcher_variables={
         "WORLD_SIZE": "PADDLE_TRAINERS_NUM",

@@ -28,7 +28,9 @@ Patterns = list[str] | None
 
 
 def convert(
-    source: Annotated[Path, typer.Argument(help="Weights, a checkpoint, a run's folder or a hub id.")],
+    source: Annotated[
+        Path, typer.Argument(help="Weights, a checkpoint, a run's folder or a hub id.")
+    ],
     destination: Annotated[Path, typer.Argument(help="The file or folder to write.")],
     to: Annotated[
         str | None,

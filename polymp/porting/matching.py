@@ -88,7 +88,9 @@ def fit(
             report.counters.append(name)
             used[candidate.origin] += 1
     # Older files hold buffers that the model now computes itself, and does not save.
-    computed = {entries.without_wrappers(slot.name) for slot in walking.slots(model) if not slot.persistent}
+    computed = {
+        entries.without_wrappers(slot.name) for slot in walking.slots(model) if not slot.persistent
+    }
     report.unexpected = sorted(
         each.origin
         for name, each in given.items()
@@ -100,13 +102,15 @@ def fit(
 def _candidates(
     file: WeightFile, framework: str, rename: Renames | None, wanted: Collection[str]
 ) -> tuple[dict[str, Candidate], dict[str, Candidate]]:
-    """Return the file's tensors after renaming, and what splitting or joining them would add."""
+    """Return the file's tensors after renaming, and those that regrouping would add."""
     wrapper = names.wrapper_prefix(file.tensors)
     own = {name: Candidate(stored, (name,)) for name, stored in file.tensors.items()}
     # Rules may name the parts of a packed tensor. A function sees only names that the file has.
     parts = grouping.in_any_grouping(own, framework) if isinstance(rename, Mapping) else own
     new_names = names.renamed(own, rename, wrapper, also=parts.keys() - own.keys())
-    given = grouping.with_flat_names({new: own[old] for new, old in new_names.items() if old in own})
+    given = grouping.with_flat_names(
+        {new: own[old] for new, old in new_names.items() if old in own}
+    )
     regrouped = grouping.in_any_grouping(given, framework) | {
         new: parts[old] for new, old in new_names.items() if old not in own
     }

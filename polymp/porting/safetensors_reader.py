@@ -56,7 +56,7 @@ class LazyTensor:
 
 
 def read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """Return a file's tensors and metadata. Those of an unknown dtype are left out, with a warning."""
+    """Return a file's tensors and metadata, and warn of tensors whose dtype is unknown."""
     file: Any = safe_open(path, "numpy")
     tensors, unknown = {}, []
     for name in file.keys():  # noqa: SIM118
@@ -65,6 +65,8 @@ def read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
         else:
             unknown.append(f"{name} ({code})")
     if unknown:
-        message = f"Tensors whose dtype polymp does not read were left out: {listing.abridged(unknown)}."
+        message = (
+            f"Tensors whose dtype polymp does not read were left out: {listing.abridged(unknown)}."
+        )
         warnings.warn(message, stacklevel=1)
     return tensors, file.metadata() or {}

@@ -108,7 +108,10 @@ def converted(
             source = source_form or form
             turned = form.from_neutral(source.to_neutral(array, entry.shape))
             wanted[form.name] = Candidate(
-                turned, (source.name,), transposed=source.transposed != form.transposed, kind=entry.kind
+                turned,
+                (source.name,),
+                transposed=source.transposed != form.transposed,
+                kind=entry.kind,
             )
     wanted = grouping.in_grouping_of(framework, wanted)
     arrays, kinds = {}, {}
@@ -119,5 +122,7 @@ def converted(
             with np.errstate(over="ignore"):
                 array = array.astype(numpy_dtype(dtype))
         arrays[name], kinds[name] = array, tensor.kind
-        report.note(tensor.origin, name, tensor.transposed, (tensor.stored.dtype.name, array.dtype.name))
+        report.note(
+            tensor.origin, name, tensor.transposed, (tensor.stored.dtype.name, array.dtype.name)
+        )
     return arrays, kinds

@@ -98,7 +98,9 @@ def test_complex_and_fp8_buffers_load_from_every_source(tmp_path, way):
 def test_fp8_is_cast_to_a_wider_float_but_complex_is_not(tmp_path):
     layer = torch.nn.Linear(2, 2, bias=False)
     torch.save({"weight": VALUES.to(torch.float8_e4m3fn)}, tmp_path / "a.pt")
-    assert polymp.load_weights(layer, tmp_path / "a.pt").cast == ["weight (float8_e4m3fn -> float32)"]
+    assert polymp.load_weights(layer, tmp_path / "a.pt").cast == [
+        "weight (float8_e4m3fn -> float32)"
+    ]
     assert torch.equal(layer.weight, VALUES)
     with pytest.raises(polymp.SetupError, match="weight is complex64, not float32"):
         polymp.load_weights(layer, {"weight": TENSORS["complex64"]()})
