@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from polymp import nn
 from polymp.engine.batches import Batch, GlobalBatch
 from polymp.engine.job import Job
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module
 from polymp.native import walking
 from polymp.native.patching import Patches
-from polymp.nn.vocabulary import VocabParallelHead
 from polymp.numerics.policy import precision_context, upcast
 from polymp.ops.parallel import logits_are_whole
 from polymp.registry import backend
@@ -76,7 +76,7 @@ def _gathering_logits(model: Module) -> Iterator[None]:
     """Make a head that is split over the tensor ranks give every rank all of its logits."""
     with contextlib.ExitStack() as undo:
         for layer in walking.distinct_layers(model):
-            if isinstance(layer, VocabParallelHead) and layer.group.size > 1:
+            if isinstance(layer, nn.VocabParallelHead) and layer.group.size > 1:
                 undo.callback(setattr, layer, "gather_output", layer.gather_output)
                 undo.callback(logits_are_whole.reset, logits_are_whole.set(True))
                 layer.gather_output = True
