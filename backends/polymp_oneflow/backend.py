@@ -22,6 +22,7 @@ from polymp_oneflow.tensors import OneFlowTensors
 
 class OneFlowBackend(BaseBackend):
     spec = SPEC
+    native_optimizer = "polymp_oneflow.private_optimizers:OneFlowOptimizer"
     version = str(flow.__version__)
     tensors = OneFlowTensors(flow)
     autograd = OneFlowAutograd(flow, flow.autograd.Function)

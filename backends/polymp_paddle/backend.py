@@ -15,6 +15,7 @@ from polymp_paddle.tensors import PaddleTensors
 
 class PaddleBackend(BaseBackend):
     spec = SPEC
+    native_optimizer = "polymp_paddle.private_optimizers:PaddleOptimizer"
     version = str(paddle.__version__)
     tensors = PaddleTensors(paddle)
     autograd = AUTOGRAD

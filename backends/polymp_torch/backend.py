@@ -18,6 +18,7 @@ from polymp_torch.tensors import TorchTensors
 
 class TorchBackend(BaseBackend):
     spec = SPEC
+    native_optimizer = "polymp_torch.private_optimizers:TorchOptimizer"
     version = str(torch.__version__)
     tensors = TorchTensors(torch)
     autograd = TorchAutograd(torch, torch.autograd.Function)

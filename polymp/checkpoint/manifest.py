@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from polymp.interfaces.types import DTYPES
 from polymp.support import storage
 
 NAME = "manifest.json"
-FORMAT, VERSION = "polymp-checkpoint", 1
+FORMAT, VERSION = "polymp-checkpoint", 2
+NATIVE_STATE = "optimizer"
+"""Begins the names of the tensors of an optimizer that only its own framework can run."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,15 @@ class WeightInfo:
 
 
 @dataclass(frozen=True)
+class FrozenWeight:
+    """A weight that a checkpoint leaves out, and that the model must already have."""
+
+    shape: list[int]
+    aliases: list[str]
+    checksum: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The contents of manifest.json, whose fields docs/checkpoints.md describes."""
 
@@ -63,9 +74,14 @@ class Manifest:
     tensors: dict[str, StoredTensor]
     files: dict[str, int]
     """The size in bytes of each tensor file, by name."""
+    frozen: dict[str, FrozenWeight] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
+        """Write the oldest version of the format that can hold it, for older releases' sake."""
         content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        if not self.frozen and not any(n.startswith(f"{NATIVE_STATE}/") for n in self.tensors):
+            content["version"] = 1
+            del content["frozen"]
         text = json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":"))
         storage.write_durably(folder / NAME, text.encode() + b"\n")
 
@@ -76,7 +92,7 @@ class Manifest:
         content = storage.read_json(path)
         if content.get("format") != FORMAT:
             raise SetupError(f"{path} is not the manifest of a polymp checkpoint.")
-        if content.get("version") != VERSION:
+        if content.get("version") not in range(1, VERSION + 1):
             raise SetupError(
                 f"{path} has format version {content.get('version')!r}, but this polymp reads "
                 f"up to {VERSION}. Upgrade polymp."
@@ -89,6 +105,9 @@ class Manifest:
                 k: WeightInfo(**fields) for k, fields in content["weights"].items()
             }
             content["tensors"] = {k: _tensor(fields) for k, fields in content["tensors"].items()}
+            content["frozen"] = {
+                k: FrozenWeight(**fields) for k, fields in content.get("frozen", {}).items()
+            }
             manifest = Manifest(**content)
             manifest._check()
         except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.contract import StepOutcome
 from polymp.engine.job import Job
 from polymp.engine.passes import Passes, Totals, WeightedBatch
 from polymp.engine.reduction import Reduction
-from polymp.engine.updater import OptimizerState, Updater
-from polymp.interfaces.compiler import DeviceSettings
+from polymp.engine.updater import Updater
+from polymp.interfaces.compiler import DeviceSettings, NotCompilable
 from polymp.interfaces.types import Array, Tensor
 from polymp.native.arrays import tensor, to_numpy
+from polymp.optim.weight_groups import OptimizerState
 from polymp.parallel.gradient_norm import NORM_EPSILON
 from polymp.parallel.zero.stage import ZeroStage
 from polymp.registry import backend
@@ -38,7 +39,8 @@ class CapturedStep:
         self._arrays = batch.own.tensors()
         micro_batches = batch.own.replaced(self._arrays).split(job.micro_batch_size)
         self._micro_batches = [b for b, n in zip(micro_batches, batch.counts, strict=True) if n]
-        self._numbers = _numbers(batch, loss_scale, lr=0.0, updates=0, skip=True)
+        rates = [0.0] * len(job.optimization.groups)
+        self._numbers = _numbers(batch, loss_scale, rates, updates=0, skip=True)
         self._replay: Callable[[], Tensor] | None = None
         self._totals: Totals | None = None
         self._counts: list[tuple[OptimizerState, int]] = []
@@ -55,14 +57,16 @@ class CapturedStep:
         """Whether all its weights have had equally many updates since the capture."""
         return len({state.updates - before for state, before in self._counts}) == 1
 
-    def step(self, batch: GlobalBatch, lr: float, loss_scale: float) -> StepOutcome:
+    def step(self, batch: GlobalBatch, loss_scale: float) -> StepOutcome:
         assert self._replay is not None
         assert self._totals is not None
         tensors, (first, before) = backend().tensors, self._counts[0]
-        numbers = _numbers(batch, loss_scale, lr, first.updates - before, skip=False)
+        rates = [group.lr for group in self._job.optimization.groups]
+        numbers = _numbers(batch, loss_scale, rates, first.updates - before, skip=False)
         fixed, new = [self._numbers, *self._arrays], [numbers, *batch.own.tensors()]
         for target, values in zip(fixed, new, strict=True):
             tensors.copy_(target, values)
+        self._job.transaction.begin_update()
         packed = to_numpy(self._replay()).tolist()
         means, squares = self._reduction.results_from(self._totals, packed)
         norm = math.sqrt(squares) / loss_scale
@@ -73,7 +77,8 @@ class CapturedStep:
     def run(self) -> Tensor:
         """The part that is captured. It returns `Reduction.packed`."""
         numbers = [self._numbers[index] for index in range(self._numbers.shape[0])]
-        loss_scale, lr, updates, skip, *shares = numbers
+        loss_scale, updates, skip, *rest = numbers
+        shares, rates = rest[: len(self._micro_batches)], rest[len(self._micro_batches) :]
         batches = list(map(WeightedBatch, self._micro_batches, shares))
         with self._zero.step(len(batches)):
             totals = self._passes.train(batches, loss_scale, never_wait=True)
@@ -83,10 +88,14 @@ class CapturedStep:
             is_bad = (skip > 0) | ~backend().kernels.elementwise("isfinite", norm)
             for offender in totals.index_checks.offenders:
                 is_bad = is_bad | (offender[0] != 0)
-            settings = updates, lr, self._clipping_factor(norm) / loss_scale, is_bad
-            floats = DeviceSettings(*(backend().tensors.cast(x, "float32") for x in settings))
-            self._updater.apply_on_device(shards, floats, self._compiler)
-        states = map(self._updater.state_of, shards)
+            factor = self._clipping_factor(norm) / loss_scale
+            updates, factor, is_bad, *rates = (
+                backend().tensors.cast(x, "float32") for x in (updates, factor, is_bad, *rates)
+            )
+            settings = [DeviceSettings(updates, lr, factor, is_bad) for lr in rates]
+            states = self._updater.update_on_device(shards, settings, self._compiler)
+        if not states:
+            raise NotCompilable("its optimizer has none of the weights that it uses")
         self._totals, self._counts = totals, [(state, state.updates) for state in states]
         return self._reduction.packed(totals, squares)
 
@@ -95,6 +104,6 @@ class CapturedStep:
         return backend().kernels.clamp(limit / (norm + NORM_EPSILON), 0.0, 1.0)
 
 
-def _numbers(batch: GlobalBatch, loss_scale: float, lr: float, updates: int, skip: bool) -> Tensor:
+def _numbers(batch: GlobalBatch, loss_scale: float, rates: Sequence[float], updates: int, skip: bool) -> Tensor:
     shares = [count / batch.total for count in batch.counts if count]
-    return tensor([loss_scale, lr, updates, skip, *shares], "float64")
+    return tensor([loss_scale, updates, skip, *shares, *rates], "float64")

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import zip_longest
+
+import numpy as np
 
 from polymp.engine.contract import CheckpointSource, StateShard
 from polymp.engine.job import Job
-from polymp.engine.updater import OptimizerState, Updater
+from polymp.engine.updater import Updater
 from polymp.interfaces.types import Tensor
 from polymp.native import walking
 from polymp.native.arrays import exact_array, numel, tensor
+from polymp.optim.weight_groups import OptimizerState
 from polymp.parallel.zero.stage import ParameterShard, ZeroStage
 from polymp.registry import backend
 
@@ -32,8 +36,10 @@ def state_shards(
             yield StateShard(own, "weight", 0, exact_array(own).reshape(-1))
         state = states.get(slot.name)
         if span and state and state.updates and (is_sharded or is_first):
-            for role, moment in zip(job.optimizer.moments, state.moments, strict=True):
-                yield StateShard(own, role, span.start, exact_array(moment))
+            # A weight lacks a buffer if its last update came before the momentum was turned on.
+            for role, moment in zip_longest(job.optimization.moments, state.moments):
+                array = np.zeros(len(span), "float32") if moment is None else exact_array(moment)
+                yield StateShard(own, role, span.start, array)
 
 
 def gradients(job: Job, zero: ZeroStage, shards: Iterable[ParameterShard]) -> Iterator[StateShard]:
@@ -48,8 +54,8 @@ def prepare_load(
     job: Job, zero: ZeroStage, updater: Updater, source: CheckpointSource
 ) -> Callable[[], None]:
     """Read this rank's part of a checkpoint, and return the function that puts it in place."""
-    tensors, spans, roles = backend().tensors, zero.spans(), job.optimizer.moments
-    own = [slot.tensor for slot in _own_slots(job) if source.has(slot.tensor)]
+    tensors, spans, roles = backend().tensors, zero.spans(), job.optimization.moments
+    own = [slot.tensor for slot in _own_slots(job) if numel(slot.tensor) and source.has(slot.tensor)]
     weights = [(t, source.read(t, "weight", zero.offset_in_whole(t) or 0, numel(t))) for t in own]
     moments = {
         weight: [source.read(weight.tensor, role, span.start, len(span)) for role in roles]
@@ -61,11 +67,13 @@ def prepare_load(
         while weights:
             target, values = weights.pop()
             tensors.copy_(target, _like(target, values.reshape(target.shape)))
-        updater.states.clear()
+        updater.states.clear()  # their memory is needed for the new ones
+        states = {}
         while moments:
             weight, arrays = moments.popitem()
             loaded = [_like(weight.tensor, each) for each in arrays]
-            updater.states[weight.name] = OptimizerState(loaded, source.updates_of(weight.tensor))
+            states[weight.name] = OptimizerState(loaded, source.updates_of(weight.tensor))
+        updater.load(states)
 
     return commit
 

@@ -1,7 +1,8 @@
 """Replaying a whole step on one card as a CUDA graph, without its Python.
 
 The captured step reads everything that varies from tensors: the batch, the micro-batches' shares,
-the rate, the loss scale and Adam's count. It clips, and decides whether to skip, on the card.
+each group's rate, the loss scale and Adam's count. It clips, and decides whether to skip, on
+the card.
 """
 
 from __future__ import annotations
@@ -57,6 +58,8 @@ class Replay:
         """The outcome of a replayed step, or None if the engine must take this one itself."""
         if not self._is_wanted:
             return None
+        if self._job.optimization.groups:
+            self._updater.take_native_state()
         form = batch.own.rows, batch.own.layout(), tuple(map(bool, batch.counts))
         repeats, self._last_form = form == self._last_form, form
         if self._captured and form != self._captured_form:
@@ -69,7 +72,7 @@ class Replay:
             self._captured = None  # its memory is needed for the next
         if not self._captured:
             self._captured, self._captured_form = self._try_capture(batch, loss_scale), form
-        return self._captured.step(batch, lr, loss_scale) if self._captured else None
+        return self._captured.step(batch, loss_scale) if self._captured else None
 
     def _still_holds(self, captured: CapturedStep) -> bool:
         assert self._assumed is not None
@@ -85,7 +88,10 @@ class Replay:
             return None
         try:
             if self._captures >= _CAPTURES:
-                raise NotCompilable(f"its weights or Python values changed {_CAPTURES} times")
+                raise NotCompilable(
+                    f"its weights, Python values or optimizer's settings changed {_CAPTURES} times"
+                )
+            _check_optimizer(job)
             captured = self._capture(batch, loss_scale)
         except NotCompilable as refusal:
             problem = f"The step cannot be replayed: {refusal}."
@@ -158,6 +164,7 @@ class Replay:
             backend().modules.has_hooks(job.model),
             tuple(record.uses_history for record in records),
             job.mesh.random.drops,
+            tuple(group.form for group in job.optimization.groups),
         )
 
 
@@ -166,6 +173,14 @@ _OTHER_SHAPE = (
     "one shape, or drop an epoch's last one."
 )
 _NOW_UNKNOWN = "The model has a new hook or layer, which a replay would skip. It runs eagerly."
+
+
+def _check_optimizer(job: Job) -> None:
+    native = job.optimization.native
+    if native and native.other_algorithm:
+        raise NotCompilable(f"{native.name} runs in Python, since {native.other_algorithm}")
+    if not all(group.is_plain for group in job.optimization.groups):
+        raise NotCompilable("its optimizer adds a penalty to the gradients, or clips them itself")
 
 
 def _runs_only_known_python(job: Job) -> bool:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from polymp.checkpoint import folders, placement
+from polymp.checkpoint.manifest import FrozenWeight, WeightInfo
 from polymp.checkpoint.reader import CheckpointReader
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.engine.contract import Engine
 from polymp.engine.job import Job
+from polymp.engine.neutral_state import names_by_tensor, weight_checksums
+from polymp.engine.optimizer_record import SavedOptimizer
 from polymp.engine.progress import Progress
-from polymp.engine.saving import names_by_tensor, random_layout
+from polymp.engine.saving import random_layout
 from polymp.errors import SetupError
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.types import Array, Tensor
@@ -22,6 +25,7 @@ from polymp.native.arrays import is_float_dtype
 from polymp.registry import backend
 from polymp.support import listing
 from polymp.weights import entries
+from polymp.weights.entries import without_wrappers
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,14 @@ class Resumption:
             self._reader = CheckpointReader(path)
             self._manifest = manifest = self._reader.manifest
             self._stored_as = self._match()
-            self._check_optimizer()
+            self._optimizer = SavedOptimizer(job, self._reader)
             self._fp8 = self._read_fp8()
             same_layout = random_layout(job).items() <= manifest.written_by.items()
             self._random = self._whole(f"random/{job.mesh.rank}") if same_layout else None
             self._counters = [
-                (layer, int(self._whole(f"weight/{name}").sum()))
-                for name, layer in self._carried.items()
-                if name in manifest.weights
+                (self._carried[own], int(self._whole(f"weight/{name}").sum()))
+                for name in manifest.weights
+                if (own := without_wrappers(name)) in self._carried
             ]
         self.updates = manifest.updates
         self.progress = Progress(manifest.step, manifest.updates, manifest.skips_in_a_row)
@@ -73,7 +77,8 @@ class Resumption:
         return f"{role}/{self._stored_as.get(id(tensor))}" in self._manifest.tensors
 
     def updates_of(self, tensor: Tensor) -> int:
-        return self._manifest.weights[self._stored_as[id(tensor)]].updates
+        info = self._manifest.weights.get(self._stored_as[id(tensor)])
+        return info.updates if info else 0
 
     def read(self, tensor: Tensor, role: str, start: int, length: int) -> Array:
         entry = self._names[id(tensor)][0]
@@ -84,11 +89,15 @@ class Resumption:
     def apply(self, engine: Engine) -> None:
         """Load the state into an engine. Every rank reads its part before anything changes."""
         job = self._job
+        if self._manifest.frozen:
+            self._check_frozen(engine)
         with failing_together(job.mesh.world_group):
-            commit = engine.prepare_load(self)
+            commit, native_state = engine.prepare_load(self), self._optimizer.read_state()
         if job.scaler and self._manifest.loss_scale:
             job.scaler.load_state_dict(self._manifest.loss_scale)
+        self._optimizer.clear()
         commit()
+        self._optimizer.restore(native_state)
         self._scaling.load_state_dict(self._fp8)
         for layer, count in self._counters:
             entries.carry(layer, count)
@@ -102,8 +111,13 @@ class Resumption:
 
     def _match(self) -> dict[int, str]:
         """The name under which each of the model's tensors is stored."""
-        weights = self._manifest.weights
-        firsts = {name: first for first in weights for name in (first, *weights[first].aliases)}
+        frozen = self._manifest.frozen
+        weights: dict[str, WeightInfo | FrozenWeight] = {**self._manifest.weights, **frozen}
+        firsts = {
+            without_wrappers(name): first
+            for first, info in weights.items()
+            for name in (first, *info.aliases)
+        }
         stored_as: dict[int, str] = {}
         problems: dict[str, list[str]] = defaultdict(list)
         for key, (entry, *others) in self._names.items():
@@ -112,36 +126,45 @@ class Resumption:
                 if found or not entry.is_counter:
                     problems["tied only here" if found else "missing"].append(entry.name)
                 continue
-            stored_as[key], stored = found[0], self._reader.tensor(f"weight/{found[0]}")
+            stored_as[key], stored = found[0], self._manifest.tensors.get(f"weight/{found[0]}")
             dtype = backend().tensors.dtype(entry.slot.tensor)
-            if stored.shape != entry.shape:
-                problems["misshapen"].append(f"{entry.name} is {stored.shape}, not {entry.shape}")
-            if is_float_dtype(stored.dtype.name) != is_float_dtype(dtype):
+            if (shape := tuple((stored or frozen[found[0]]).shape)) != entry.shape:
+                problems["misshapen"].append(f"{entry.name} is {shape}, not {entry.shape}")
+            if stored and is_float_dtype(stored.dtype) != is_float_dtype(dtype):
                 problems["of the wrong type"].append(f"{entry.name} is {stored.dtype}, not {dtype}")
-        problems["unexpected"] = sorted(weights.keys() - stored_as.values() - self._carried.keys())
+        unused = map(without_wrappers, weights.keys() - stored_as.values())
+        problems["unexpected"] = sorted(set(unused) - self._carried.keys())
         if listed := listing.listed_problems(problems):
             raise SetupError(f"{self._reader.folder} does not fit the model.{listed}")
         return stored_as
 
-    def _check_optimizer(self) -> None:
-        manifest, optimizer = self._manifest, self._job.optimizer
-        roles = {name.partition("/")[0] for name in manifest.tensors} - {"weight", "random", "fp8"}
-        if manifest.updates and roles != set(optimizer.moments):
+    def _check_frozen(self, engine: Engine) -> None:
+        """Refuse a model whose values differ from those that the checkpoint left out."""
+        frozen = self._manifest.frozen
+        expected = {
+            self._names[key][0].name: frozen[name].checksum
+            for key, name in self._stored_as.items()
+            if name in frozen
+        }
+        found = weight_checksums(self._job, engine, expected)
+        if differing := [name for name in expected if found[name] != expected[name]]:
             raise SetupError(
-                f"{self._reader.folder} holds the state of {manifest.optimizer}, which does not "
-                f"fit {optimizer}. polymp.load_weights takes the weights alone."
+                f"{self._reader.folder} leaves out the frozen weights, and this model has other "
+                f"values for {listing.abridged(differing)}. Build it from the same pretrained "
+                "weights, rounded to the same dtype."
             )
 
     def _read_fp8(self) -> dict[str, Array]:
         """The saved FP8 records, or fresh ones if the run begins FP8 here or changes its recipe."""
         own = self._scaling.state_dict()
-        stored = {
-            name.removeprefix("fp8/"): each.shape
-            for name, each in self._manifest.tensors.items()
+        names = {
+            _plain_record(name.removeprefix("fp8/")): name
+            for name in self._manifest.tensors
             if name.startswith("fp8/")
         }
-        if stored == {name: list(values.shape) for name, values in own.items()}:
-            return {name: self._whole(f"fp8/{name}") for name in own}
+        stored = {plain: self._manifest.tensors[name].shape for plain, name in names.items()}
+        if stored == {_plain_record(name): list(values.shape) for name, values in own.items()}:
+            return {name: self._whole(names[_plain_record(name)]) for name in own}
         if own and stored:
             warnings.warn(
                 f"{self._reader.folder} has other FP8 layers or another window, so the scales "
@@ -149,3 +172,9 @@ class Resumption:
                 stacklevel=4,
             )
         return {name: values * 0 + name.endswith("scale") for name, values in own.items()}
+
+
+def _plain_record(name: str) -> str:
+    """An FP8 record's name, "LAYER/ROLE/FIELD", as it is without `torch.compile`."""
+    layer, slash, rest = name.partition("/")
+    return without_wrappers(layer) + slash + rest

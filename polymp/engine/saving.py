@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -12,38 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from polymp.checkpoint import folders, placement, writer
-from polymp.checkpoint.manifest import Manifest, WeightInfo
+from polymp.checkpoint import folders, writer
+from polymp.checkpoint.manifest import FrozenWeight, Manifest, WeightInfo
 from polymp.distributed.messages import all_gather_json, failing_together
-from polymp.engine.contract import Engine, StateShard
+from polymp.engine import optimizer_record
+from polymp.engine.contract import Engine
 from polymp.engine.job import Job
+from polymp.engine.neutral_state import WeightChecksums, names_by_tensor, neutral_boxes
 from polymp.engine.progress import Progress
 from polymp.errors import CheckpointError, SetupError
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.modules import ModelMethods
-from polymp.interfaces.types import Array, Shape
+from polymp.interfaces.types import Array
+from polymp.optim.schedules import Schedule
 from polymp.registry import backend
 from polymp.support import storage
 from polymp.weights import entries
 from polymp.weights.entries import ModelEntry
-
-
-def names_by_tensor(job: Job) -> dict[int, list[ModelEntry]]:
-    """The neutral names of each of the model's tensors, by its `id`. A tied one has several."""
-    return entries.by_tensor(entries.describe(job.model, job.stages.shapes))
-
-
-def neutral_boxes(
-    job: Job, shards: Iterable[StateShard]
-) -> Iterator[tuple[ModelEntry, StateShard, Iterator[tuple[Shape, Array]]]]:
-    """Cut shards into the checkpoint's boxes, leaving out those that another rank also holds."""
-    mesh, names = job.mesh, names_by_tensor(job)
-    for shard in shards:
-        entry = names[id(shard.tensor)][0]
-        is_first_holder = job.stages.holders_of(entry.slot)[0] == mesh.pp_rank
-        if is_first_holder and (entry.slot.split or mesh.tp_rank == 0):
-            shape = job.stages.shapes[entry.slot.name]
-            yield entry, shard, placement.to_boxes(entry, shape, shard.start, shard.values)
 
 
 def random_layout(job: Job) -> dict[str, Any]:
@@ -62,17 +47,21 @@ def save(
     keep: int | None,
     overwrite: bool,
     extra: Mapping[str, Any],
-    include_frozen: bool = True,
+    include_frozen: bool,
 ) -> Path:
     """Write each rank's files into a hidden folder, and then publish that. It is collective."""
     group, is_first, draft = job.mesh.world_group, job.mesh.rank == 0, None
     with failing_together(group), _explained(run):
-        settings = _settings(job, engine, extra)
+        job.optimization.read()
+        settings, native_state = _settings(job, engine, extra), optimizer_record.native_state(job)
         draft = folders.begin(run, progress.step, overwrite).name if is_first else None
     folder = run / all_gather_json(draft, group)[0]
     try:
         files, names = writer.RankWriter(folder, job.mesh.rank), names_by_tensor(job)
-        _add_tensors(files, job, engine, scaling, names)
+        left_out = {} if include_frozen else {key: names.pop(key) for key in _frozen(job, names)}
+        frozen = _add_shards(files, job, engine, left_out)
+        for name, values in (_small_tensors(job, scaling, names) | native_state).items():
+            files.add_whole(name, values)
         with failing_together(group), _explained(run):
             written = files.close()
         everyone = all_gather_json([written, engine.update_counts()], group)
@@ -81,7 +70,7 @@ def save(
                 counts = {name: count for _, own in everyone for name, count in own.items()}
                 tensors, sizes = writer.merged([theirs for theirs, _ in everyone])
                 contents = {"weights": _weights(names, counts), "tensors": tensors, "files": sizes}
-                Manifest(**asdict(progress), **settings, **contents).write(folder)  # type: ignore[arg-type]
+                Manifest(**asdict(progress), **settings, **contents, frozen=frozen).write(folder)  # type: ignore[arg-type]
                 folders.finish(folder, progress.step, keep)
     finally:
         if is_first:  # on a full disk, this gives the room back
@@ -89,22 +78,41 @@ def save(
     return run / folders.name_for(progress.step)
 
 
-def _add_tensors(
-    files: writer.RankWriter,
-    job: Job,
-    engine: Engine,
-    scaling: ScalingState,
-    names: Mapping[int, list[ModelEntry]],
-) -> None:
-    mesh = job.mesh
+def _frozen(job: Job, names: Mapping[int, list[ModelEntry]]) -> list[int]:
+    """The `id` of each parameter that this trainer has never trained."""
+    trained = {id(weight.tensor) for weight in job.weights}
+    return [key for key, each in names.items() if each[0].slot.is_parameter and key not in trained]
+
+
+def _add_shards(
+    files: writer.RankWriter, job: Job, engine: Engine, left_out: Mapping[int, list[ModelEntry]]
+) -> dict[str, FrozenWeight]:
+    """Add the weights and their moments, and return a description of those that are left out."""
+    checksums = WeightChecksums(job)
     for entry, shard, boxes in neutral_boxes(job, engine.state_shards(moments=True)):
-        files.add(f"{shard.role}/{entry.name}", entry.shape, shard.values.dtype.name, boxes)
-    files.add_whole(f"random/{mesh.rank}", np.frombuffer(mesh.random.dumps(), np.uint8))
+        if id(shard.tensor) in left_out:
+            checksums.add(entry.name, boxes)
+        else:
+            files.add(f"{shard.role}/{entry.name}", entry.shape, shard.values.dtype.name, boxes)
+    totals = checksums.totals(each[0].name for each in left_out.values())
+    return {
+        first.name: FrozenWeight(list(first.shape), [e.name for e in others], totals[first.name])
+        for first, *others in left_out.values()
+    }
+
+
+def _small_tensors(
+    job: Job, scaling: ScalingState, names: Mapping[int, list[ModelEntry]]
+) -> dict[str, Array]:
+    """This rank's random state and, on the first rank, the counters and FP8 records."""
+    mesh = job.mesh
+    tensors: dict[str, Array] = {f"random/{mesh.rank}": np.frombuffer(mesh.random.dumps(), np.uint8)}
     if mesh.rank == 0:
         for name, layer in entries.carried_counters(each[0] for each in names.values()).items():
-            files.add_whole(f"weight/{name}", entries.carried(layer))
+            tensors[f"weight/{name}"] = entries.carried(layer)
         for name, values in scaling.state_dict().items():
-            files.add_whole(f"fp8/{name}", values)
+            tensors[f"fp8/{name}"] = values
+    return tensors
 
 
 def _weights(
@@ -119,12 +127,13 @@ def _weights(
 
 
 def _settings(job: Job, engine: Engine, extra: Mapping[str, Any]) -> dict[str, Any]:
-    optimizer = {k: v for k, v in vars(job.optimizer).items() if k != "no_decay"}
+    schedule = job.optimization.schedule
+    as_data = asdict(schedule) if isinstance(schedule, Schedule) else {"kind": "function"}
     describe = ModelMethods.of(job.model).checkpoint_info or dict
     return {
         "written_by": {"polymp": version("polymp"), "engine": engine.name, **random_layout(job)},
-        "optimizer": _as_json("optimizer", {"kind": type(job.optimizer).__name__, **optimizer}),
-        "schedule": _as_json("schedule", asdict(job.schedule)),
+        "optimizer": _as_json("optimizer", optimizer_record.describe(job)),
+        "schedule": _as_json("schedule", as_data),
         "loss_scale": job.scaler.state_dict() if job.scaler else None,
         "model": _as_json("checkpoint_info()", describe()),
         "extra": _as_json("extra", extra),

@@ -2,87 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from polymp.engine import native_update
+from polymp.engine.clipping import gradient_factors
 from polymp.engine.job import Job
 from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import nbytes
-from polymp.parallel.gradient_norm import clipping_factor
-from polymp.parallel.zero.stage import ParameterShard
+from polymp.optim.adopted import AdoptedOptimizer
+from polymp.optim.weight_groups import OptimizerState, WeightGroup
+from polymp.parallel.zero.stage import ParameterShard, ZeroStage
 from polymp.registry import backend
-
-
-@dataclass
-class OptimizerState:
-    """The optimizer's state for this rank's shard of one weight."""
-
-    moments: list[Tensor]
-    updates: int = 0
+from polymp.support.tree import tree_leaves
 
 
 class Updater:
-    """The engine's part that keeps the optimizer's state. A weight gets it with its first use."""
+    """The engine's part that keeps the optimizer's state. A weight gets it with its first use.
 
-    def __init__(self, job: Job, zero: object = None) -> None:
-        self._job = job
-        self._optimizer = job.optimizer
-        self._weights = {id(weight.tensor): weight for weight in job.weights}
+    A framework's own optimizer keeps its state and runs by itself, unless the layout or a replayed
+    step needs polymp's equal algorithm.
+    """
+
+    def __init__(self, job: Job, zero: ZeroStage) -> None:
+        self._job, self._zero, self._optimization = job, zero, job.optimization
         self.states: dict[str, OptimizerState] = {}
         """By the weight's name."""
 
     def update(
-        self, shards: list[ParameterShard], norm: float, loss_scale: float, counts_here: object
+        self,
+        shards: Sequence[ParameterShard],
+        norm: float,
+        loss_scale: float,
+        counts_here: Callable[[ParameterShard], bool],
     ) -> None:
-        lr = self._optimizer.lr * self._job.optimization.factor  # type: ignore[attr-defined,unused-ignore]
-        factor = clipping_factor(norm, self._job.max_grad_norm) / loss_scale
-        self.apply(reversed(shards), lr, factor)
+        """Unscale and clip the gradients, whose global norm is `norm`, and update the shards."""
+        job, native = self._job, self._running_natively()
+        groups = [] if native else self._optimization.groups
+        clippings = {id(p): g.clipping for g in groups if g.clipping for p in g.parameters}
+        factors = gradient_factors(job, shards, norm, loss_scale, counts_here, clippings)
+        if native:
+            if self.states:
+                native_update.hand_over(job, native, self.states)
+            native_update.step(job, native, shards, factors)
+            return
+        self.take_native_state()
+        # Backwards, since the norm has left the last gradients in the cache.
+        for index, update, states in self._updates(reversed(shards), factors):
+            group = groups[index]
+            group.algorithm._apply(update if group.is_plain else _with_extras(update, group))
+            for state in states:
+                state.updates = update.step
 
-    def current_states(self) -> dict[str, OptimizerState]:
+    def update_on_device(
+        self,
+        shards: Iterable[ParameterShard],
+        settings: Sequence[DeviceSettings],
+        compiler: Compiler,
+    ) -> list[OptimizerState]:
+        """Like `update`, for a step that is replayed. The caller counts in the states returned.
+
+        There are `settings` for each of the plain groups. Their `step` is how many updates the
+        weights have had beyond their present count.
+        """
+        updated = []
+        for index, update, states in self._updates(shards, factors={}):
+            counted = replace(settings[index], step=settings[index].step + update.step)
+            self._optimization.groups[index].algorithm._apply_on_device(update, counted, compiler)
+            updated += states
+        return updated
+
+    def take_native_state(self) -> None:
+        """Take over any state that a native optimizer has, from earlier steps or from a file."""
+        native = self._optimization.native
+        if native and native.adapter.has_state():
+            self.states = native_update.shards_of_state(self._job, native, self._zero.spans(), True)
+            native.adapter.clear_states()
+            native.note_state(is_in_engine=True)
+
+    def current_states(self) -> Mapping[str, OptimizerState]:
+        """The states to save, whoever holds them. Only polymp's algorithms have any."""
+        self._optimization.read()
+        if not self._optimization.groups:
+            return {}
+        if native := self._running_natively():
+            spans = self._zero.spans()
+            return self.states | native_update.shards_of_state(self._job, native, spans, False)
+        self.take_native_state()
         return self.states
 
-    def apply(self, shards: Iterable[ParameterShard], lr: float, gradient_factor: float) -> None:
-        """Update the shards, from their gradients times `gradient_factor`."""
-        shards = list(shards)
-        for update in self._grouped(shards, lr, gradient_factor):
-            self._optimizer._apply(update)
-        for shard in shards:
-            self.state_of(shard).updates += 1
-
-    def apply_on_device(
-        self, shards: Iterable[ParameterShard], settings: DeviceSettings, compiler: Compiler
-    ) -> None:
-        """Like `apply`, for a step that is replayed. The caller counts the updates.
-
-        `settings.step` is how many updates the weights have had beyond their present count.
-        """
-        for update in self._grouped(shards, lr=0.0, gradient_factor=1.0):
-            counted = replace(settings, step=settings.step + update.step)
-            self._optimizer._apply_on_device(update, counted, compiler)
-
-    def state_of(self, shard: ParameterShard) -> OptimizerState:
-        tensors, name = backend().tensors, self._weights[id(shard.parameter)].name
-        if name not in self.states:
-            zeros = shard.values.shape, 0, "float32", tensors.device(shard.values)
-            moments = [tensors.full(*zeros) for _ in self._optimizer.moments]
-            self.states[name] = OptimizerState(moments)
-        return self.states[name]
+    def load(self, states: dict[str, OptimizerState]) -> None:
+        """Replace all state with that of a checkpoint."""
+        self.states = states
+        if native := self._running_natively():
+            native.note_state(is_in_engine=False)
+            if self._optimization.groups:
+                native_update.hand_over(self._job, native, self.states)
 
     def bytes_held(self) -> int:
-        return sum(nbytes(moment) for state in self.states.values() for moment in state.moments)
+        native = self._optimization.native
+        if native and native.other_algorithm:
+            leaves = tree_leaves(native.adapter.state_dict())
+            return sum(map(nbytes, filter(backend().tensors.is_tensor, leaves)))
+        held = list(self.states.values())
+        held += native.adapter.states(self._optimization.moments).values() if native else ()
+        return sum(nbytes(moment) for state in held for moment in state.moments)
 
-    def _grouped(
-        self, shards: Iterable[ParameterShard], lr: float, gradient_factor: float
-    ) -> Iterator[OptimizerUpdate]:
-        """One update, and so one fused kernel, for all shards with the same count and decay."""
-        groups: dict[tuple[int, bool], list[tuple[Tensor, Tensor, list[Tensor]]]] = {}
+    def _running_natively(self) -> AdoptedOptimizer | None:
+        """The framework's own optimizer, if its own `step` makes the updates."""
+        native = self._optimization.native
+        is_plain_loop = native and native.sees_whole_model and self._job.compiling.replay is False
+        return native if is_plain_loop or not self._optimization.groups else None
+
+    def _updates(
+        self, shards: Iterable[ParameterShard], factors: Mapping[int, float]
+    ) -> Iterator[tuple[int, OptimizerUpdate, Sequence[OptimizerState]]]:
+        """One update, and so one fused kernel, for all shards with one group, count and factor."""
+        groups, shared_count = self._optimization.groups, self._optimization.shared_count
+        indices = {id(each): n for n, group in enumerate(groups) for each in group.parameters}
+        names = {id(weight.tensor): weight.name for weight in self._job.weights}
+        alike: dict[tuple[int, int, float], list[tuple[Tensor, Tensor, OptimizerState]]] = {}
         for shard in shards:
-            state, decays = self.state_of(shard), self._weights[id(shard.parameter)].decays
-            row = shard.values, shard.gradient, state.moments
-            groups.setdefault((state.updates + 1, decays), []).append(row)
-        for (step, decays), rows in groups.items():
-            weights, gradients, moments = zip(*rows, strict=True)
-            decay = self._optimizer.weight_decay if decays else 0.0
-            yield OptimizerUpdate(weights, gradients, moments, step, lr, decay, gradient_factor)
+            if (key := id(shard.parameter)) in indices:
+                state = self.states.setdefault(names[key], OptimizerState([]))
+                self._complete(state, shard.values)
+                count = state.updates if shared_count is None else shared_count
+                row = shard.values, shard.gradient, state
+                alike.setdefault((indices[key], count + 1, factors.get(key, 1.0)), []).append(row)
+        for (index, step, factor), rows in alike.items():
+            weights, gradients, states = zip(*rows, strict=True)
+            moments, group = [state.moments for state in states], groups[index]
+            numbers = step, group.lr, group.weight_decay, factor
+            yield index, OptimizerUpdate(weights, gradients, moments, *numbers), states
+
+    def _complete(self, state: OptimizerState, like: Tensor) -> None:
+        """Add the moments that a state lacks, as zeros."""
+        tensors = backend().tensors
+        while len(state.moments) < len(self._optimization.moments):
+            state.moments.append(tensors.full(like.shape, 0, "float32", tensors.device(like)))
+
+
+def _with_extras(update: OptimizerUpdate, group: WeightGroup) -> OptimizerUpdate:
+    """Apply a group's clipping by value and then its penalties to the gradients, in place."""
+    tensors, clipping = backend().tensors, group.clipping
+    for weight, gradient in zip(update.weights, update.gradients, strict=True):
+        tensors.scale_(gradient, update.gradient_factor)
+        if clipping and clipping.by == "value" and group.is_clipped:
+            tensors.copy_(gradient, backend().kernels.clamp(gradient, clipping.low, clipping.high))
+        if group.l1:
+            sign = tensors.cast(weight > 0, "float32") - tensors.cast(weight < 0, "float32")
+            tensors.add_(gradient, sign * group.l1)
+        if group.l2:
+            tensors.add_(gradient, weight * group.l2)
+    return replace(update, gradient_factor=1.0)

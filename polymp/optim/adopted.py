@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from polymp.distributed.mesh import Mesh
@@ -30,13 +30,18 @@ class AdoptedOptimizer:
                 f"optimizer is a {kind.__name__}; it must be polymp.AdamW() or polymp.SGD(){own}."
             )
         try:
-            inspect.signature(optimizer.step).bind()
+            inspect.signature(kind.step).bind(optimizer)
         except TypeError:
             raise SetupError(
                 f"{kind.__name__}.step needs an argument, such as a closure that finds the loss "
                 "again, which a trainer cannot give. Write the loop with polymp.PrecisionWrapper."
             ) from None
         self.adapter, self.name = adapter(optimizer), kind.__name__
+        if self.adapter.needs_sparse_gradients():
+            raise SetupError(
+                f"This {self.name} updates only the rows of a sparse gradient, but a trainer's "
+                "gradients are dense. Use an optimizer for dense ones, such as plain Adam."
+            )
         self._mesh, self._zero = mesh, zero if mesh.dp_size > 1 else 0
         self._known: set[int] = set()
         self._first_settings = self.settings()
@@ -105,6 +110,14 @@ class AdoptedOptimizer:
             {key: plain for key, value in group.items() if (plain := _plain(value)) is not None}
             for group in self.adapter.settings()
         ]
+
+    def change_settings(self, wanted: Iterable[Mapping[str, Any]]) -> None:
+        """The inverse of `settings`. Equal values are left alone, and so keep their types."""
+        differing = [
+            {key: value for key, value in group.items() if value != present.get(key)}
+            for group, present in zip(wanted, self.settings(), strict=True)
+        ]
+        self.adapter.set_settings(differing)
 
     def changed_settings(self) -> list[list[str]]:
         """For each group, the settings that are state of the run, as a scheduled rate is."""

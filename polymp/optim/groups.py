@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from polymp.errors import SetupError, check_number
 from polymp.native import selecting, walking
 from polymp.support import listing
+from polymp.weights.entries import without_wrappers
 
 
 @dataclass(frozen=True)
@@ -97,4 +98,4 @@ def chosen(
 def _is_chosen(slot: walking.Slot, choice: str | type) -> bool:
     if not isinstance(choice, str):
         return isinstance(slot.owner, choice)
-    return selecting.matches(slot.name, choice)
+    return any(selecting.matches(name, choice) for name in (slot.name, without_wrappers(slot.name)))

@@ -34,6 +34,10 @@ class NativeOptimizer(ABC):
         """What each parameter says about its own update, or None if they say nothing."""
         return None
 
+    def needs_sparse_gradients(self) -> bool:
+        """Whether it updates only the rows that a sparse gradient has. A trainer's are dense."""
+        return False
+
     @abstractmethod
     def parameters(self) -> list[Tensor]:
         """The tensors that it updates."""
