@@ -8,9 +8,16 @@ import pytest
 from safetensors.numpy import load_file
 
 HERE = Path(__file__).parent
-DOWNLOAD = """
+RESNET = "timm/resnet18.a1_in1k"
+DOWNLOAD = f"""
 import huggingface_hub
-print(huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+print(huggingface_hub.hf_hub_download("{RESNET}", "model.safetensors"))
+"""
+HEAD_FROM_THE_HUB = f"""
+import paddle, polymp
+head = paddle.nn.Linear(512, 1000)
+polymp.load_weights(head, "{RESNET}", rename=lambda name: name[3:] if "fc." in name else None)
+print(head(paddle.eye(1, 512))[0].tolist())
 """
 TEXT = "It was the best of times, it was the worst of times, it was the age of wisdom."
 LOSS_IN_TRANSFORMERS = """
@@ -51,6 +58,15 @@ def test_resnet18_gives_pytorchs_logits_and_comes_back_bit_for_bit(run_on, tmp_p
         assert {name: each.tobytes() for name, each in back.items()} == original
 
 
+def test_a_hub_id_gives_the_weights_of_its_file(run_on, tmp_path):
+    original = load_file(run_on("torch", "-c", DOWNLOAD).stdout.strip())
+    assert json.loads(run_on("paddle", "-c", HEAD_FROM_THE_HUB).stdout) == pytest.approx(
+        original["fc.weight"][:, 0] + original["fc.bias"], abs=1e-6
+    )
+    run_on("oneflow", "-m", "polymp", "convert", RESNET, tmp_path / "copy.safetensors")
+    np.testing.assert_equal(load_file(tmp_path / "copy.safetensors"), original)
+
+
 def test_stock_layers_port_in_every_direction(run_on, tmp_path):
     # Each file has its writer's own layout, and every ordered pair of backends occurs.
     route = ["torch", "paddle", "oneflow", "torch", "oneflow", "paddle", "torch"]
@@ -74,7 +90,7 @@ def test_attention_and_recurrent_layers_give_equal_outputs_in_every_direction(ru
         expected = np.load(tmp_path / layer / source / "own" / f"{source}.npy")
         gaps[layer, source, way, path.stem] = abs(np.load(path) - expected).max()
     print(f"largest difference in outputs: {max(gaps.values()):.1e}")
-    assert {case: gap for case, gap in gaps.items() if not gap < 1e-5} == {}
+    assert {case: gap for case, gap in gaps.items() if not gap < 5e-6} == {}
     # Six directions in two ways, but OneFlow has no attention or transformer layer of its own.
     recurrent, attention, transformer = 10 * 12, 3 * 10, 3 * 4
     assert len(gaps) == recurrent + attention + transformer

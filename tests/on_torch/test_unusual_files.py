@@ -148,6 +148,14 @@ def test_names_from_a_compiled_layer_load_without_it(tmp_path, compiled):
     torch.testing.assert_close(weights["loaded"], weights["saved"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["absent/model.pt", "absent/model.safetensors", "a/b/c", "runs/a"])
+def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch, name):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(polymp.SetupError, match=f"^{name} does not exist"):
+        polymp.load_weights(holding(), name)
+
+
 def test_control_characters_in_names_are_escaped_in_every_report_and_error(tmp_path):
     def said(action, *arguments, **options):
         with pytest.raises(polymp.SetupError) as error:
