@@ -102,5 +102,5 @@ def _count(accumulators: Mapping[str, Any], group: WeightGroup) -> int:
         return 1
     beta, kind = max(zip(group.algorithm.betas, _POWERS, strict=True))
     # Once the power has vanished, any later count gives the same update.
-    power = max(float(accumulators[kind]), _SMALLEST_POWER)
+    power = max(accumulators[kind].item(), _SMALLEST_POWER)
     return round(math.log(power) / math.log(np.float32(beta))) - 1
