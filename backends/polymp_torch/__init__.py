@@ -13,4 +13,5 @@ SPEC = BackendSpec(
     priority=1,
     compiler="polymp_torch.compiler:TorchCompiler",
     weight_format="polymp_torch.files:TorchFormat",
+    model_capture="polymp_torch.capture.capturing:capture_model",
 )

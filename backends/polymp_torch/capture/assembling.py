@@ -1,0 +1,150 @@
+"""Merging the training and evaluation pieces of a model into the classes and layers of a program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from polymp.porting.models.program import (
+    Alias,
+    Body,
+    ByMode,
+    Forward,
+    Group,
+    Layer,
+    LayerClass,
+    Step,
+    Value,
+    joined,
+)
+from polymp.porting.models.stock import signature_of
+from polymp.registry import backend
+from polymp_torch.capture.example import unused_name
+from polymp_torch.capture.splitting import Piece
+
+
+class Assembly:
+    """The `classes` and `layers` of a program. Layers that compute the same share a class."""
+
+    def __init__(
+        self, training: Piece, evaluation: Piece, stock: Mapping[torch.nn.Module, Layer]
+    ) -> None:
+        self._stock = stock
+        self._forwards: dict[torch.nn.Module, list[Forward]] = {}
+        self._variants: dict[Piece, int] = {}
+        self._first_names: dict[torch.nn.Module, str] = {}
+        self._kinds: dict[str, int] = {}
+        self.classes: list[LayerClass] = []
+        self.layers: dict[str, Layer | Alias] = {}
+        self._add_forward(training, evaluation)
+        self._add_layer("", training.call.layer)
+
+    def _add_forward(self, training: Piece | None, evaluation: Piece | None) -> None:
+        """Add one call of a layer, as it is in each mode in which it happens."""
+        first, second = _callees(training), _callees(evaluation)
+        for key in first | second:
+            pair = first.get(key), second.get(key)
+            if pair[0] and pair[1] and _interface(pair[0]) != _interface(pair[1]):
+                self._add_forward(pair[0], None)
+                self._add_forward(None, pair[1])
+            else:
+                self._add_forward(*pair)
+        pieces = [piece for piece in (training, evaluation) if piece]
+        bodies = [piece and self._body(piece) for piece in (training, evaluation)]
+        if bodies[0] and bodies[1] and (merged := _merged(bodies[0], bodies[1])):
+            bodies = [merged, merged]
+        forward = Forward(tuple(pieces[0].inputs), *(body and _tidied(body) for body in bodies))
+        known = self._forwards.setdefault(pieces[0].call.layer, [])
+        if forward not in known:
+            known.append(forward)
+        self._variants |= dict.fromkeys(pieces, known.index(forward))
+
+    def _body(self, piece: Piece) -> Body:
+        steps = list(piece.steps)
+        for index, callee in piece.callees.items():
+            steps[index] = replace(steps[index], variant=self._variants[callee])
+        return Body(tuple(steps), piece.result)
+
+    def _add_layer(self, name: str, layer: torch.nn.Module) -> None:
+        if (first := self._first_names.setdefault(layer, name)) != name:
+            self.layers[name] = Alias(first)
+            return
+        form = self._stock.get(layer) or Layer(self._kind(layer))
+        self.layers[name] = replace(form, training=layer.training)
+        for key, child in backend().modules.children(layer).items():
+            if child is not None:
+                self._add_layer(joined(name, key), child)
+
+    def _kind(self, layer: torch.nn.Module) -> int:
+        container: Any = None
+        if isinstance(layer, (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ModuleDict)):
+            container = "dict" if isinstance(layer, torch.nn.ModuleDict) else "list"
+        name = unused_name(type(layer).__name__, ())
+        kind = LayerClass(name, tuple(self._forwards.get(layer, ())), container)
+        # As text, because 1, 1.0 and True are equal but give different dtypes.
+        if (index := self._kinds.setdefault(repr(kind), len(self.classes))) == len(self.classes):
+            self.classes.append(kind)
+        return index
+
+
+def _callees(piece: Piece | None) -> dict[tuple[str, int], Piece]:
+    """Key each call by the layer's path, and by how often that layer has been called before."""
+    counts: Counter[str] = Counter()
+    found = {}
+    for callee in piece.callees.values() if piece else ():
+        counts[callee.call.path] += 1
+        found[callee.call.path, counts[callee.call.path]] = callee
+    return found
+
+
+def _interface(piece: Piece) -> tuple[tuple[str, ...], int]:
+    return tuple(piece.inputs), len(piece.outputs)
+
+
+def _merged(training: Body, evaluation: Body) -> Body | None:
+    """Return one body for both modes, if they differ only in numbers such as a dropout rate."""
+    if len(training.steps) != len(evaluation.steps) or training.result != evaluation.result:
+        return None
+    steps = []
+    for first, second in zip(training.steps, evaluation.steps, strict=True):
+        if _with_operands(first, ()) != _with_operands(second, ()):
+            return None
+        pairs = list(zip(first.operands, second.operands, strict=True))
+        if any(a != b and not (_is_number(a) and _is_number(b)) for a, b in pairs):
+            return None
+        steps.append(_with_operands(first, tuple(a if a == b else ByMode(a, b) for a, b in pairs)))
+    return Body(tuple(steps), training.result)
+
+
+def _is_number(value: Value) -> bool:
+    return isinstance(value, (int, float))
+
+
+def _with_operands(step: Step, operands: tuple[Value, ...]) -> Step:
+    """Replace the step's operands in order, and with None where there are too few."""
+    values = iter(operands)
+    args = tuple(next(values, None) for _ in step.args)
+    return replace(step, args=args, options=tuple((k, next(values, None)) for k, _ in step.options))
+
+
+def _tidied(body: Body) -> Body:
+    """Leave out the options that have their default."""
+
+    def tidied(step: Step) -> Step:
+        if not step.options or (signature := signature_of(step.function)) is None:
+            return step
+        defaults = {key: each.default for key, each in signature.parameters.items()}
+        options = tuple((k, v) for k, v in step.options if not _is_default(v, defaults[k]))
+        return replace(step, options=options)
+
+    return replace(body, steps=tuple(map(tidied, body.steps)))
+
+
+def _is_default(value: Value, default: Any) -> bool:
+    if isinstance(value, Group):
+        return isinstance(default, tuple) and value.items == default
+    return bool(value == default)

@@ -1,0 +1,101 @@
+"""Marking in an exported graph where each call of a layer begins and ends.
+
+Export notes which layer an operator belongs to, but not what the layer was given or returned, nor
+under which names. Hooks therefore put an operator without effect at both ends of each call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from polymp_torch.capture.example import named_arguments, tensors_in
+from polymp_torch.capture.refusals import Problem, layer_label, refusal
+
+
+@torch.library.custom_op("polymp::mark", mutates_args=())
+def _mark(tensors: list[torch.Tensor], number: int) -> None:
+    pass
+
+
+_mark.register_fake(lambda tensors, number: None)
+MARK = torch.fx.node.has_side_effect(torch.ops.polymp.mark.default)
+
+_PYTHONS_RANDOM = (
+    "A port would repeat one draw for ever. Draw with torch.rand, or pass the number as a tensor."
+)
+
+
+@dataclass(frozen=True)
+class Mark:
+    layer: torch.nn.Module
+    is_start: bool
+    labels: tuple[str, ...] = ()
+    """At the start, the name of each tensor among the arguments."""
+
+
+class Marks:
+    """The marks of one export, which the graph refers to by their position in `placed`."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._names = {layer: name for name, layer in model.named_modules()}
+        self.placed: list[Mark] = []
+        self._running: list[torch.nn.Module] = []
+        self._random_state: object = None
+
+    @property
+    def running(self) -> str:
+        """The innermost layer that has started and not ended, for messages."""
+        layer = self._running[-1] if self._running else self._model
+        return layer_label(self._names[layer], layer)
+
+    @contextlib.contextmanager
+    def hooked(self) -> Iterator[None]:
+        """The hooks go around the user's own, whose effect thus becomes part of the layer."""
+        self._random_state = _random_state()
+        with contextlib.ExitStack() as hooks:
+            for layer in list(self._names)[1:]:
+                start = layer.register_forward_pre_hook(self._start, prepend=True, with_kwargs=True)
+                hooks.enter_context(start)
+                hooks.enter_context(layer.register_forward_hook(self._end))
+            yield
+        self._check_random_state()
+
+    def _start(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._check_random_state()
+        self._running.append(layer)
+        try:
+            named = named_arguments(layer.forward, args, kwargs)
+        except (TypeError, ValueError):  # a hook of the user's may yet change the arguments
+            named = {"x": args, **kwargs}
+        labelled = [(key, tensor) for key, value in named.items() for tensor in tensors_in(value)]
+        self._place(Mark(layer, True, tuple(key for key, _ in labelled)), [x for _, x in labelled])
+
+    def _end(self, layer: Any, args: tuple[Any, ...], result: Any) -> Any:
+        self._check_random_state()
+        self._running.pop()
+        if torch.is_tensor(result) and any(result is each for each in args):
+            result = torch.ops.aten.alias(result)  # or the call would leave no trace
+        self._place(Mark(layer, False), tensors_in(result))
+        return result
+
+    def _place(self, mark: Mark, tensors: list[torch.Tensor]) -> None:
+        MARK(tensors, len(self.placed))
+        self.placed.append(mark)
+
+    def _check_random_state(self) -> None:
+        if _random_state() != self._random_state:
+            what = "A random number from Python or NumPy"
+            raise refusal([Problem(what, _PYTHONS_RANDOM, self.running, "")])
+
+
+def _random_state() -> object:
+    _, keys, *rest = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), keys.tobytes(), rest

@@ -1,0 +1,57 @@
+"""Recognising the PyTorch layers for which `polymp.nn` has a class of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from polymp.porting.models.program import Group, Layer, Value
+from polymp.porting.models.stock import STOCK_OPTIONS
+from polymp.registry import backend
+
+_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
+
+
+def stock_form(layer: Any) -> Layer | None:
+    """Return the stock layer that computes the same, unless the user has changed this one."""
+    own = [*layer.named_parameters(), *layer.named_buffers()]
+    is_changed = "forward" in vars(layer) or backend().modules.has_hooks(layer)
+    if is_changed or any(layer.children()) or any(key not in _TENSORS for key, _ in own):
+        return None
+    if any(x.numel() == 0 for _, x in own) or (options := _options(layer)) is None:
+        return None
+    kind = "TransposedLinear" if _is_transposed_linear(layer) else type(layer).__name__
+    return Layer(kind, tuple((key, _value(options[key])) for key in STOCK_OPTIONS[kind]))
+
+
+def _options(layer: Any) -> dict[str, Any] | None:
+    kind, has_bias = type(layer).__name__, getattr(layer, "bias", None) is not None
+    if _is_transposed_linear(layer):
+        inputs, outputs = layer.weight.shape
+        return {"in_features": inputs, "out_features": outputs, "bias": has_bias}
+    if kind not in STOCK_OPTIONS or type(layer) is not getattr(torch.nn, kind, None):
+        return None
+    options = vars(layer) | {"bias": has_bias}
+    # Code that resizes a layer often replaces its weight and leaves these attributes behind.
+    if kind == "Linear":
+        options["out_features"], options["in_features"] = layer.weight.shape
+    elif kind == "Embedding":
+        options["num_embeddings"], options["embedding_dim"] = layer.weight.shape
+        if layer.max_norm is not None or layer.scale_grad_by_freq:
+            return None
+    elif kind == "RMSNorm" and layer.eps is None:
+        options["eps"] = torch.finfo(torch.float32).eps
+    elif kind.startswith("BatchNorm") and layer.momentum is None:
+        return None
+    is_affine = getattr(layer, "affine", False)
+    return None if is_affine and not has_bias else options
+
+
+def _is_transposed_linear(layer: Any) -> bool:
+    """GPT-2's `Conv1D` is a linear layer whose weight is `[in, out]`."""
+    return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def _value(option: Any) -> Value:
+    return Group("list", tuple(option)) if isinstance(option, (list, tuple)) else option
