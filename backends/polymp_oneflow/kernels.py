@@ -12,9 +12,11 @@ from oneflow.nn import functional
 from polymp.base.kernels import TorchLikeKernels
 from polymp.distributed.mesh import current_mesh
 from polymp.interfaces.kernels import Kernels
+from polymp.interfaces.types import Shape
 from polymp_oneflow import private
 from polymp_oneflow.graph.noise import traced_noise
 from polymp_oneflow.randomness import Randomness
+from polymp_oneflow.replacements import REPLACEMENTS
 from polymp_oneflow.tensors import destination
 
 
@@ -22,6 +24,7 @@ class OneFlowKernels(TorchLikeKernels):
     def __init__(self, randomness: Randomness) -> None:
         super().__init__(flow)
         self._randomness = randomness
+        self.replacements = {**REPLACEMENTS, "rand": self._rand}
 
     def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
         if device == "cpu" or private.is_tracing():  # a graph has enable_amp instead
@@ -42,11 +45,14 @@ class OneFlowKernels(TorchLikeKernels):
     layer_norm = Kernels.layer_norm  # the composed form, since OneFlow has no CPU kernel for it
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
-        traced = traced_noise.get()
-        noise = traced.like(x) if traced and x.is_lazy else self._noise(x)
-        return x * ((noise >= p).to(x.dtype) / (1 - p))
+        return x * ((self._noise(x) >= p).to(x.dtype) / (1 - p))
+
+    def _rand(self, shape: Shape, device: str) -> Tensor:
+        return self._noise(self.tensors.full(shape, 0, "float32", device))
 
     def _noise(self, x: Tensor) -> Tensor:
+        if (traced := traced_noise.get()) and x.is_lazy:
+            return traced.like(x)
         # OneFlow's own dropout gives every site in a graph the same mask, whatever the seed.
         # On a global tensor the ranks need one seed, from which OneFlow derives each shard's.
         shared = x.is_lazy or x.is_global

@@ -15,6 +15,7 @@ from polymp.interfaces.kernels import Elementwise, Kernels, OptimizerUpdate, Pai
 from polymp.interfaces.types import Shape
 from polymp_paddle import host, private
 from polymp_paddle.autograd import AUTOGRAD
+from polymp_paddle.replacements import REPLACEMENTS
 from polymp_paddle.tensors import cast_values, place
 
 # The CPU adds in order, so a long float32 sum loses its small terms: 1e-4 of a loss at 50k classes.
@@ -22,6 +23,8 @@ _LONG_SUM = 4096
 
 
 class PaddleKernels(TorchLikeKernels):
+    replacements = REPLACEMENTS
+
     def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
         if device == "cpu":  # auto_cast only warns there
             return paddle.amp.auto_cast(enable=False)
@@ -91,8 +94,8 @@ class PaddleKernels(TorchLikeKernels):
     def batch_norm(
         self,
         x: Tensor,
-        running_mean: Tensor,
-        running_var: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
         weight: Tensor,
         bias: Tensor,
         training: bool,
@@ -103,11 +106,12 @@ class PaddleKernels(TorchLikeKernels):
             return functional.batch_norm(x, running_mean, running_var, weight, bias, epsilon=eps)
         # With a momentum of 0 the kernel hands back the batch's own statistics. Its variance is
         # the biased one, where PyTorch keeps the unbiased.
-        mean, variance = paddle.zeros_like(running_mean), paddle.ones_like(running_var)
+        mean, variance = paddle.zeros_like(weight), paddle.ones_like(weight)
         result = functional.batch_norm(x, mean, variance, weight, bias, True, 0.0, eps)
         count = math.prod(x.shape) / x.shape[1]
         for running, new in (running_mean, mean), (running_var, variance * (count / (count - 1))):
-            paddle.assign(running + (new - running) * momentum, private.alias(running))
+            if running is not None:
+                paddle.assign(running + (new - running) * momentum, private.alias(running))
         return result
 
     def fused_attention(

@@ -11,10 +11,13 @@ from polymp.base.kernels import TorchLikeKernels
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp_torch import private
 from polymp_torch.attention import attention
+from polymp_torch.replacements import REPLACEMENTS
 from polymp_torch.tracing import is_tracing
 
 
 class TorchKernels(TorchLikeKernels):
+    replacements = REPLACEMENTS
+
     def fused_attention(
         self,
         query: torch.Tensor,

@@ -14,8 +14,10 @@ from polymp.interfaces.tensors import Tensors
 from polymp.interfaces.types import Shape, Tensor
 
 Elementwise: TypeAlias = Literal[
-    "abs", "cos", "erf", "exp", "isfinite", "isnan", "log", "relu", "rsqrt", "sigmoid", "sign",
-    "silu", "sin", "sqrt", "square", "tanh",
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "exp",
+    "expm1", "floor", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "relu",
+    "round", "rsqrt", "sigmoid", "sign", "silu", "sin", "sinh", "sqrt", "square", "tan", "tanh",
+    "trunc",
 ]  # fmt: skip
 Reduction: TypeAlias = Literal["sum", "mean", "amax", "amin"]
 

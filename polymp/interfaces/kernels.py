@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
 
 from polymp.interfaces.array_kernels import Elementwise as Elementwise
 from polymp.interfaces.array_kernels import Reduction as Reduction
@@ -42,6 +44,13 @@ class Kernels(ImageKernels):
     A backend must implement the abstract methods, which are all in `ArrayKernels`. Every other
     method is composed from those, and a backend overrides it where its framework has a kernel.
     A `fused_` method may decline, and its caller then composes the result.
+    """
+
+    replacements: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+    """The framework's kernels for functions that `polymp.ops` composes and marks `@replaceable`.
+
+    The key is the function's name, less any leading underscore. A kernel takes the same arguments,
+    and may return None to decline.
     """
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -90,8 +99,8 @@ class Kernels(ImageKernels):
     def batch_norm(
         self,
         x: Tensor,
-        running_mean: Tensor,
-        running_var: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
         weight: Tensor,
         bias: Tensor,
         training: bool,
@@ -101,21 +110,27 @@ class Kernels(ImageKernels):
         """Normalise each channel of `[batch, channels, ...]`.
 
         In training it uses the batch's statistics, and moves the running ones in place by the
-        fraction `momentum` towards the batch's mean and its unbiased variance.
+        fraction `momentum` towards the batch's mean and its unbiased variance. Only then may those
+        be None.
         """
 
         def by_channel(vector: Tensor) -> Tensor:
             return self._along(vector, 1, x.ndim)
 
         others = [0, *range(2, x.ndim)]
-        mean = self.reduce("mean", x, others, False) if training else running_mean
-        centred, variance = x - by_channel(mean), running_var
-        if training:
+        if not training:
+            assert running_mean is not None
+            assert running_var is not None
+            centred, variance = x - by_channel(running_mean), running_var
+        else:
+            mean = self.reduce("mean", x, others, False)
+            centred = x - by_channel(mean)
             variance = self.reduce("mean", self.elementwise("square", centred), others, False)
             count = math.prod(x.shape) / x.shape[1]
             unbiased = variance * (count / (count - 1))
             for running, new in (running_mean, mean), (running_var, unbiased):
-                self.tensors.copy_(running, running + (new - running) * momentum)
+                if running is not None:
+                    self.tensors.copy_(running, running + (new - running) * momentum)
         factor = self.elementwise("rsqrt", variance + eps) * weight
         return centred * by_channel(factor) + by_channel(bias)
 

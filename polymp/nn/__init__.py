@@ -6,10 +6,19 @@ from polymp.support.lazy import attribute_loader
 
 if TYPE_CHECKING:
     from polymp.nn.attention import Attention
+    from polymp.nn.channel_norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm
     from polymp.nn.containers import ModuleDict, ModuleList, Sequential
-    from polymp.nn.dense import Conv1d, Conv2d, Embedding, Linear
+    from polymp.nn.convolutions import (
+        Conv1d,
+        Conv2d,
+        Conv3d,
+        ConvTranspose1d,
+        ConvTranspose2d,
+        ConvTranspose3d,
+    )
+    from polymp.nn.dense import Embedding, Linear, TransposedLinear
     from polymp.nn.module import Module, Parameter
-    from polymp.nn.norms import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+    from polymp.nn.norms import LayerNorm, RMSNorm
     from polymp.nn.parallel import (
         ColumnParallelLinear,
         FeedForward,
@@ -46,14 +55,20 @@ __all__ = [
     "AvgPool2d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "ColumnParallelLinear",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
     "FeedForward",
     "Flatten",
+    "GroupNorm",
     "Identity",
     "LayerNorm",
     "LeakyReLU",
@@ -74,6 +89,7 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "TransposedLinear",
     "VocabParallelEmbedding",
     "VocabParallelHead",
     "apply_columns",

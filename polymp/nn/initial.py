@@ -29,16 +29,22 @@ def weight_and_bias(
     dtype: Any,
     device: str | None,
     splits: Mapping[str, Split] | None = None,
+    *,
+    fan_in: int | None = None,
+    outputs: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The parameters of a linear layer or a convolution, uniform within `1 / sqrt(fan_in)` of 0."""
+    """The parameters of a linear layer or a convolution, uniform within `1 / sqrt(fan_in)` of 0.
+
+    By default the weight's first dimension holds the outputs, and the others the fan-in.
+    """
 
     def fill(out: Array, generator: np.random.Generator) -> None:
-        fill_uniform(out, generator, width=2 / math.sqrt(math.prod(shape[1:])))
+        fill_uniform(out, generator, width=2 / math.sqrt(fan_in or math.prod(shape[1:])))
 
     def draw(name: str, size: Shape) -> Tensor:
         return _random_parameter(size, fill, dtype, device, (splits or {}).get(name))
 
-    return draw("weight", shape), draw("bias", shape[:1]) if bias else None
+    return draw("weight", shape), draw("bias", [outputs or shape[0]]) if bias else None
 
 
 def embedding(

@@ -1,4 +1,4 @@
-"""Normalisation layers. They run in float32 under any precision."""
+"""Norms over a tensor's last dimensions. They run in float32 under any precision."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ import numpy as np
 from polymp import ops
 from polymp.distributed.mesh import current_mesh
 from polymp.distributed.tensor_parallel import shared_by_positions
-from polymp.errors import SetupError, check_integer, check_number
+from polymp.errors import check_integer, check_number
 from polymp.interfaces.types import Tensor
 from polymp.nn.initial import parameter
 from polymp.nn.module import Layer
 from polymp.ops.normalization import FLOAT32_EPS
-from polymp.registry import backend
 
 
 class _FeatureNorm(Layer):
@@ -124,78 +123,3 @@ class RMSNorm(_FeatureNorm):
         return ops.rms_norm(
             x, self.normalized_shape, self._with_summed_gradient(self.weight), self.eps
         )
-
-
-class _BatchNorm(Layer):
-    running_mean: Tensor
-    running_var: Tensor
-    num_batches_tracked: Tensor | None
-    _input_ndims: tuple[int, ...]
-
-    def __init__(self, num_features: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
-        super().__init__()
-        check_integer("num_features", num_features)
-        check_number("eps", eps)
-        check_number("momentum", momentum, 0, 1, bounds="[]")
-        self.eps, self.momentum = eps, momentum
-        self.weight = parameter(np.ones(num_features))
-        self.bias = parameter(np.zeros(num_features))
-        self.register_buffer("running_mean", ops.zeros([num_features]))
-        self.register_buffer("running_var", ops.ones([num_features]))
-        self.register_buffer("num_batches_tracked", ops.zeros([], "int64"))
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.ndim not in self._input_ndims:
-            allowed = " or ".join(map(str, self._input_ndims))
-            raise SetupError(
-                f"{type(self).__name__} needs {allowed} dimensions, but got {tuple(x.shape)}."
-            )
-        state = self.running_mean, self.running_var, self.weight, self.bias
-        result = ops.batch_norm(x, *state, self.training, self.momentum, self.eps)
-        if self.training and self.num_batches_tracked is not None:
-            backend().tensors.copy_(self.num_batches_tracked, self.num_batches_tracked + 1)
-        return result
-
-
-class BatchNorm1d(_BatchNorm):
-    """Batch normalisation of `[batch, channels]` or `[batch, channels, length]` inputs.
-
-    In training mode it uses the statistics of this rank's batch alone, and updates `running_mean`
-    and `running_var`. In evaluation mode it uses those.
-
-    Args:
-        num_features: The number of channels.
-        eps: Added to the variance.
-        momentum: The weight of each new batch in the running statistics, as in PyTorch.
-
-    Raises:
-        SetupError: A setting is out of range. A call raises it for an input of another shape, and
-            for a training batch with only one value for each channel.
-
-    Example:
-        >>> norm = nn.BatchNorm1d(1)
-        >>> y = norm(polymp.tensor([[1.0], [3.0]]))
-        >>> print(polymp.to_numpy(norm.running_mean).round(3))
-        [0.2]
-    """
-
-    _input_ndims = (2, 3)
-
-
-class BatchNorm2d(_BatchNorm):
-    """Batch normalisation of `[batch, channels, height, width]` inputs.
-
-    In training mode it uses the statistics of this rank's batch alone, and updates `running_mean`
-    and `running_var`. In evaluation mode it uses those.
-
-    Args:
-        num_features: The number of channels.
-        eps: Added to the variance.
-        momentum: The weight of each new batch in the running statistics, as in PyTorch.
-
-    Raises:
-        SetupError: A setting is out of range. A call raises it for an input of another shape, and
-            for a training batch with only one value for each channel.
-    """
-
-    _input_ndims = (4,)

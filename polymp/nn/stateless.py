@@ -151,13 +151,24 @@ class MaxPool2d(_FunctionLayer):
         kernel_size: The window's size: one integer, or one for height and one for width.
         stride: The step between windows; `kernel_size` by default.
         padding: The rows and columns to add on each side. They never give the maximum.
+        dilation: The step between a window's elements.
+        ceil_mode: Keep a last window that reaches past the end.
 
     Raises:
-        SetupError: At a call, if the input does not have four dimensions, or a size is invalid.
+        SetupError: At a call, if the input is not made of images, or a size is invalid.
     """
 
-    def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0) -> None:
-        super().__init__(ops.max_pool2d, kernel_size=kernel_size, stride=stride, padding=padding)
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+        super().__init__(ops.max_pool2d, **window, dilation=dilation, ceil_mode=ceil_mode)
 
 
 class AvgPool2d(_FunctionLayer):
@@ -166,14 +177,26 @@ class AvgPool2d(_FunctionLayer):
     Args:
         kernel_size: The window's size: one integer, or one for height and one for width.
         stride: The step between windows; `kernel_size` by default.
-        padding: The rows and columns of zeros to add on each side. They count in the mean.
+        padding: The rows and columns of zeros to add on each side.
+        ceil_mode: Keep a last window that reaches past the end.
+        count_include_pad: Whether the padding counts in the mean.
 
     Raises:
-        SetupError: At a call, if the input does not have four dimensions, or a size is invalid.
+        SetupError: At a call, if the input is not made of images, or a size is invalid.
     """
 
-    def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0) -> None:
-        super().__init__(ops.avg_pool2d, kernel_size=kernel_size, stride=stride, padding=padding)
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+        super().__init__(
+            ops.avg_pool2d, **window, ceil_mode=ceil_mode, count_include_pad=count_include_pad
+        )
 
 
 class AdaptiveAvgPool2d(_FunctionLayer):
@@ -183,7 +206,7 @@ class AdaptiveAvgPool2d(_FunctionLayer):
         output_size: The result's height and width: one integer for both, or two.
 
     Raises:
-        SetupError: At a call, if the input does not have four dimensions, or the size is invalid.
+        SetupError: At a call, if the input is not made of images, or the size is invalid.
     """
 
     def __init__(self, output_size: Size) -> None:

@@ -1,286 +1,173 @@
-"""Elementwise functions, activations and reductions.
+"""Arithmetic on two operands, each a tensor or a number, which are promoted as in PyTorch.
 
-The elementwise functions that have floating results compute on integers and booleans as float32.
+Python's own operators are enough for floating tensors of one dtype. With integers, booleans or a
+mix of dtypes, Paddle raises and OneFlow rounds differently, and these functions do neither.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
-from polymp.errors import check_choice
-from polymp.interfaces.kernels import Elementwise, Reduction
-from polymp.interfaces.types import Operand, Tensor
-from polymp.native.arrays import is_floating
-from polymp.numerics.policy import upcast
-from polymp.ops._checks import checked_dim
-from polymp.registry import backend
-
-Dims: TypeAlias = int | Sequence[int] | None
+from polymp.errors import SetupError, check_choice
+from polymp.interfaces.types import FLOAT_DTYPES, Operand, Tensor
+from polymp.ops import elementwise
+from polymp.ops._promotion import cast_like, is_tensor, promoted, result_dtype
+from polymp.ops._replaceable import replaceable
+from polymp.ops.logic import where
+from polymp.ops.tensors import astype, detach
 
 
-def abs(x: Tensor) -> Tensor:
-    """Return the absolute value of each element."""
-    return backend().kernels.elementwise("abs", x)
+@replaceable
+def add(x: Operand, y: Operand, *, alpha: float = 1) -> Tensor:
+    """Return `x + alpha * y`, for any mix of dtypes."""
+    dtype, (x, y) = promoted(x, y)
+    return astype(x + (y if alpha == 1 else y * alpha), dtype)
 
 
-def exp(x: Tensor) -> Tensor:
-    """Return e to the power of each element."""
-    return _floating_elementwise("exp", x)
+@replaceable
+def sub(x: Operand, y: Operand, *, alpha: float = 1) -> Tensor:
+    """Return `x - alpha * y`, for any mix of dtypes."""
+    dtype, (x, y) = promoted(x, y)
+    return astype(x - (y if alpha == 1 else y * alpha), dtype)
 
 
-def log(x: Tensor) -> Tensor:
-    """Return the natural logarithm of each element."""
-    return _floating_elementwise("log", x)
+@replaceable
+def mul(x: Operand, y: Operand) -> Tensor:
+    """Return `x * y`, for any mix of dtypes."""
+    dtype, (x, y) = promoted(x, y)
+    return astype(x * y, dtype)
 
 
-def sqrt(x: Tensor) -> Tensor:
-    """Return the square root of each element."""
-    return _floating_elementwise("sqrt", x)
-
-
-def rsqrt(x: Tensor) -> Tensor:
-    """Return `1 / sqrt(x)` for each element."""
-    return _floating_elementwise("rsqrt", x)
-
-
-def sin(x: Tensor) -> Tensor:
-    """Return the sine of each element, an angle in radians."""
-    return _floating_elementwise("sin", x)
-
-
-def cos(x: Tensor) -> Tensor:
-    """Return the cosine of each element, an angle in radians."""
-    return _floating_elementwise("cos", x)
-
-
-def tanh(x: Tensor) -> Tensor:
-    """Return the hyperbolic tangent of each element."""
-    return _floating_elementwise("tanh", x)
-
-
-def sigmoid(x: Tensor) -> Tensor:
-    """Return the logistic sigmoid, `1 / (1 + exp(-x))`, of each element."""
-    return _floating_elementwise("sigmoid", x)
-
-
-def relu(x: Tensor) -> Tensor:
-    """Apply the ReLU activation, `max(x, 0)`, to each element."""
-    return _floating_elementwise("relu", x)
-
-
-def silu(x: Tensor) -> Tensor:
-    """Apply the SiLU activation, `x * sigmoid(x)`, to each element."""
-    return _floating_elementwise("silu", x)
-
-
-def isfinite(x: Tensor) -> Tensor:
-    """Return a boolean tensor that is True where `x` is neither infinite nor NaN."""
-    return _floating_elementwise("isfinite", x)
-
-
-def isnan(x: Tensor) -> Tensor:
-    """Return a boolean tensor that is True where `x` is NaN."""
-    return _floating_elementwise("isnan", x)
-
-
-def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """Apply the GELU activation to each element.
+def div(
+    x: Operand, y: Operand, *, rounding_mode: Literal["floor", "trunc"] | None = None
+) -> Tensor:
+    """Return `x / y`, for any mix of dtypes.
 
     Args:
-        x: A floating tensor.
-        approximate: "none" for the exact form, or "tanh" for the approximation that GPT-2 uses.
+        x: The dividend.
+        y: The divisor.
+        rounding_mode: None for a floating result, "floor" to round down as Python's `//` does, or
+            "trunc" to round towards zero. The last two keep an integer dtype.
 
     Raises:
-        SetupError: `approximate` is neither of these.
-    """
-    check_choice("approximate", approximate, ("none", "tanh"))
-    if approximate == "none":
-        return backend().kernels.gelu(x)
-    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
-def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
-    """Keep the positive elements of `x`, and multiply the others by `negative_slope`."""
-    return where(x > 0, x, x * negative_slope)
-
-
-def softmax(x: Tensor, dim: int = -1) -> Tensor:
-    """Return the softmax along `dim`, which is computed and returned in at least float32.
-
-    Args:
-        x: A floating tensor.
-        dim: The dimension along which the results add up to 1.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
+        SetupError: `rounding_mode` is unknown, or integers are divided by the number 0.
 
     Example:
-        >>> probabilities = ops.softmax(ops.zeros([4], "bf16"))
-        >>> ops.dtype(probabilities), polymp.to_numpy(probabilities).tolist()
-        ('float32', [0.25, 0.25, 0.25, 0.25])
+        >>> polymp.to_numpy(ops.div(polymp.tensor([7, -7]), 2, rounding_mode="floor")).tolist()
+        [3, -4]
     """
-    return backend().kernels.softmax(upcast(x), checked_dim(x, dim))
+    if rounding_mode is not None:
+        check_choice("rounding_mode", rounding_mode, (None, "floor", "trunc"))
+        _check_divisor(x, y)
+    return _div(x, y, rounding_mode=rounding_mode)
 
 
-def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
-    """Return the log-softmax along `dim`, which is computed and returned in at least float32.
-
-    Args:
-        x: A floating tensor.
-        dim: The dimension to normalise over.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
-    """
-    return backend().kernels.log_softmax(upcast(x), checked_dim(x, dim))
+def remainder(x: Operand, y: Operand) -> Tensor:
+    """Return the remainder of `x / y` that has the sign of `y`, as Python's `%` does."""
+    _check_divisor(x, y)
+    return _remainder(x, y)
 
 
-def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
-    """Take elements from `x` where `condition` is True, and from `y` elsewhere.
-
-    The result is floating if either operand is. It keeps the dtype of the tensors of that kind if
-    they have just one. Otherwise it is int64 or float32, or float64 if an operand is.
-
-    Args:
-        condition: A boolean tensor.
-        x: A number, or a tensor that broadcasts with `condition` and `y`.
-        y: A number, or a tensor that broadcasts with `condition` and `x`.
-
-    Example:
-        >>> x = ops.arange(4)
-        >>> polymp.to_numpy(ops.where(x < 2, x, 0.5)).tolist()
-        [0.0, 1.0, 0.5, 0.5]
-    """
-    tensors = backend().tensors
-    dtypes = {tensors.dtype(each) for each in (x, y) if not isinstance(each, (int, float))}
-    floating = any(isinstance(each, float) or is_floating(each) for each in (x, y))
-    dtypes = {dtype for dtype in dtypes if ("float" in dtype) == floating}
-    if len(dtypes) == 1:
-        (dtype,) = dtypes
-    else:
-        dtype = "int64" if not floating else "float64" if "float64" in dtypes else "float32"
-
-    def operand(value: Operand) -> Tensor:
-        if isinstance(value, (int, float)):
-            return tensors.full([1] * condition.ndim, value, dtype, tensors.device(condition))
-        return tensors.cast(value, dtype)
-
-    return backend().kernels.where(condition, operand(x), operand(y))
+def fmod(x: Operand, y: Operand) -> Tensor:
+    """Return the remainder of `x / y` that has the sign of `x`."""
+    _check_divisor(x, y)
+    return _fmod(x, y)
 
 
-def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
-    """Limit each element to the range from `min` to `max`, and leave a NaN as it is.
-
-    Args:
-        x: The tensor to limit.
-        min: The lower bound, or None for no bound.
-        max: The upper bound, or None for no bound.
-
-    Example:
-        >>> x = polymp.tensor([-3.0, 0.5, 3.0, np.nan])
-        >>> polymp.to_numpy(ops.clamp(x, -1.0, 1.0)).tolist()
-        [-1.0, 0.5, 1.0, nan]
-    """
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(-x < -max, max, x)  # on OneFlow, NaN > 0 is true
+@replaceable
+def pow(x: Operand, y: Operand) -> Tensor:
+    """Return `x ** y`, for any mix of dtypes. Integers give integers."""
+    if result_dtype(x, y) not in FLOAT_DTYPES:
+        dtype, (x, y) = promoted(x, y)
+        return astype(_integer_power(x, y), dtype)
+    if is_tensor(x) and not is_tensor(y) and y != 0:
+        dtype, (x,) = promoted(x, floating=True)
+        return astype(x ** float(y), dtype)  # type: ignore[arg-type]
+    dtype, (x, y) = promoted(x, y)
+    # OneFlow's gradient of 0 ** 0 is NaN.
+    return astype(where((x == 0) & (y == 0), 1.0, x) ** y, dtype)
 
 
-def sum(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Return the sum over the given dimensions, or over all of them.
-
-    Args:
-        x: Any tensor. Half precision is summed as float32, and booleans and integers as int64.
-        dim: One dimension, several, or None for all.
-        keepdim: Keep each reduced dimension, with size 1.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
-
-    Example:
-        >>> mask = polymp.tensor([[True, False, True], [False, False, True]])
-        >>> polymp.to_numpy(ops.sum(mask, dim=1, keepdim=True)).tolist()
-        [[2], [1]]
-    """
-    counted = upcast(x) if is_floating(x) else backend().tensors.cast(x, "int64")
-    return _reduce("sum", counted, dim, keepdim)
+@replaceable
+def atan2(y: Operand, x: Operand) -> Tensor:
+    """Return the angle of the point `(x, y)` in radians, from -pi to pi."""
+    dtype, (y, x) = promoted(y, x, floating=True)
+    # The ratio of the smaller to the larger has a finite gradient on both axes.
+    is_steep = elementwise.abs(x) < elementwise.abs(y)
+    smaller, larger = where(is_steep, x, y), where(is_steep, y, x)
+    angle = elementwise.atan(smaller / where(larger == 0, 1.0, larger))
+    half_turn = cast_like(where(_has_sign_bit(y), -1.0, 1.0), y) * math.pi
+    shallow = where(_has_sign_bit(x), half_turn + angle, angle)
+    return astype(where(is_steep, half_turn * 0.5 - angle, shallow), dtype)
 
 
-def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Return the mean over the given dimensions, or over all of them.
-
-    Args:
-        x: Any tensor. Half precision, booleans and integers are averaged as float32.
-        dim: One dimension, several, or None for all.
-        keepdim: Keep each reduced dimension, with size 1.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
-
-    Example:
-        >>> polymp.to_numpy(ops.mean(ops.arange(4))).item()
-        1.5
-    """
-    return _reduce("mean", upcast(_as_floating(x)), dim, keepdim)
+@replaceable
+def _div(x: Operand, y: Operand, *, rounding_mode: str | None) -> Tensor:
+    dtype, (x, y) = promoted(x, y, floating=rounding_mode is None)
+    if rounding_mode is None:
+        return astype(x / y, dtype)
+    if dtype not in FLOAT_DTYPES:
+        return astype(_integer_quotient(x, y, rounding_mode), dtype)
+    if rounding_mode == "trunc":
+        return astype(elementwise.trunc(x / y), dtype)
+    return astype(elementwise.floor(_wide_ratio(x, y)), dtype)
 
 
-def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Return the largest values over the given dimensions, or over all of them.
-
-    Args:
-        x: The tensor to reduce.
-        dim: One dimension, several, or None for all.
-        keepdim: Keep each reduced dimension, with size 1.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
-    """
-    return _reduce("amax", x, dim, keepdim)
+@replaceable
+def _fmod(x: Operand, y: Operand) -> Tensor:
+    dtype, (x, y) = promoted(x, y)
+    if dtype not in FLOAT_DTYPES:
+        return astype(x - _integer_quotient(x, y, "trunc") * y, dtype)
+    x, y = astype(x, "float64"), astype(y, "float64")
+    quotient = elementwise.trunc(detach(x) / detach(y))
+    return astype(x - quotient * where(quotient == 0, 0.0, y), dtype)  # y may be infinite
 
 
-def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """Return the smallest values over the given dimensions, or over all of them.
-
-    Args:
-        x: The tensor to reduce.
-        dim: One dimension, several, or None for all.
-        keepdim: Keep each reduced dimension, with size 1.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
-    """
-    return _reduce("amin", x, dim, keepdim)
+@replaceable
+def _remainder(x: Operand, y: Operand) -> Tensor:
+    dtype, (x, y) = promoted(x, y)
+    rest = _fmod(x, y)
+    return astype(where(_opposes(rest, y), rest + y, rest), dtype)
 
 
-def argmax(x: Tensor, dim: int = -1) -> Tensor:
-    """Return the index of the largest value along `dim`.
-
-    Args:
-        x: The tensor to search.
-        dim: The dimension to search. Unlike in PyTorch, the default is the last one, and not the
-            flattened tensor.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
-
-    Example:
-        >>> polymp.to_numpy(ops.argmax(polymp.tensor([[0.1, 0.9], [0.7, 0.3]]))).tolist()
-        [1, 0]
-    """
-    return backend().kernels.argmax(x, checked_dim(x, dim))
+def _check_divisor(x: Operand, y: Operand) -> None:
+    if not is_tensor(y) and y == 0 and result_dtype(x, y) not in FLOAT_DTYPES:
+        raise SetupError("Cannot divide integers by 0.")
 
 
-def _as_floating(x: Tensor) -> Tensor:
-    return x if is_floating(x) else backend().tensors.cast(x, "float32")
+def _wide_ratio(x: Tensor, y: Tensor) -> Tensor:
+    return astype(x, "float64") / astype(y, "float64")
 
 
-def _floating_elementwise(name: Elementwise, x: Tensor) -> Tensor:
-    return backend().kernels.elementwise(name, _as_floating(x))
+def _integer_quotient(x: Tensor, y: Tensor, rounding_mode: str) -> Tensor:
+    """Divide int64 tensors exactly: estimate in float64, and then correct for what is left."""
+    quotient = astype(elementwise.floor(_wide_ratio(x, y)), "int64")
+    quotient = quotient + astype(elementwise.floor(_wide_ratio(x - quotient * y, y)), "int64")
+    rest = x - quotient * y
+    quotient = quotient - astype(_opposes(rest, y), "int64")
+    if rounding_mode == "floor":
+        return quotient
+    return quotient + astype((rest != 0) & (quotient < 0), "int64")
 
 
-def _reduce(name: Reduction, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    if x.ndim == 0:
-        return x
-    dims = range(x.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
-    return backend().kernels.reduce(name, x, [checked_dim(x, each) for each in dims], keepdim)
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Square and multiply, since OneFlow's power is a float32."""
+    # Outside 0 to 63, only the bases 0, 1 and -1 have a power in range, and parity decides it.
+    is_negative = exponent < 0
+    left = where(is_negative | ~(exponent < 64), _remainder(exponent, 2) + 62, exponent)
+    factor, result = where(is_negative & (elementwise.abs(base) != 1), 0, base), base * 0 + 1
+    for _ in range(6):
+        half = astype(astype(left, "float32") * 0.5, "int64")
+        result = where(left == half * 2, result, result * factor)
+        left, factor = half, factor * factor
+    return result
+
+
+def _opposes(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Tell where a remainder is not zero and has the other sign than the divisor."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def _has_sign_bit(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / detach(x) < 0)  # the second is for -0.0

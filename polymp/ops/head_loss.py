@@ -11,7 +11,7 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
 from polymp.numerics.fusion import active_fuser, unfused
 from polymp.numerics.policy import active_policy, precision_context, upcast
-from polymp.ops import arithmetic, products, tensors
+from polymp.ops import activations, elementwise, indexing, logic, products, reductions, tensors
 from polymp.ops._checks import shape_of
 from polymp.ops.losses import LossReduction, class_labels, reduce_counted
 from polymp.ops.parallel import IMPOSSIBLE, vocab_parallel_cross_entropy, without_padding
@@ -96,8 +96,8 @@ def head_loss(
     if reduction == "sum":
         return total
     # With no label to count, the mean is NaN but its gradients are 0, as in `cross_entropy`.
-    count = arithmetic.sum(tensors.astype(counted, "float32"))
-    return total / arithmetic.clamp(count, min=1.0) + count * 0.0 / count
+    count = reductions.sum(tensors.astype(counted, "float32"))
+    return total / logic.clamp(count, min=1.0) + count * 0.0 / count
 
 
 class _Chunks:
@@ -119,7 +119,7 @@ class _Chunks:
 
         def forward(x: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
             losses, gradients = self._run(x, weight, tensors.astype(counted, "float32"))
-            total = arithmetic.sum(arithmetic.where(counted, losses, 0.0), 0, keepdim=True)
+            total = reductions.sum(logic.where(counted, losses, 0.0), 0, keepdim=True)
             return total, [x, weight, *(each for each in gradients if each is not None)]
 
         def backward(
@@ -188,9 +188,9 @@ class _Chunks:
         if self._group.size > 1:
             ranks = redistribute(tensors.unsqueeze(own, 0), self._group, 0, "whole")
             log_totals, chosen = tensors.split(ranks, 1, -1)
-            largest = arithmetic.amax(log_totals, 0)
-            total = arithmetic.sum(arithmetic.exp(log_totals - largest), 0)
-            return largest + arithmetic.log(total), arithmetic.sum(chosen, 0)
+            largest = reductions.amax(log_totals, 0)
+            total = reductions.sum(elementwise.exp(log_totals - largest), 0)
+            return largest + elementwise.log(total), reductions.sum(chosen, 0)
         log_total, chosen = tensors.split(own, 1, -1)
         return log_total, chosen
 
@@ -205,9 +205,9 @@ def _row_statistics(logits: Tensor, columns: Tensor, *, real: int) -> list[Tenso
     wide = _masked(logits, real)
     is_here = (columns >= 0) & (columns < logits.shape[1])
     columns = columns * tensors.astype(is_here, "int64")
-    picked = tensors.gather(wide, 1, columns)
-    log_total = picked - tensors.gather(arithmetic.log_softmax(wide), 1, columns)
-    return [tensors.cat([log_total, arithmetic.where(is_here, picked, 0.0)], 1)]
+    picked = indexing.gather(wide, 1, columns)
+    log_total = picked - indexing.gather(activations.log_softmax(wide), 1, columns)
+    return [tensors.cat([log_total, logic.where(is_here, picked, 0.0)], 1)]
 
 
 def _logit_gradient(
@@ -221,15 +221,15 @@ def _logit_gradient(
 ) -> list[Tensor]:
     """The softmax, less 1 at the label, times each row's factor."""
     is_label = _class_numbers(logits) == columns
-    softmax = arithmetic.exp(_masked(logits, real) - log_total)
-    gradient = arithmetic.where(is_label, arithmetic.exp(chosen - log_total) - 1, softmax) * factors
+    softmax = elementwise.exp(_masked(logits, real) - log_total)
+    gradient = logic.where(is_label, elementwise.exp(chosen - log_total) - 1, softmax) * factors
     return [tensors.astype(gradient, tensors.dtype(logits))]
 
 
 def _masked(logits: Tensor, real: int) -> Tensor:
     wide = upcast(logits)
     is_whole = real == logits.shape[1]
-    return wide if is_whole else arithmetic.where(_class_numbers(logits) < real, wide, IMPOSSIBLE)
+    return wide if is_whole else logic.where(_class_numbers(logits) < real, wide, IMPOSSIBLE)
 
 
 def _class_numbers(logits: Tensor) -> Tensor:

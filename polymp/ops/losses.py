@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, get_args
 from polymp.errors import SetupError, check_choice, check_number
 from polymp.interfaces.types import Tensor
 from polymp.numerics.policy import upcast
-from polymp.ops import arithmetic, tensors
+from polymp.ops import activations, elementwise, logic, reductions, tensors
 from polymp.ops._checks import shape_of
 from polymp.ops._indices import checked_indices
 from polymp.registry import backend
@@ -55,7 +55,7 @@ def cross_entropy(
     classes, counted = class_labels(labels, ignore_index, shape[1])
     losses = backend().kernels.cross_entropy(rows, classes)
     if label_smoothing:
-        uniform = -arithmetic.mean(arithmetic.log_softmax(rows), -1)
+        uniform = -reductions.mean(activations.log_softmax(rows), -1)
         losses = losses * (1 - label_smoothing) + uniform * label_smoothing
     return reduce_counted(losses, counted, labels, reduction)
 
@@ -91,7 +91,7 @@ def l1_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "m
         SetupError: The shapes differ, or `reduction` is invalid.
     """
     prediction, target = _checked_operands("l1_loss", prediction, target)
-    return _reduce(arithmetic.abs(prediction - target), reduction)
+    return _reduce(elementwise.abs(prediction - target), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -114,8 +114,8 @@ def binary_cross_entropy_with_logits(
     """
     x, target = _checked_operands("binary_cross_entropy_with_logits", logits, target)
     # max(x, 0) as (x + |x|) / 2, which has the right gradient at 0.
-    magnitude = arithmetic.abs(x)
-    softplus = (x + magnitude) * 0.5 + arithmetic.log(1 + arithmetic.exp(-magnitude))
+    magnitude = elementwise.abs(x)
+    softplus = (x + magnitude) * 0.5 + elementwise.log(1 + elementwise.exp(-magnitude))
     return _reduce(softplus - x * target, reduction)
 
 
@@ -137,10 +137,10 @@ def reduce_counted(
     losses: Tensor, counted: Tensor, labels: Tensor, reduction: LossReduction
 ) -> Tensor:
     """Reduce flat per-label losses, leaving out those for which the mask `counted` is False."""
-    losses = arithmetic.where(counted, losses, 0.0)
+    losses = logic.where(counted, losses, 0.0)
     if reduction != "mean":
         return _reduce(tensors.reshape(losses, labels.shape), reduction)
-    return arithmetic.sum(losses) / arithmetic.sum(tensors.astype(counted, tensors.dtype(losses)))
+    return reductions.sum(losses) / reductions.sum(tensors.astype(counted, tensors.dtype(losses)))
 
 
 def _checked_operands(loss: str, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,4 +157,4 @@ def _reduce(losses: Tensor, reduction: LossReduction) -> Tensor:
     check_choice("reduction", reduction, get_args(LossReduction))
     if reduction == "none":
         return losses
-    return arithmetic.mean(losses) if reduction == "mean" else arithmetic.sum(losses)
+    return reductions.mean(losses) if reduction == "mean" else reductions.sum(losses)

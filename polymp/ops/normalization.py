@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from polymp.distributed.mesh import current_mesh
-from polymp.errors import SetupError, check_number
+from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import numel
 from polymp.numerics.policy import upcast
-from polymp.ops import arithmetic
+from polymp.ops import elementwise, reductions, tensors
 from polymp.ops._checks import shape_of
+from polymp.ops._replaceable import replaceable
 from polymp.registry import backend
 
 FLOAT32_EPS = 2.0**-23
@@ -67,16 +68,16 @@ def rms_norm(
     dims, x = _trailing_dims("rms_norm", x, normalized_shape), upcast(x)
     if (fused := backend().kernels.fused_rms_norm(x, len(dims), upcast(weight), eps)) is not None:
         return fused
-    mean_square = arithmetic.mean(backend().kernels.elementwise("square", x), dims, True)
-    return _affine(x * arithmetic.rsqrt(mean_square + eps), weight, None)
+    mean_square = reductions.mean(backend().kernels.elementwise("square", x), dims, True)
+    return _affine(x * elementwise.rsqrt(mean_square + eps), weight, None)
 
 
 def batch_norm(
     x: Tensor,
-    running_mean: Tensor,
-    running_var: Tensor,
-    weight: Tensor,
-    bias: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -85,7 +86,7 @@ def batch_norm(
 
     Args:
         x: A tensor of shape `[batch, channels, ...]`.
-        running_mean: The running mean of each channel.
+        running_mean: The running mean of each channel. In training, it and the next may be None.
         running_var: The running unbiased variance of each channel.
         weight: A factor for each channel.
         bias: A term for each channel, added last.
@@ -95,8 +96,8 @@ def batch_norm(
         eps: Added to the variance.
 
     Raises:
-        SetupError: Dimension 1 does not match `weight`, or a training batch has only one value for
-            each channel.
+        SetupError: Dimension 1 does not match the other tensors, or a training batch has only one
+            value for each channel.
 
     Example:
         >>> mean, variance = ops.zeros([1]), ops.ones([1])
@@ -105,14 +106,47 @@ def batch_norm(
         >>> print(polymp.to_numpy(mean).round(3), polymp.to_numpy(variance).round(3))
         [0.2] [1.1]
     """
-    channels = weight.shape[0]
-    if x.ndim < 2 or x.shape[1] != channels:
-        raise SetupError(f"batch_norm needs [batch, {channels}, ...], but got {shape_of(x)}.")
+    channels = _checked_channels("batch_norm", x, running_mean, running_var, weight, bias)
+    if (running_mean is None or running_var is None) and not training:
+        raise SetupError("batch_norm needs running statistics unless training is True.")
     if training and numel(x) <= channels:
         raise SetupError(f"batch_norm cannot train on one value per channel: got {shape_of(x)}.")
+    x = upcast(x)
+    weight = tensors.filled_like(x, [channels], 1) if weight is None else weight
+    bias = tensors.filled_like(x, [channels], 0) if bias is None else bias
     return backend().kernels.batch_norm(
-        upcast(x), running_mean, running_var, weight, bias, training, momentum, eps
+        x, running_mean, running_var, weight, bias, training, momentum, eps
     )
+
+
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each group of a sample's channels to mean 0 and variance 1, in at least float32.
+
+    Args:
+        x: A tensor of shape `[batch, channels, ...]`.
+        num_groups: The number of groups. With one for each channel, this is instance norm.
+        weight: A factor for each channel.
+        bias: A term for each channel, added last.
+        eps: Added to the variance.
+
+    Raises:
+        SetupError: `num_groups` does not divide the channels, or they do not match `weight`.
+
+    Example:
+        >>> x = polymp.tensor([[1.0, 5.0, 2.0, 0.0]])
+        >>> print(polymp.to_numpy(ops.group_norm(x, 2)).round(3))
+        [[-1.  1.  1. -1.]]
+    """
+    check_integer("num_groups", num_groups)
+    if _checked_channels("group_norm", x, weight, bias) % num_groups:
+        raise SetupError(f"num_groups is {num_groups}, and must divide dim 1 of {shape_of(x)}.")
+    return _group_norm(upcast(x), num_groups, upcast(weight), upcast(bias), eps)
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
@@ -136,6 +170,26 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     if not training or p == 0 or not current_mesh().random.drops:
         return x
     return x * 0 if p == 1 else backend().kernels.dropout(x, p)
+
+
+@replaceable
+def _group_norm(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    def by_channel(vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else tensors.reshape(vector, [-1, *[1] * (x.ndim - 2)])
+
+    grouped = tensors.reshape(x, [x.shape[0], groups, -1])
+    normalized = tensors.reshape(backend().kernels.layer_norm(grouped, 1, eps), x.shape)
+    return _affine(normalized, by_channel(weight), by_channel(bias))
+
+
+def _checked_channels(operator: str, x: Tensor, *vectors: Tensor | None) -> int:
+    sizes = [each.shape[0] for each in vectors if each is not None]
+    if x.ndim < 2 or any(size != x.shape[1] for size in sizes):
+        channels = sizes[0] if sizes else "channels"
+        raise SetupError(f"{operator} needs [batch, {channels}, ...], but got {shape_of(x)}.")
+    return x.shape[1]
 
 
 def _trailing_dims(operator: str, x: Tensor, shape: int | Sequence[int]) -> range:

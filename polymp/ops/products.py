@@ -1,20 +1,19 @@
-"""Matrix products, convolutions and attention.
+"""Matrix products, embeddings and attention.
 
-These are the operators that a `PrecisionWrapper` or `Trainer` runs in half precision: their
-operands and results are rounded to it. Outside one, they compute in their inputs' dtype.
+A `PrecisionWrapper` or `Trainer` runs these and the convolutions in half precision: their operands
+and results are rounded to it. Outside one, they compute in their inputs' dtype.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_number
 from polymp.interfaces.types import Tensor
 from polymp.numerics.policy import downcast, upcast
-from polymp.ops import arithmetic, tensors
-from polymp.ops._checks import pair, shape_of
+from polymp.ops import activations, logic, reductions, tensors
+from polymp.ops._checks import shape_of
 from polymp.ops._indices import checked_indices
 from polymp.ops.normalization import dropout as drop
 from polymp.registry import backend
@@ -100,75 +99,6 @@ def without_gradient_at(rows: Tensor, is_padding: Tensor) -> Tensor:
     return rows * (1 - frozen) + tensors.detach(rows) * frozen
 
 
-def conv2d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Convolve a batch of images, as PyTorch's `conv2d` does.
-
-    Args:
-        x: The input, of shape `[batch, channels, height, width]`.
-        weight: The filters, of shape `[out, channels / groups, kernel height, kernel width]`.
-        bias: A bias of shape `[out]`, or None.
-        stride: The step between windows. Like the next two, it is one number or a pair.
-        padding: How many zeros to add on each side.
-        dilation: The step between a window's elements.
-        groups: How many independent groups the channels are divided into.
-
-    Raises:
-        SetupError: The input's shape does not fit the weight, or `stride`, `padding` or
-            `dilation` is out of range.
-
-    Example:
-        >>> y = ops.conv2d(ops.ones([1, 3, 8, 8]), ops.ones([4, 3, 3, 3]), stride=2, padding=1)
-        >>> tuple(y.shape)
-        (1, 4, 4, 4)
-    """
-    if x.ndim != 4 or x.shape[1] != weight.shape[1] * groups:
-        raise SetupError(
-            f"conv2d got an input of shape {shape_of(x)}, but needs "
-            f"[batch, {weight.shape[1] * groups}, height, width]."
-        )
-    geometry = pair("stride", stride), pair("padding", padding, 0), pair("dilation", dilation)
-    return downcast(
-        backend().kernels.conv2d(downcast(x), downcast(weight), downcast(bias), *geometry, groups)
-    )
-
-
-def conv1d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: int = 1,
-    padding: int = 0,
-    dilation: int = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Convolve a batch of sequences, as PyTorch's `conv1d` does.
-
-    Args:
-        x: The input, of shape `[batch, channels, length]`.
-        weight: The filters, of shape `[out, channels / groups, kernel length]`.
-        bias: A bias of shape `[out]`, or None.
-        stride: The step between windows.
-        padding: How many zeros to add on each side.
-        dilation: The step between a window's elements.
-        groups: How many independent groups the channels are divided into.
-
-    Raises:
-        SetupError: The input's shape does not fit the weight, or `stride`, `padding` or
-            `dilation` is out of range.
-    """
-    image, kernel = tensors.unsqueeze(x, 2), tensors.unsqueeze(weight, 2)
-    result = conv2d(image, kernel, bias, (1, stride), (0, padding), (1, dilation), groups)
-    return tensors.squeeze(result, 2)
-
-
 def attention(
     query: Tensor,
     key: Tensor,
@@ -245,17 +175,17 @@ def _unfused_attention(
 
     scores = upcast(grouped_product(query * scale, tensors.transpose(key, 2, 3)))
     if bias is None:
-        weights = arithmetic.softmax(scores + _causal_bias(query, key) if causal else scores)
+        weights = activations.softmax(scores + _causal_bias(query, key) if causal else scores)
     else:
-        weights = _zero_masked_rows(arithmetic.softmax(scores + bias), bias)
+        weights = _zero_masked_rows(activations.softmax(scores + bias), bias)
     return grouped_product(tensors.astype(drop(weights, dropout), tensors.dtype(value)), value)
 
 
 def _mask_bias(mask: Tensor) -> Tensor:
     """Turn a boolean or additive mask into finite terms to add to the scores."""
     if tensors.dtype(mask) == "bool":
-        return arithmetic.where(mask, 0.0, _MASKED)
-    return arithmetic.clamp(upcast(mask), min=_MASKED)
+        return logic.where(mask, 0.0, _MASKED)
+    return logic.clamp(upcast(mask), min=_MASKED)
 
 
 def _causal_bias(query: Tensor, key: Tensor) -> Tensor:
@@ -267,5 +197,5 @@ def _causal_bias(query: Tensor, key: Tensor) -> Tensor:
 
 def _zero_masked_rows(x: Tensor, bias: Tensor) -> Tensor:
     """Zero the rows of `x` whose query may attend to no key."""
-    attends = arithmetic.amax(tensors.detach(bias), -1, keepdim=True) > _MASKED
+    attends = reductions.amax(tensors.detach(bias), -1, keepdim=True) > _MASKED
     return x * tensors.astype(attends, tensors.dtype(x))

@@ -11,8 +11,8 @@ from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_integer
 from polymp.interfaces.types import Shape, Tensor
 from polymp.native.arrays import dtype_name, numel
-from polymp.numerics.policy import upcast
 from polymp.ops._checks import checked_dim, shape_of
+from polymp.ops._promotion import result_dtype
 from polymp.registry import backend
 
 
@@ -47,6 +47,18 @@ def ones(shape: Shape, dtype: Any = "float32") -> Tensor:
 def arange(count: int, dtype: Any = "int64") -> Tensor:
     """Return the numbers from 0 to `count - 1` on this rank's device; `dtype` is as for `full`."""
     return astype(backend().kernels.arange(count, current_mesh().device), dtype)
+
+
+def positions(x: Tensor, dim: int, count: int | None = None) -> Tensor:
+    """Return the indices of dimension `dim`, or `count` of them, shaped to broadcast with `x`."""
+    count = x.shape[dim] if count is None else count
+    indices = backend().kernels.arange(count, backend().tensors.device(x))
+    return reshape(indices, [count if at == dim else 1 for at in range(x.ndim)])
+
+
+def filled_like(x: Tensor, shape: Shape, value: float) -> Tensor:
+    """Return a tensor of `shape` that is filled with `value`, with the dtype and device of `x`."""
+    return backend().tensors.full(shape, value, dtype(x), backend().tensors.device(x))
 
 
 def dtype(x: Tensor) -> str:
@@ -256,8 +268,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension.
 
     Args:
-        tensors: Tensors whose shapes differ only in `dim`. If their dtypes differ, those in half
-            precision are first cast to float32.
+        tensors: Tensors whose shapes differ only in `dim`. Their dtypes are promoted to one.
         dim: The dimension to join along.
 
     Raises:
@@ -268,9 +279,12 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         >>> ops.dtype(joined), polymp.to_numpy(joined).tolist()
         ('float32', [0.0, 1.0, 1.0])
     """
-    if len({dtype(x) for x in tensors}) > 1:
-        tensors = [upcast(x) for x in tensors]
-    return backend().kernels.concat(tensors, checked_dim(tensors[0], dim))
+    common = result_dtype(*tensors)
+    # As in PyTorch, an empty vector may join anything: that is how a cache starts.
+    parts = [x for x in tensors if shape_of(x) != (0,)] or list(tensors)
+    dim = checked_dim(parts[0], dim)
+    parts = [x for x in parts if x.shape[dim]] or parts[:1]
+    return backend().kernels.concat([astype(x, common) for x in parts], dim)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -289,23 +303,3 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """
     # Built on cat, because OneFlow's own stack has a wrong gradient on split tensors.
     return cat([unsqueeze(x, dim) for x in tensors], dim)
-
-
-def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """Pick elements along one dimension by index, as `torch.gather` does.
-
-    Args:
-        x: The tensor to pick from.
-        dim: The dimension that `index` refers to.
-        index: Integer indices, with as many dimensions as `x`. The result has this shape. polymp
-            does not check their range.
-
-    Raises:
-        SetupError: `x` has no dimension `dim`.
-
-    Example:
-        >>> x = polymp.tensor([[1.0, 2.0], [3.0, 4.0]])
-        >>> polymp.to_numpy(ops.gather(x, 1, polymp.tensor([[1], [0]]))).tolist()
-        [[2.0], [3.0]]
-    """
-    return backend().kernels.gather(x, checked_dim(x, dim), astype(index, "int64"))
