@@ -33,6 +33,8 @@ class ParallelLayer(Layer):
     bias: Tensor | None
     transposed = False
     """Whether the weight is `[in, out]`, as in a Paddle model that `parallelize` has split."""
+    transposed_everywhere = False
+    """Whether it is so on every backend and in weight files too, as a `TransposedLinear`'s is."""
 
     def __init__(self, sequence_parallel: bool | None, group: Collectives | None) -> None:
         super().__init__()
