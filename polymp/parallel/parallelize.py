@@ -89,11 +89,13 @@ def _is_inside(name: str, blocks: list[str]) -> bool:
 
 
 def _is_transposed(layer: Module) -> bool:
-    return not isinstance(layer, nn.Linear) and backend().modules.linear_is_transposed
+    if isinstance(layer, nn.Linear):
+        return layer.transposed
+    return backend().modules.linear_is_transposed
 
 
 def _splits(name: str, layer: Any, style: Style, uses: Counter[int]) -> dict[str, Split]:
-    if type(layer) not in (nn.Linear, backend().modules.linear):
+    if type(layer) not in (nn.Linear, nn.TransposedLinear, backend().modules.linear):
         raise SetupError(f"The plan splits {name}, a {type(layer).__name__}, not a plain Linear.")
     if uses[id(layer.weight)] > 1:
         raise SetupError(f"The plan splits {name}, whose weight is tied to another layer's.")
@@ -116,6 +118,7 @@ def _parallel_linear(layer: Any, style: Style, splits: dict[str, Split], in_bloc
             else nn.RowParallelLinear(*sizes, split_input=style == "row_split")
         )
     parallel.sequence_parallel, parallel.transposed = in_block, _is_transposed(layer)
+    parallel.transposed_everywhere = isinstance(layer, nn.TransposedLinear)
     parallel.splits, parallel.training = splits, layer.training
     parallel.weight, parallel.bias = layer.weight, layer.bias
     for key, own in backend().modules.parameters(layer).items():
