@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,22 +9,19 @@ import typer
 from rich.console import Console
 from typer.core import TyperCommand
 
-from polymp import registry
-from polymp.cli import interpreters, options
-from polymp.cli.record import DROPOUT_NOTICE, check_command
-from polymp.data.text import default_text
-from polymp.errors import PolympError, SetupError, check_number
+from polymp.cli import options, runs
+from polymp.cli.record import Dropout
+from polymp.errors import SetupError, check_number
 from polymp.recording import comparison, page, recorder, reports
+from polymp.recording.pairing.hints import Hints
 from polymp.recording.trace import Trace
 from polymp.support import storage
-
-_BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--data")
 
 
 class Command(TyperCommand):
     """A parser that leaves every argument after a script to that script.
 
-    Stored traces may still be followed by the command's own flags.
+    Stored traces, and each BACKEND:SCRIPT, may still be followed by the command's own flags.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -45,7 +38,8 @@ def compare(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            help="A script and its arguments, or stored traces.", show_default="a built-in training"
+            help="A script and its arguments; a BACKEND:SCRIPT for each run; or stored traces.",
+            show_default="a built-in training",
         ),
     ] = None,
     backends: Annotated[
@@ -58,28 +52,36 @@ def compare(
     ] = None,
     junit: options.Junit = None,
     html: Annotated[Path | None, typer.Option(help="Write a page with curves and errors.")] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=NAME", help="Pair these layers or weights; * is any text."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Leave out these layers or weights; * is any text."),
+    ] = None,
+    dropout: Dropout = False,
 ) -> None:
-    """Run a script on several backends, or read stored traces, and name the first difference."""
+    """Run a script or its ports on several backends, or read traces; name the first difference."""
     arguments = arguments or []
-    is_stored = bool(arguments) and not backends and not _is_program(arguments[0])
-    if is_stored and len(arguments) < 2:
-        raise SetupError(f"{arguments[0]} is no .py script, and comparing traces takes two.")
+    hints = Hints.parse(rename or (), ignore or ())
     check_number("--tolerance", 1 if tolerance is None else tolerance, bounds="()")
-    for flag, path in ("--junit", junit), ("--html", html):
-        options.check_output(flag, path, [Path(each) for each in arguments])
-    if is_stored:
-        traces = [Trace.read(Path(each)) for each in arguments]
+    if arguments and runs.names_backend(arguments[0]):
+        planned = runs.of_ports(arguments, backends)
+    elif not arguments or backends or _is_program(arguments[0]):
+        planned = runs.of_one_script(arguments, backends)
     else:
-        check_command(arguments, steps, nproc)
-        traces = _record_on_backends(
-            backends, arguments, ["--steps", str(steps), "--nproc", str(nproc)]
-        )
-    results = [comparison.compare(traces[0], other, tolerance) for other in traces[1:]]
+        planned = []
+    inputs = [*arguments, *(each for run in planned for each in run.command)]
+    for flag, path in ("--junit", junit), ("--html", html):
+        options.check_output(flag, path, map(Path, inputs))
+    traces = runs.record(planned, steps, nproc, dropout) if planned else _read(arguments, dropout)
+    hints.check(traces)
+    results = [comparison.compare(traces[0], other, tolerance, hints) for other in traces[1:]]
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 160
-    for result in results:
-        console.print(reports.table(result))
-        print(*map(reports.printable, [*result.notes, result.verdict]), sep="\n", end="\n\n")
+    for part in (part for result in results for part in reports.terminal(result)):
+        console.print(part, soft_wrap=isinstance(part, str))
     for path, content in (junit, reports.junit), (html, lambda each: page.page(each).encode()):
         if path:
             with storage.atomic_output(path, overwrite=True) as draft:
@@ -89,39 +91,17 @@ def compare(
 
 
 def _is_program(argument: str) -> bool:
-    return argument == "-m" or argument.endswith(".py")
+    return argument == "-m" or (argument.endswith(".py") and not runs.names_backend(argument))
 
 
-def _record_on_backends(backends: str | None, command: list[str], flags: list[str]) -> list[Trace]:
-    """Record the command on each backend, in that backend's Python, and read the traces."""
-    names = backends.split(",") if backends else list(registry.specs())
-    specs = [registry.find(name, "--backends") for name in names]
-    if len(specs) < 2:
-        raise SetupError(f"--backends is {backends!r}; name at least two, with commas.")
-    for spec in specs:
-        try:
-            interpreters.probe(spec)
-        except SetupError as error:
-            variable = interpreters.variable(spec)
+def _read(paths: list[str], dropout: bool) -> list[Trace]:
+    if len(paths) < 2:
+        raise SetupError(f"{paths[0]} is no .py script, and comparing traces takes two.")
+    traces = [Trace.read(Path(each)) for each in paths]
+    for trace in traces:
+        if dropout and not trace.dropout:
             raise SetupError(
-                f"{spec.name} is {error} {variable} may name another Python."
-            ) from error
-    print(DROPOUT_NOTICE, file=sys.stderr)
-    traces = []
-    with tempfile.TemporaryDirectory(prefix="polymp-") as folder:
-        if not command:  # each Python has its own help topics, so all get this one's
-            (text := Path(folder, "text.txt")).write_text(default_text(), "utf-8")
-            command = [*_BUILT_IN, str(text)]
-        for number, spec in enumerate(specs):
-            path = Path(folder, f"{number}.jsonl")
-            print(f"polymp: Running on {spec.name}.", file=sys.stderr, flush=True)
-            recording = "-m", "polymp", "record", "--quiet", "--out", str(path), *flags
-            code = subprocess.call(
-                [interpreters.python_for(spec), *recording, "--", *command],
-                env={**os.environ, "POLYMP_BACKEND": spec.name},
-                stdout=sys.stderr,
+                f"--dropout was given, but {trace.name} was recorded without it. Record it again "
+                "with `polymp record --dropout`."
             )
-            if code:
-                raise (SetupError if code == 2 else PolympError)(f"The run on {spec.name} failed.")
-            traces.append(Trace.read(path, spec.name))
     return traces

@@ -17,7 +17,11 @@ from polymp.recording import recorder
 from polymp.recording.trace import Trace
 from polymp.support import storage
 
-DROPOUT_NOTICE = "polymp: Dropout is turned off, since no two backends draw the same masks."
+DROPOUT_NOTICE = "polymp: Dropout is turned off. With --dropout, every backend gets the same masks."
+
+Dropout = Annotated[
+    bool, typer.Option("--dropout", help="Keep dropout on, with the same masks on every backend.")
+]
 
 
 def record(
@@ -27,7 +31,7 @@ def record(
     out: Annotated[Path, typer.Option(help="The trace file.")] = Path("trace.jsonl"),
     steps: options.DetailedSteps = recorder.DETAILED_STEPS,
     nproc: Annotated[int, typer.Option(help="How many ranks to start.")] = 1,
-    dropout: Annotated[bool, typer.Option("--dropout", help="Leave dropout on.")] = False,
+    dropout: Dropout = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
 ) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,11 +15,14 @@ from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
 from polymp.native.arrays import is_floating, to_numpy
 from polymp.native.patching import Patches
+from polymp.recording import views
 from polymp.recording.sketch import Sketch
+from polymp.recording.trace import Item, Key
 from polymp.registry import backend
 from polymp.support.tree import tree_leaves
 
-Key: TypeAlias = tuple[str, str, str]
+Event: TypeAlias = tuple[str, str, str]
+"""An item's key, or the entry into a module."""
 ENTERED = "entered"
 
 
@@ -29,13 +33,16 @@ class Activations:
     """
 
     def __init__(self, model: Module) -> None:
-        self._layers = walking.first_names(model)
+        self._layers: dict[str, Module] = {"": model}
         self._model_patch = Patches(model, functools.partial(self._patch_layers, root=True))
         self._layer_patches = Patches(model, functools.partial(self._patch_layers, root=False))
-        self.timeline: dict[Key, list[str]] = {}
+        self.timeline: dict[Event, list[str]] = {}
         """What was seen, in forward order. A gradient maps to its tensor's readers."""
-        self.sketches: dict[Key, Sketch] = {}
+        self.items: dict[Key, Item] = {}
         self.passes = 0
+        self.watches_inputs = False
+        """Whether to sketch every layer's input too. One step of that suffices to place a fault."""
+        self._running: list[str] = []
         self._calls: Counter[str] = Counter()
         # Holding a tensor keeps its `id` from being reused.
         self._watched: dict[int, tuple[Tensor, Key]] = {}
@@ -52,12 +59,13 @@ class Activations:
             self._watched.clear()
 
     def _patch_layers(self, patches: Patches, root: bool) -> None:
+        self._layers = walking.first_names(patches.model)
         for name, layer in self._layers.items():
             if walking.is_callable(layer) and root == (name == ""):
                 patches.wrap(layer, functools.partial(self.run, name))
 
     def clear(self) -> None:
-        self.timeline, self.sketches, self.passes = {}, {}, 0
+        self.timeline, self.items, self.passes = {}, {}, 0
 
     def run(self, module: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not backend().autograd.is_recording():
@@ -70,12 +78,28 @@ class Activations:
                 if consumers is not None and module not in consumers:
                     consumers.append(module)
         self.timeline.setdefault((ENTERED, module, ""), [])
-        result = forward(*args, **kwargs)
+        if self.watches_inputs or not module:
+            tensors = filter(backend().tensors.is_tensor, tree_leaves((args, kwargs)))
+            for first in itertools.islice(tensors, 1):
+                self._note(("input", module, _call_suffix(call)), first)
+        self._running.append(module)
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._running.pop()
         for name, output in _named(call, result):
-            self.timeline.setdefault(("output", module, name), [])
-            self._add(("output", module, name), self._salt(), output)
+            self._note(("output", module, name), output)
             self._watch(output, ("output_grad", module, name))
         return result
+
+    def note_dropout(self, name: str, rate: float, given: Tensor | float) -> None:
+        """Note a dropout, with its input, in the layer that is running in a watched pass."""
+        if self._running:
+            self._note(("dropout", self._running[-1], name), given, rate)
+
+    def _note(self, key: Key, tensor: Tensor | float, rate: float = 0.0) -> None:
+        self.timeline.setdefault(key, [])
+        self._add(key, self._salt(), tensor, rate)
 
     def _watch(self, tensor: Tensor, key: Key) -> list[str] | None:
         """A tensor's gradient is recorded once, where it first appears. Returns its consumers."""
@@ -92,12 +116,24 @@ class Activations:
         mesh = current_mesh()
         return zlib.crc32(b"%d %d %d" % (mesh.dp_rank, mesh.tp_rank, self.passes))
 
-    def _add(self, key: Key, salt: int, tensor: Tensor) -> None:
-        sketch = Sketch.of(to_numpy(tensor), salt=salt)
-        self.sketches[key] = self.sketches[key] + sketch if key in self.sketches else sketch
+    def _add(self, key: Key, salt: int, tensor: Tensor | float, rate: float = 0.0) -> None:
+        values = to_numpy(tensor)
+        shape, start = values.shape, [0] * values.ndim
+        others = {
+            view: views.sketch_in(view, shape, start, values, salt)
+            for view in views.of_activation(shape)
+        }
+        accumulate(self.items, Item(*key, Sketch.of(values, salt=salt), (), shape, others, rate))
+
+
+def accumulate(items: dict[Key, Item], part: Item) -> None:
+    items[part.key] = items[part.key] + part if part.key in items else part
+
+
+def _call_suffix(call: int) -> str:
+    return f" of call {call}" if call > 1 else ""
 
 
 def _named(call: int, tree: Any) -> list[tuple[str, Tensor]]:
     found = [leaf for leaf in tree_leaves(tree) if is_floating(leaf)]
-    suffix = f" of call {call}" if call > 1 else ""
-    return [((f"[{n}]" if n else "") + suffix, each) for n, each in enumerate(found)]
+    return [((f"[{n}]" if n else "") + _call_suffix(call), each) for n, each in enumerate(found)]

@@ -105,7 +105,7 @@ def record(
         path: The trace file. `polymp record` and `polymp compare` give their own, with their own
             settings. Without any, nothing is recorded.
         steps: How many steps are recorded in full; later ones keep the loss and the data's hash.
-        dropout: Leave dropout on, which makes traces of different backends differ.
+        dropout: Keep dropout on, with masks that are the same on every backend.
         overwrite: Replace a file at `path`.
 
     Raises:

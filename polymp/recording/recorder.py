@@ -10,7 +10,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from polymp.distributed.mesh import Mesh
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.interfaces.types import Array, Module, Shape
 from polymp.native.arrays import is_float_dtype, to_numpy
-from polymp.recording.activations import ENTERED, Activations, Key
-from polymp.recording.dropout import without_dropout
+from polymp.recording import views
+from polymp.recording.activations import ENTERED, Activations, Event, accumulate
+from polymp.recording.dropout import SharedMasks, without_dropout
+from polymp.recording.layers import describe_layers
 from polymp.recording.sketch import Sketch
-from polymp.recording.trace import Item, Record, TraceWriter
+from polymp.recording.trace import Item, Key, Kind, Record, TraceWriter
 from polymp.registry import backend
 from polymp.weights.entries import ModelEntry
 
@@ -61,18 +63,24 @@ class Recorder:
         self._model, self._mesh, self._destination = model, mesh, destination
         self._file, self._number = TraceWriter(destination.path), -1
         self.records = 0
-        self._sketches: dict[Key, Sketch] = {}
+        self._items: dict[Key, Item] = {}
         self._row_hashes: list[int] = []
+        self._shared_masks = SharedMasks(model, mesh, self.activations)
+        self._masks: dict[str, str] = {}
 
     @property
     def is_detailed(self) -> bool:
         return self.records <= self._destination.detailed_steps
 
-    def dropout_context(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context that turns dropout off, unless the trace is to keep it."""
-        return (
-            contextlib.nullcontext() if self._destination.dropout else without_dropout(self._model)
-        )
+    def dropout_context(self, is_eager: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Return a context that turns dropout off, or gives it the masks that all backends share.
+
+        A compiled step cannot be given masks, so it draws its own.
+        """
+        if not self._destination.dropout:
+            return without_dropout(self._model)
+        self._masks = {"masks": "shared" if is_eager else "own"}
+        return self._shared_masks.patches if is_eager else contextlib.nullcontext()
 
     def add_data(self, arrays: Sequence[Any]) -> None:
         """Hash the rows of this rank's batch, and sketch its arrays in a detailed step."""
@@ -84,9 +92,9 @@ class Recorder:
         rows = zip(*plain, strict=True)
         self._row_hashes = [zlib.crc32(b"".join(part.tobytes() for part in row)) for row in rows]
         for number, array in enumerate(plain if self.is_detailed else ()):
-            self._sketches["data", "", f"array {number}"] = Sketch.of(
-                array, salt=self._mesh.dp_rank
-            )
+            sketch = Sketch.of(array, salt=self._mesh.dp_rank)
+            item = Item("data", "", f"array {number}", sketch, shape=array.shape)
+            self._items[item.key] = item
 
     def add_boxes(
         self,
@@ -98,11 +106,15 @@ class Recorder:
 
         With `gradient_factor`, the boxes are of the weight's gradient, which that factor unscales.
         """
-        kind = "weight" if entry.slot.is_parameter else "buffer"
+        kind: Kind = "weight" if entry.slot.is_parameter else "buffer"
         key = kind if gradient_factor is None else "weight_grad", *entry.name.rpartition(".")[::2]
+        shape = tuple(map(int, entry.shape))
+        wanted = views.of_weight(entry.name, shape, entry.kind, not self.records)
         for offset, values in boxes if not entry.is_counter else ():
-            sketch = Sketch.of(values, offset).scaled(gradient_factor or 1)
-            self._sketches[key] = self._sketches[key] + sketch if key in self._sketches else sketch
+            sketch = Sketch.of(values, offset, whole=shape)
+            others = {view: views.sketch_in(view, shape, offset, values) for view in wanted}
+            item = Item(*key, sketch, shape=shape, views=others)
+            accumulate(self._items, item.scaled(gradient_factor or 1))
 
     def write(
         self,
@@ -114,25 +126,28 @@ class Recorder:
     ) -> None:
         """Gather the ranks' sketches into a record, which rank 0 writes. Every rank calls it."""
         mesh, activations = self._mesh, self.activations
-        for key, sketch in activations.sketches.items():
-            self._sketches[key] = sketch if key[0] == "output" else sketch.scaled(gradient_factor)
+        for key, item in activations.items.items():
+            self._items[key] = item.scaled(gradient_factor if item.kind.endswith("_grad") else 1)
         local_report = {
             "timeline": list(activations.timeline.items()),
-            "sketches": [[key, sketch.encoded()] for key, sketch in self._sketches.items()],
+            "items": [item.encoded() for item in self._items.values()],
             "rows": self._row_hashes,
             "passes": activations.passes,
         }
         activations.clear()
-        self._sketches, self._row_hashes = {}, []
+        activations.watches_inputs = not self.records
+        self._shared_masks.begin_step(step + 1)
+        self._items, self._row_hashes = {}, []
         reports = all_gather_json(local_report, mesh.world_group)
         with failing_together(mesh.world_group):
             if mesh.rank == 0:
                 rows = [row_hash for report in reports for row_hash in report["rows"]]
                 layout = {"dp": mesh.dp_size, "tp": mesh.tp_size, "pp": mesh.pp_size}
                 layout |= {"sp": mesh.sequence_parallel, "passes": local_report["passes"]}  # type: ignore[dict-item]
-                setting = {"backend": backend().name, **setting, "layout": layout}
+                setting = {"backend": backend().name, **setting, **self._masks, "layout": layout}
+                layers = {} if self.records else describe_layers(self._model)
                 details = loss, _digest(rows), _digest(sorted(rows)), replayed, _items(reports)
-                self._file.add(Record(self._model_number(), step, setting, *details))
+                self._file.add(Record(self._model_number(), step, setting, *details, layers))
         self.records += 1
 
     def _model_number(self) -> int:
@@ -158,24 +173,23 @@ def _items(reports: list[dict[str, Any]]) -> list[Item]:
 
     That is data, outputs, gradients in the order of the backward pass, and then the new weights.
     """
-    sketches: dict[Key, Sketch] = {}
-    timeline: dict[Key, list[str]] = {}
+    items: dict[Key, Item] = {}
+    timeline: dict[Event, list[str]] = {}
     for report in reports:  # ranks count through the pipeline stages last
-        for key, consumers in report["timeline"]:
-            timeline.setdefault(tuple(key), consumers)
-        for key, fields in report["sketches"]:
-            key, sketch = tuple(key), Sketch.decoded(fields)
-            sketches[key] = sketches[key] + sketch if key in sketches else sketch
-    places = {key: place for place, key in enumerate(timeline)}
+        for event, consumers in report["timeline"]:
+            timeline.setdefault(tuple(event), consumers)
+        for fields in report["items"]:
+            accumulate(items, Item.decoded(fields))
+    places = {event: place for place, event in enumerate(timeline)}
 
     def order(key: Key) -> tuple[int, int, Key]:
         kind, module, _ = key
         place = places.get(key, places.get((ENTERED, module, ""), -1))
         if kind.endswith("_grad"):
             return 2, -place, key
-        return {"data": 0, "output": 1, "buffer": 3, "weight": 4}[kind], place, key
+        return {"data": 0, "buffer": 3, "weight": 4}.get(kind, 1), place, key
 
     return [
-        Item(*key, sketches[key], tuple(timeline.get(key, ())))  # type: ignore[arg-type]
-        for key in sorted(sketches, key=order)
+        replace(items[key], consumers=tuple(timeline.get(key, ())))
+        for key in sorted(items, key=order)
     ]

@@ -1,22 +1,18 @@
-"""A comparison as a terminal table and as JUnit XML."""
+"""A comparison for the terminal, and as JUnit XML."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 from xml.etree import ElementTree
 
 from rich.table import Table
 
-from polymp.recording.comparison import Check, Comparison, Phase
+from polymp.recording.result import Check, Comparison, Phase, shown
+from polymp.support.listing import abridged, printable
 
 COLUMNS = ("Phase", "Result", "Checks", "Error", "Tolerance", "Step", "Module", "Tensor")
-
-
-def printable(text: str) -> str:
-    """Replace the characters that a terminal would obey or that XML forbids."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+_MOST_PAIRS = 60
 
 
 def summary(comparison: Comparison) -> list[tuple[str, ...]]:
@@ -34,18 +30,57 @@ def summary(comparison: Comparison) -> list[tuple[str, ...]]:
             continue
         worst = first if first and first.phase == phase else max(checks, key=lambda c: c.severity)
         rows.append(
-            (phase, "differs" if worst.failed else "agrees", str(len(checks)), *_cells(worst))
+            (
+                phase,
+                "differs" if worst.failed else "agrees",
+                str(len(checks)),
+                *_cells(worst, comparison),
+            )
         )
     return rows
 
 
-def table(comparison: Comparison) -> Table:
-    result = Table(*COLUMNS, title=printable(comparison.title), title_justify="left", box=None)
-    for column in result.columns:
-        column.overflow = "fold"
+def terminal(comparison: Comparison) -> Iterator[Table | str]:
+    """Yield the report's tables and lines. The verdict comes last, where a terminal shows it."""
+    if comparison.leftovers or any(len(set(pair.modules)) > 1 for pair in comparison.pairs):
+        yield _pair_table(comparison)
+        yield ""
+    result = _table(printable(comparison.title), *COLUMNS)
     for row in summary(comparison):
         result.add_row(*row, style="red" if row[1] == "differs" else None)
+    yield result
+    yield from map(printable, [*_remarks(comparison), comparison.verdict, ""])
+
+
+def _table(title: str, *columns: str) -> Table:
+    result = Table(*columns, title=title, title_justify="left", box=None)
+    for column in result.columns:
+        column.overflow = "fold"
     return result
+
+
+def _pair_table(comparison: Comparison) -> Table:
+    """List the pairs; of a large model, those around the first difference."""
+    pairs, first = comparison.pairs, comparison.first_difference
+    at = next((n for n, pair in enumerate(pairs) if first and pair.modules == first.modules), 0)
+    start = max(min(at - _MOST_PAIRS // 2, len(pairs) - _MOST_PAIRS), 0)
+    title = f"{len(pairs)} paired layers"
+    if len(pairs) > _MOST_PAIRS:
+        title += f", of which --html lists all and this {_MOST_PAIRS}"
+    result = _table(title, *map(printable, comparison.runs), "Paired by")
+    for pair in pairs[start : start + _MOST_PAIRS]:
+        sides = zip(pair.modules, pair.types, strict=True)
+        cells = (shown(name) + (f" ({kind})" if kind else "") for name, kind in sides)
+        result.add_row(*map(printable, cells), pair.basis)
+    return result
+
+
+def _remarks(comparison: Comparison) -> Iterator[str]:
+    for run in dict.fromkeys(comparison.runs):
+        if names := [f"{x.name} ({x.what})" for x in comparison.leftovers if x.run == run]:
+            yield f"Left over in {run} ({len(names)}): {abridged(names)}"
+    yield from comparison.notes
+    yield from comparison.questions
 
 
 def junit(comparisons: Sequence[Comparison]) -> bytes:
@@ -64,12 +99,12 @@ def junit(comparisons: Sequence[Comparison]) -> bytes:
             elif result != "agrees":
                 ElementTree.SubElement(case, "skipped", message=result)
         ElementTree.SubElement(suite, "system-out").text = "\n".join(
-            map(printable, comparison.notes)
+            map(printable, _remarks(comparison))
         )
     text: bytes = ElementTree.tostring(root, "utf-8", xml_declaration=True)
     return text
 
 
-def _cells(check: Check) -> list[str]:
+def _cells(check: Check, comparison: Comparison) -> list[str]:
     numbers = f"{check.error:.1e}", f"{check.tolerance:.1e}", str(check.step)
-    return [*numbers, printable(check.module or "(model)"), printable(check.tensor)]
+    return [*numbers, printable(check.place(comparison.runs)), printable(check.tensor)]

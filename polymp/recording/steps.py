@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.contract import Engine, Observer, StateShard, StepOutcome
 from polymp.engine.job import Job
-from polymp.engine.saving import neutral_boxes
+from polymp.engine.neutral_state import neutral_boxes
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.types import Tensor
 from polymp.native import patching, walking
@@ -28,6 +28,10 @@ class StepRecorder:
         self._recorder = Recorder(job.model, job.mesh, to)
         self._loss_scale = 1.0
 
+    def follow(self, job: Job, scaling: ScalingState) -> None:
+        """Go on in the same trace with the job that the trainer made for a changed model."""
+        self._job, self._scaling = job, scaling
+
     def record(
         self,
         number: int,
@@ -45,7 +49,9 @@ class StepRecorder:
         recorder.activations.clear()  # of a step that raised
         recorder.add_data(batch.own.arrays)
         replays = recorder.is_detailed and engine().is_graph
-        with recorder.dropout_context():
+        compiling = self._job.compiling
+        is_eager = not engine().is_graph and (recorder.is_detailed or not compiling.compiler)
+        with recorder.dropout_context(is_eager):
             if replays:
                 self._replay(batch, engine().state_dict())
             outcome = run(self if recorder.is_detailed and not replays else None)

@@ -13,6 +13,8 @@ JUMP = 10
 """How many times the worst error upstream of it a tensor's own error may be."""
 SUMMED_JUMP = 100
 """The same for a weight's gradient, a sum over the batch whose terms may largely cancel."""
+DRIFT = 10
+"""How many times the drift of a bias before a norm a tensor between the two may be off."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Tolerances:
     weight_norm: float
     """The tolerance for a weight's norm, in which rounding cancels but a wrong decay does not."""
     ceiling: float
+    element_update: float | None = None
+    """The least tolerance for the update of single elements whose gradients agree. In half
+    precision, no gradients agree well enough."""
 
     def after(self, floor: float, upstream: float, jump: float) -> float:
         """Return the tolerance for a tensor whose inputs are already off by `upstream`."""
@@ -47,10 +52,12 @@ class Tolerances:
 
 EXACT = 1e-6
 """The tolerance for data and initial weights."""
+GROSS = 1e-2
+"""An error past which two tensors in float32 are different things, not one thing rounded twice."""
 
 # From the finest to the coarsest.
 BY_PRECISION = {
-    "fp32": Tolerances(3e-6, 1e-4, 0.05, 2e-6, 1e-2),
+    "fp32": Tolerances(3e-6, 1e-4, 0.05, 2e-6, 1e-2, 3e-4),
     "fp16": Tolerances(3e-3, 2e-2, 0.5, 1e-4, 0.2),
     "bf16": Tolerances(2e-2, 1e-1, 1.0, 3e-4, 0.5),
     "fp8": Tolerances(0.15, 0.5, 1.5, 1e-3, 1.0),

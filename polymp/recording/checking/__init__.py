@@ -1,0 +1,1 @@
+"""Measuring what was paired against its tolerance."""

@@ -1,0 +1,69 @@
+"""Known habits of frameworks: differences from PyTorch that a right port has too.
+
+A backend names its framework's habits in `BackendSpec.habits`. They apply to its own layers, and
+not to those of `polymp.nn`.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from polymp import registry
+from polymp.recording.sketch import Sketch, norm_of
+from polymp.recording.trace import Layer, Record
+
+BIASED_VARIANCE = "biased_running_variance"
+"""Batch norm's running variance divides by n, where PyTorch's divides by n - 1."""
+OLD_MOMENTUM = "momentum_of_the_old_value"
+"""Batch norm's momentum is the share of the old statistic, where PyTorch's is that of the new."""
+
+_MOST_UPDATES = 64
+
+
+def has(layer: Layer, habit: str) -> bool:
+    spec = registry.specs().get(layer.framework)
+    return spec is not None and habit in spec.habits
+
+
+def momentum(layer: Layer) -> float | None:
+    """Return a batch norm's momentum as PyTorch counts it, if the trace has it."""
+    value = layer.settings.get("momentum")
+    if not isinstance(value, float):
+        return None
+    return 1 - value if has(layer, OLD_MOMENTUM) else value
+
+
+def variance_residue(
+    layer: Layer,
+    module: str,
+    record: Record,
+    unbiased: tuple[Sketch, Sketch],
+    biased: tuple[Sketch, Sketch],
+) -> float:
+    """Return the norm of what the bias leaves unexplained between two running variances.
+
+    Each is given before and after a step. Both keep the same share of their old value, and add
+    that of the batch, which is n / (n - 1) times as large in the unbiased one. `layer`, `module`
+    and `record` are those of the unbiased one.
+    """
+    sizes = _values_per_channel(module, record, unbiased[1].count)
+    if not sizes or min(sizes) <= 1:
+        return np.inf
+    low, high = (n / (n - 1) for n in (max(sizes), min(sizes)))
+    before, after = (u.sums - low * b.sums for u, b in zip(unbiased, biased, strict=True))
+    if (share := momentum(layer)) is None:
+        kept = np.clip([before @ after / (before @ before or 1.0)], 0, 1)
+    else:  # passes without gradients update the statistics too, but are not in the trace
+        kept = (1 - share) ** np.arange(1, _MOST_UPDATES)
+    best = min(kept, key=lambda each: norm_of(after - each * before))
+    # Calls with batches of several sizes have factors between the two extremes.
+    leeway = 2 * (high - low) * norm_of(biased[1].sums - best * biased[0].sums)
+    return max(norm_of(after - best * before) - leeway, 0.0)
+
+
+def _values_per_channel(module: str, record: Record, channels: int) -> list[float]:
+    """Return n for each call of a batch norm."""
+    layout = record.setting.get("layout", {})
+    batches = max(layout.get("passes", 1) * layout.get("dp", 1), 1)
+    outputs = [item for item in record.items if item.key[:2] == ("output", module)]
+    return [output.sketch.count / (max(channels, 1) * batches) for output in outputs]

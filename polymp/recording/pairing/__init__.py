@@ -1,0 +1,1 @@
+"""Finding out which layers and weights of two traces belong together."""
