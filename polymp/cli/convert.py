@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import runpy
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,13 +9,14 @@ from typing import Annotated, Any
 import typer
 
 import polymp
+from polymp.cli import factories
 from polymp.errors import SetupError
 from polymp.models import export, hub
 from polymp.native import walking
 from polymp.porting import files
 from polymp.porting.convert import entries_of
 from polymp.porting.hub import download_weights, is_id
-from polymp.porting.load import load_file, warn_of_assumed_layout
+from polymp.porting.load import frozen_notice, load_file, warn_of_assumed_layout
 from polymp.porting.report import WeightReport
 from polymp.porting.save import converted
 from polymp.support import storage
@@ -65,8 +65,13 @@ def convert(
         raise SetupError(f"{destination} holds the source. Choose another name.")
     file, source = _opened(source)
     file.set_framework(from_, "--from")
+    if file.left_out and not model:
+        print(f"polymp: {printable(frozen_notice(file))}", file=sys.stderr)
+    if file.left_out and exports:
+        raise SetupError("--to hf needs all of the weights. Save the checkpoint with the frozen ones.")
     if model:
-        built = _build(model)
+        built = factories.call(model, "--model")
+        walking.check_module(built)
         print(f"Read: {load_file(built, file)}", file=sys.stderr)
         options: dict[str, Any] = {"dtype": dtype, "rename": renames, "overwrite": overwrite}
         report = polymp.save_weights(built, destination, target, **options)
@@ -98,20 +103,6 @@ def _opened(source: Path) -> tuple[files.WeightFile, Path]:
     file = files.open_weights(download_weights(name))
     file.origin = name
     return file, hub.model_folder(name, with_weights=False)
-
-
-def _build(factory: str) -> Any:
-    """Run the user's FILE.py:FUNCTION, and return the model that it builds."""
-    path, _, name = factory.rpartition(":")
-    if not Path(path).is_file():
-        raise SetupError(f"--model is {factory!r}; it must be FILE.py:FUNCTION.")
-    sys.path.insert(0, str(Path(path).resolve().parent))
-    defined = runpy.run_path(path)
-    if not callable(defined.get(name)):
-        raise SetupError(f"{path} defines no function {name!r}.")
-    model = defined[name]()
-    walking.check_module(model)
-    return model
 
 
 def _llama_config(file: files.WeightFile, source: Path) -> dict[str, Any] | None:

@@ -54,6 +54,8 @@ class WeightFile:
     """What a checkpoint says of its model."""
     is_checked_late: bool = False
     """Whether damage may show only as a tensor is read."""
+    left_out: int = 0
+    """How many frozen weights a checkpoint was saved without."""
     is_layout_assumed: bool = False
     """Whether `framework` is a mere default, because the file may as well be another's."""
 
@@ -197,6 +199,7 @@ def _open_safetensors(path: Path, implied: str | None = None) -> WeightFile:
 
 def _open_checkpoint(reader: CheckpointReader) -> WeightFile:
     file = WeightFile(str(reader.folder), {}, model=reader.manifest.model, is_checked_late=True)
+    file.left_out = len(reader.manifest.frozen)
     for first, info in reader.manifest.weights.items():
         for name in (first, *info.aliases):
             file.tensors[name], file.kinds[name] = reader.tensor(f"weight/{first}"), info.layer

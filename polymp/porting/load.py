@@ -94,6 +94,7 @@ def load_file(
             f"{file.origin}, read as {file.framework}'s, does not fit the model."
             + listing.listed_problems(problems)
             + (f"\nIt fits as {better}'s. To read it so, {how_to_name(better)}." if better else "")
+            + (f"\n{frozen_notice(file)}" if file.left_out and "missing" in problems else "")
         )
     for other, reading in other_readings if file.is_layout_assumed else ():
         if squares := _undecided(found, reading):
@@ -106,6 +107,13 @@ def load_file(
     for layer, count in found.counters:
         entries.carry(layer, int(count[...].sum()))
     return found.report
+
+
+def frozen_notice(file: WeightFile) -> str:
+    return (
+        f"{file.origin} leaves out {file.left_out} frozen weights. Load the base model first, and "
+        "then these weights with strict=False, or the checkpoint with trainer.load."
+    )
 
 
 def how_to_name(framework: str) -> str:

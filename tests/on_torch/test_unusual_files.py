@@ -201,6 +201,21 @@ def test_convert_warns_if_the_source_does_not_say_whose_layout_it_has(tmp_path):
         convert(tmp_path / "a.safetensors", tmp_path / "b.pdparams", "--linear", "fc")
 
 
+def test_a_checkpoint_without_its_frozen_weights_says_so(tmp_path):
+    model = holding()
+    model.weight.requires_grad_(False)
+    trainer = polymp.Trainer(model, lambda model, x: model(x).sum())
+    trainer.step(VALUES)
+    trainer.save(tmp_path / "run", include_frozen=False)
+    with pytest.raises(polymp.SetupError, match=r"(?s)missing: weight.*leaves out 1 frozen"):
+        polymp.load_weights(loaded := holding(), tmp_path / "run")
+    polymp.load_weights(loaded, tmp_path / "run", strict=False)
+    assert torch.equal(loaded.bias, model.bias)
+    done = CliRunner().invoke(app, ["convert", str(tmp_path / "run"), str(tmp_path / "a.pt")])
+    assert "leaves out 1 frozen" in done.output
+    assert list(torch.load(tmp_path / "a.pt")) == ["bias"]
+
+
 def test_attention_with_key_and_value_biases_is_refused_for_paddle(tmp_path):
     layer = torch.nn.MultiheadAttention(4, 2, add_bias_kv=True)
     with pytest.raises(polymp.SetupError, match=r"no counterpart to bias_k, bias_v.*add_bias_kv"):
