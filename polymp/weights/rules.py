@@ -22,7 +22,7 @@ _KINDS = {
     "embedding": r"(vocabparallel)?embedding",
     "recurrent": r"(simple)?(rnn|lstm|gru)(cell)?",
     "attention": r"multiheadattention",
-    "plain": r"conv(transpose)?\dd(transpose)?|groupnorm|rmsnorm",
+    "plain": r"conv(transpose)?\dd(transpose)?|groupnorm|rmsnorm|transposedlinear",
     "linear": r"(\w+parallel|rewardmodel)?linear|vocabparallelhead",
 }
 _STOCK_TENSORS = re.compile(
@@ -89,6 +89,8 @@ def register_rule(
 
 def kind_of(layer: Module) -> str | None:
     """Return the kind of the layer's nearest class that has a rule or is stock, or else None."""
+    if getattr(layer, "transposed_everywhere", False):  # a TransposedLinear after `parallelize`
+        return "plain"
     for ancestor in type(layer).__mro__:
         if ancestor in _user_kinds:
             return _user_kinds[ancestor]
