@@ -203,3 +203,52 @@ def unet():
         norm_num_groups=4,
     )
     return Denoiser(network), noisy
+
+
+# These twelve were chosen before capture had seen any of them.
+
+
+def captioned_images(rows, length):
+    pixels = square_images(rows, length)["pixel_values"]
+    return {"input_ids": ids(rows, length), "pixel_values": pixels, "return_loss": True}
+
+
+def segmented_images(rows, length):
+    pixels = images(rows, length)["pixel_values"]
+    return {"pixel_values": pixels, "labels": torch.randint(2, pixels[:, 0].shape)}
+
+
+def sounds(rows, length):
+    return {"input_values": torch.randn(rows, 20 * length), "labels": torch.randint(2, (rows,))}
+
+
+from_transformers("opt", "OPTForCausalLM", text, **ENCODER, ffn_dim=48, word_embed_proj_dim=32)
+from_transformers("gpt_neox", "GPTNeoXForCausalLM", text, **ENCODER)
+from_transformers("bloom", "BloomForCausalLM", text, **TOKENS, hidden_size=32, n_layer=2, n_head=4)
+from_transformers("gemma2", "Gemma2ForCausalLM", text, **DECODER, sliding_window=6)
+from_transformers("phi3", "Phi3ForCausalLM", text, **DECODER)
+from_transformers("mixtral", "MixtralForCausalLM", text, **DECODER, num_local_experts=4)
+from_transformers("albert", "AlbertForMaskedLM", text, **ENCODER, embedding_size=16)
+from_transformers(
+    "deberta_v2", "DebertaV2ForSequenceClassification", classified_text, **ENCODER,
+    pooler_hidden_size=32, relative_attention=True, pos_att_type=["p2c", "c2p"], position_buckets=8,
+)  # fmt: skip
+from_transformers(
+    "clip", "CLIPModel", captioned_images, projection_dim=16,
+    text_config=ENCODER, vision_config=BLOCKS | {"image_size": 32, "patch_size": 8},
+)  # fmt: skip
+from_transformers(
+    "segformer", "SegformerForSemanticSegmentation", segmented_images,
+    num_encoder_blocks=2, depths=[1, 1], sr_ratios=[2, 1], hidden_sizes=[8, 16],
+    patch_sizes=[7, 3], strides=[4, 2], num_attention_heads=[1, 2], mlp_ratios=[2, 2],
+    decoder_hidden_size=16,
+)  # fmt: skip
+from_transformers(
+    "mobilenet_v1", "MobileNetV1ForImageClassification", functools.partial(images, side=64),
+    depth_multiplier=0.0625,
+)  # fmt: skip
+from_transformers(
+    "wav2vec2", "Wav2Vec2ForSequenceClassification", sounds, **BLOCKS,
+    conv_dim=[8, 8], conv_stride=[5, 2], conv_kernel=[10, 3], classifier_proj_size=8,
+    num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2, apply_spec_augment=False,
+)  # fmt: skip

@@ -28,7 +28,8 @@ from polymp_torch.capture.splitting import split
 from polymp_torch.capture.stock import stock_form
 from polymp_torch.capture.tensors import ModelTensors
 from polymp_torch.capture.tracing import trace_of
-from polymp_torch.capture.verifying import Verifier, run_original
+from polymp_torch.capture.trials import Trials
+from polymp_torch.capture.verifying import MODES, observe_original, verify
 
 Progress = Callable[[str], None]
 
@@ -43,47 +44,47 @@ def capture_model(
     rows = {(name, 0): 2 for name, x in example.inputs.items() if x.shape[:1] == (1,)}
     if (next(iter(example.inputs)), 0) in rows:
         with contextlib.suppress(SetupError):
-            return _capture(model, example, resized(example.inputs, rows), progress)
-    return _capture(model, example, example.inputs, progress)
+            return _capture(example, resized(example.inputs, rows), progress)
+    return _capture(example, example.inputs, progress)
 
 
-def _capture(model: torch.nn.Module, example: Example, inputs: Inputs, progress: Progress) -> Capture:
-    for training in (False, True):
-        run_original(model, example, inputs, training, gradients=False)
-    tensors = ModelTensors(model)
-    program = _program(model, example, inputs, tensors, progress)
+def _capture(example: Example, inputs: Inputs, progress: Progress) -> Capture:
+    observe_original(example, inputs, training=True)
+    outputs = observe_original(example, inputs, training=False).outputs
+    tensors = ModelTensors(example.model)
+    program = _program(example, inputs, tensors, progress)
     arrays = {name: _array(tensor) for name, tensor in tensors.values.items()}
-    # The trials find the limits, so the port that they use has none.
-    loose = {
+    port: Any = build(_read_back(_without_limits(program, example)), arrays.__getitem__)
+    trials = Trials(port, example, program.signature)
+    progress("Comparing with the original at the example's size")
+    checked = [verify(port, example, inputs, "the example's size")]
+    progress("Comparing with the original at other sizes")
+    if second := trials.second_size(inputs):
+        checked.append(verify(port, example, second, "a second size"))
+    trials.try_smallest_sizes(inputs)
+    trials.try_leaving_out(second or inputs)
+    if not trials.allows(example.inputs):
+        raise SetupError("The model cannot be ported: the port excludes the example's own sizes.")
+    sample = sample_of({k: _array(x) for k, x in inputs.items()}, [*map(_array, outputs.values())])
+    return Capture(_read_back(replace(program, signature=trials.signature)), arrays, sample, checked)
+
+
+def _without_limits(program: Program, example: Example) -> Program:
+    """The trials find the limits of the signature, so the port that they call has none."""
+    inputs = {
         name: replace(each, optional=name in example.may_be_none)
         for name, each in program.signature.inputs.items()
     }
-    unlimited = replace(program.signature, inputs=loose, conditions=())
-    port: Any = build(_read_back(replace(program, signature=unlimited)), arrays.__getitem__)
-    verifier = Verifier(model, port, example, program.signature)
-    progress("Comparing with the original at the example's size")
-    checked = [verifier.check(inputs, "the example's size")]
-    progress("Comparing with the original at other sizes")
-    if other := verifier.other_size(inputs):
-        checked.append(verifier.check(other, "a second size"))
-    verifier.try_size_one(inputs)
-    verifier.try_leaving_out(other or inputs)
-    if not verifier.allows(example.inputs):
-        raise SetupError("The model cannot be ported: the port excludes the example's own sizes.")
-    outputs = run_original(model, example, inputs, training=False, gradients=False).outputs
-    sample = sample_of({k: _array(x) for k, x in inputs.items()}, [*map(_array, outputs.values())])
-    return Capture(_read_back(replace(program, signature=verifier.signature)), arrays, sample, checked)
+    return replace(program, signature=replace(program.signature, inputs=inputs, conditions=()))
 
 
-def _program(
-    model: torch.nn.Module, example: Example, inputs: Inputs, tensors: ModelTensors, progress: Progress
-) -> Program:
-    stock, traces = _stock_layers(model), []
+def _program(example: Example, inputs: Inputs, tensors: ModelTensors, progress: Progress) -> Program:
+    model, stock, traces = example.model, _stock_layers(example.model), []
     for training in (True, False):
-        progress(f"Capturing {'training' if training else 'evaluation'} mode")
+        progress(f"Capturing {MODES[training]} mode")
         with restored(model):
             model.train(training)
-            traces.append(trace_of(model, export(model, example, inputs), inputs, stock))
+            traces.append(trace_of(model, export(example, inputs), inputs, stock))
     if problems := [problem for trace in traces for problem in trace.problems]:
         raise refusal(problems)
     assembly = Assembly(split(traces[0], tensors), split(traces[1], tensors), stock)

@@ -32,7 +32,7 @@ class Example:
         takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
         if has_cache and (takes_any or "use_cache" in declared):
             given.setdefault("use_cache", False)
-        self._model, self._given, self._by_position = model, given, len(args)
+        self.model, self._given, self._by_position = model, given, len(args)
         self.inputs: dict[str, torch.Tensor] = {}
         self.parameters = {key: pattern_of(value, key, self._add) for key, value in given.items()}
         if not self.inputs:
@@ -52,7 +52,7 @@ class Example:
         given = tree_map(lambda x: next(tensors) if torch.is_tensor(x) else x, self._given)
         items = list(given.items())
         args = [value for _, value in items[: self._by_position]]
-        return (self._model if model is None else model)(*args, **dict(items[self._by_position :]))
+        return (self.model if model is None else model)(*args, **dict(items[self._by_position :]))
 
     def _add(self, where: str, tensor: torch.Tensor) -> Name:
         name = unused_name(where, self.inputs)
@@ -84,7 +84,7 @@ def pattern_of(value: Any, where: str, on_tensor: Callable[[str, torch.Tensor], 
     if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     is_named = isinstance(value, tuple) and hasattr(value, "_fields")
-    members = value._asdict() if is_named else value
+    members = dict(zip(value._fields, value, strict=True)) if is_named else value
     if isinstance(members, Mapping) and all(isinstance(key, str) for key in members):
         items = tuple(pattern_of(each, f"{where}.{k}", on_tensor) for k, each in members.items())
         return Group("namedtuple" if is_named else "dict", items, tuple(members))

@@ -51,9 +51,9 @@ class _Flat(torch.nn.Module):
         return self._run(tensors)
 
 
-def export(model: torch.nn.Module, example: Example, inputs: Inputs) -> Exported:
+def export(example: Example, inputs: Inputs) -> Exported:
     """Record the model in its present mode, leaving free every size that can be."""
-    marks, results = Marks(model), []
+    marks, results = Marks(example.model), []
     outputs: dict[str, torch.Tensor] = {}
 
     def add_output(where: str, tensor: torch.Tensor) -> Name:
@@ -70,7 +70,7 @@ def export(model: torch.nn.Module, example: Example, inputs: Inputs) -> Exported
     free = [{dim: Dim.AUTO for dim, size in enumerate(x.shape) if size > 1} for x in tensors]
     try:
         with _quiet(), torch.enable_grad():
-            flat = _Flat(model, run)
+            flat = _Flat(example.model, run)
             program = torch.export.export(flat, (tensors,), dynamic_shapes=(free,), strict=False)
     except SetupError:
         raise

@@ -18,7 +18,7 @@ from polymp_torch.capture.emitter import SYMBOLIC, Emitter, NoRule, check_dtypes
 from polymp_torch.capture.graph import Operation, Variable, leaves, mapped
 from polymp_torch.capture.marks import MARK
 from polymp_torch.capture.nesting import Nesting
-from polymp_torch.capture.refusals import ON_VALUES, NotPortable, Problem, users_line
+from polymp_torch.capture.refusals import ON_VALUES, NotPortable, Problem, line_of_node
 from polymp_torch.capture.rules import RULES
 
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -174,7 +174,7 @@ class Lowering:
         except NoRule:
             found = decomposed(node) if self._depth < _DEEPEST_DECOMPOSITION else None
         if found is None:
-            raise NotPortable(f"The operator {node.target}")
+            raise NotPortable(f"The operator {self._node.target}")
         self._depth += 1
         try:
             return self.run(found, [Cell(self._read(each)) for each in node.all_input_nodes])
@@ -193,8 +193,7 @@ class Lowering:
         return operation.target
 
     def _unlowered(self, error: NotPortable, target: Any) -> Operation:
-        line = users_line(self._node.meta.get("stack_trace") or "")
-        problem = Problem(error.what, error.way_out, self._nesting.label, line)
+        problem = Problem(error.what, error.way_out, self._nesting.label, line_of_node(self._node))
         # It keeps its operands alive, so that the problems behind them are reported too.
         operands = tuple(self._cells[each].value for each in self._node.all_input_nodes)
         operation = Operation("", operands, {}, target, problem=problem)

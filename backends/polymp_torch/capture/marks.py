@@ -7,6 +7,7 @@ under which names. Hooks therefore put an operator without effect at both ends o
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -62,13 +63,15 @@ class Marks:
         self._random_state = _random_state()
         with contextlib.ExitStack() as hooks:
             for layer in list(self._names)[1:]:
-                start = layer.register_forward_pre_hook(self._start, prepend=True, with_kwargs=True)
-                hooks.enter_context(start)
-                hooks.enter_context(layer.register_forward_hook(self._end))
+                # If any layer is shared, export hands hooks a proxy instead of their layer.
+                start, end = (functools.partial(hook, layer) for hook in (self._start, self._end))
+                first = layer.register_forward_pre_hook(start, prepend=True, with_kwargs=True)
+                hooks.enter_context(first)
+                hooks.enter_context(layer.register_forward_hook(end))
             yield
         self._check_random_state()
 
-    def _start(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _start(self, layer: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check_random_state()
         self._running.append(layer)
         try:
@@ -78,7 +81,7 @@ class Marks:
         labelled = [(key, tensor) for key, value in named.items() for tensor in tensors_in(value)]
         self._place(Mark(layer, True, tuple(key for key, _ in labelled)), [x for _, x in labelled])
 
-    def _end(self, layer: Any, args: tuple[Any, ...], result: Any) -> Any:
+    def _end(self, layer: Any, _: Any, args: tuple[Any, ...], result: Any) -> Any:
         self._check_random_state()
         self._running.pop()
         if torch.is_tensor(result) and any(result is each for each in args):

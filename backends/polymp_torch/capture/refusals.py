@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import linecache
 import re
 import traceback
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 import torch
+from torch.fx.traceback import annotate
 
 import polymp
 from polymp.errors import SetupError
@@ -17,7 +21,8 @@ from polymp.errors import SetupError
 _LIBRARIES = tuple(
     f"{Path(file).parent}/" for file in (torch.__file__, polymp.__file__, __file__)
 )
-_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n +(.*)')
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LINE = "polymp line"
 
 ON_VALUES = (
     "Sizes and branches may not depend on a tensor's values. Compute every case and choose with "
@@ -58,14 +63,31 @@ def layer_label(name: str, layer: object) -> str:
     return f"{name or 'the model'} ({type(layer).__name__})"
 
 
-def users_line(stack: str) -> str:
-    """Return the innermost line of a formatted stack that is the model's own, if there is one."""
-    frames = [frame for frame in _FRAME.findall(stack) if not is_library(frame[0])]
-    return "{}:{}: `{}`".format(*frames[-1]) if frames else ""
+def noting_the_line() -> AbstractContextManager[object]:
+    """Note the model's running line on new nodes. Export's own stacks skip helper functions."""
+    return annotate({_LINE: _users_line(_places(traceback.walk_stack(None)))})
+
+
+def line_of_node(node: torch.fx.Node) -> str:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    noted = node.meta.get("custom", {}).get(_LINE)
+    return noted or _users_line((file, int(line)) for file, line in reversed(frames))
 
 
 def line_of_error(error: BaseException) -> str:
-    return users_line("".join(traceback.format_tb(error.__traceback__)))
+    return _users_line(reversed([*_places(traceback.walk_tb(error.__traceback__))]))
+
+
+def _places(frames: Iterable[tuple[FrameType, int]]) -> Iterable[tuple[str, int]]:
+    return ((frame.f_code.co_filename, line) for frame, line in frames)
+
+
+def _users_line(places: Iterable[tuple[str, int]]) -> str:
+    """Describe the first of these files and lines that is the model's own, if any is."""
+    for file, line in places:
+        if not is_library(file):
+            return f"{file}:{line}: `{linecache.getline(file, line).strip()}`"
+    return ""
 
 
 def is_library(file: str) -> bool:
@@ -74,7 +96,8 @@ def is_library(file: str) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:300].rstrip('.')}"
 
 
 def line_of_definition(layer: torch.nn.Module) -> str:

@@ -20,6 +20,8 @@ class SameDraws(private.DispatchMode):
     it leaves out the draws that nothing uses.
     """
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

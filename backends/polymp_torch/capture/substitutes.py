@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from polymp_torch.capture.refusals import noting_the_line
+
 _RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 
 
@@ -52,7 +54,8 @@ class Substitutes(torch.overrides.TorchFunctionMode):
             args = (torch.ops.aten.alias(args[0]), *args[1:])
         if function in (torch.Tensor.lt, torch.Tensor.__lt__) and self._is_impossible(*args):
             return False
-        result = function(*args, **kwargs)
+        with noting_the_line():
+            result = function(*args, **kwargs)
         if function is torch.rand and result.ndim == 0:
             self._uniform.append(result)
         return result

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from polymp.distributed.mesh import current_mesh
+from polymp.distributed.messages import failing_together
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module
 from polymp.native import walking
@@ -54,7 +56,8 @@ def save_model(
     """Capture a PyTorch model with its weights, so that `load_model` runs it on any backend.
 
     Before anything is written, the port's outputs and gradients are compared with the original's,
-    in training and evaluation mode and at other sizes. The model itself is left as it was.
+    in training and evaluation mode and at other sizes. The model itself is left as it was. With
+    several ranks, each calls this and the first one writes.
 
     Args:
         model: A float32 model of the PyTorch backend.
@@ -82,17 +85,22 @@ def save_model(
         )
     walking.check_module(model)
     walking.check_whole(model, "Port the model before making the Trainer.")
+    while isinstance(model, backend().precision_wrapper):
+        model = model.module
     if not isinstance(args, (tuple, list)) or not isinstance(kwargs, (Mapping, type(None))):
         raise SetupError(
             f"args is a {type(args).__name__} and kwargs a {type(kwargs).__name__}; they must be a "
             "tuple and a dict, as in args=(x,) or kwargs={'input_ids': ids}."
         )
     path, announce = Path(folder).expanduser(), progress or (lambda stage: None)
-    check_destination(path, overwrite)
-    capture_model = pkgutil.resolve_name(str(backend().spec.model_capture))
-    capture: Capture = capture_model(model, tuple(args), dict(kwargs or {}), announce)
-    announce(f"Writing {path}")
-    write_folder(path, capture, overwrite)
+    capture_model, mesh = pkgutil.resolve_name(str(backend().spec.model_capture)), current_mesh()
+    with failing_together(mesh.world_group):
+        check_destination(path, overwrite)
+        capture: Capture = capture_model(model, tuple(args), dict(kwargs or {}), announce)
+    with failing_together(mesh.world_group):
+        if mesh.rank == 0:
+            announce(f"Writing {path}")
+            write_folder(path, capture, overwrite)
     return report_of(capture.program.signature, capture.checked)
 
 

@@ -12,6 +12,7 @@ from polymp_torch.capture.rules.shapes import expanded
 from polymp_torch.capture.rules.table import RULES, rename, rule
 
 _REDUCTIONS = ("none", "mean", "sum")
+_LOWEST_ALLOWING = -1e29  # `ops.attention` forbids a key from -1e30 down
 
 rename(
     _adaptive_avg_pool2d="adaptive_avg_pool2d",
@@ -95,6 +96,9 @@ def grid_sample(emit: Emitter, x: Any, grid: Any, mode: int, padding: int, corne
 def attention(emit: Emitter, query: Any, key: Any, value: Any, mask: Any, *rest: Any) -> Variable:
     rate, causal, scale, _ = rest
     options = {"causal": causal, "dropout": rate, "scale": scale}
+    if mask is not None and mask.dtype != "bool":
+        # In PyTorch only -inf forbids a key, so a row of `finfo.min` attends to all keys alike.
+        mask = emit.where(emit.isinf(mask), mask, emit.clamp(mask, min=_LOWEST_ALLOWING))
     if query.ndim == key.ndim == value.ndim == 3:
         query, key, value = (emit.unsqueeze(x, 0) for x in (query, key, value))
         return emit.squeeze(emit.attention(query, key, value, mask, **options), 0)
