@@ -10,7 +10,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from polymp.base.autograd import TorchLikeAutograd
-from polymp.support.frames import is_called_from
+from polymp.support.frames import CallWhenDropped, is_called_from
+from polymp_torch import private
 
 # The methods through which autograd calls a custom function's `backward`, in any version.
 _BACKWARD_ENTRIES = [
@@ -37,3 +38,11 @@ class TorchAutograd(TorchLikeAutograd):
 
     def is_in_nested_backward(self) -> bool:
         return is_called_from(*_BACKWARD_ENTRIES)
+
+    def on_backward_end(self, callback: Callable[[], None]) -> Callable[[], bool]:
+        # On a card, hooks run in a thread without Python frames. A pass that fails drops its queue.
+        private.queue_for_end_of_backward(CallWhenDropped(callback))
+        return lambda: True
+
+    def write_count(self, tensor: torch.Tensor) -> int:
+        return private.version(tensor)

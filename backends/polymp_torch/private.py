@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,3 +63,13 @@ def has_global_hooks() -> bool:
     module = torch.nn.modules.module
     forward = module._global_forward_pre_hooks, module._global_forward_hooks
     return any((*forward, module._global_backward_pre_hooks, module._global_backward_hooks))
+
+
+def queue_for_end_of_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward pass call a function last, for which there is no public hook."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Read the counter of in-place operators. A tensor made in inference mode has none."""
+    return 0 if tensor.is_inference() else int(tensor._version)

@@ -67,6 +67,9 @@ class TorchLikeAutograd(Autograd):
     def set_requires_grad(self, tensor: Any, required: bool) -> None:
         tensor.requires_grad = required
 
+    def is_leaf(self, tensor: Any) -> bool:
+        return bool(tensor.is_leaf)
+
     def detach(self, tensor: Any) -> Any:
         return tensor.detach()
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from polymp.interfaces.types import Tensor
+from polymp.support import frames
 
 
 class Autograd(ABC):
@@ -117,3 +119,22 @@ class Autograd(ABC):
         Reentrant checkpointing does that, so one outer pass may call a weight's hook many times.
         """
         return False
+
+    def on_backward_end(self, callback: Callable[[], None]) -> Callable[[], bool] | None:
+        """From a gradient hook, arrange a call for when the running backward pass is over.
+
+        If the pass fails, the call may come late. The function that is returned therefore tells
+        whether the pass may still be running. None means that no call could be arranged.
+        """
+        for frame in frames.outwards(inspect.currentframe()):
+            if frame.f_code.co_name in ("backward", "_backward", "grad"):
+                return frames.on_return(frame, callback)
+        return None
+
+    def is_leaf(self, tensor: Tensor) -> bool:
+        """Tell whether no recorded operator made the tensor. False is safe, but leaks hooks."""
+        return False
+
+    def write_count(self, tensor: Tensor) -> int | None:
+        """Return a number that grows with each in-place operator, or None if none is kept."""
+        return None

@@ -61,10 +61,16 @@ class Policy:
         dtype = tensors.dtype(value)
         if dtype not in FLOAT_DTYPES or (dtype == self.dtype and not self.emulated):
             return value
-        cast_to = backend().kernels.round_to if self.emulated else tensors.cast
-        result = cast_to(value, self.dtype)
+        if self.emulated:  # a CPU may have no cast from one half precision to the other
+            wide = tensors.cast(value, "float32") if dtype in HALF_DTYPES else value
+            result = backend().kernels.round_to(wide, self.dtype)
+        else:
+            result = tensors.cast(value, self.dtype)
         report_cast(value, result, self.downcast)
         return result
+
+
+PolicyFinder: TypeAlias = Callable[[], "Policy | None"]
 
 
 def _emulates(precision: str, emulate: bool | None, device: str) -> bool:
@@ -78,7 +84,8 @@ def _emulates(precision: str, emulate: bool | None, device: str) -> bool:
     return capability.support == "emulated" or not has_kernels if emulate is None else emulate
 
 
-_active: ContextVar[Policy | None] = ContextVar("polymp_precision", default=None)
+_active: ContextVar[Policy | None] = ContextVar("polymp_precision")
+_finders: list[PolicyFinder] = []
 _watcher: ContextVar[CastWatcher | None] = ContextVar("polymp_cast_watcher", default=None)
 
 
@@ -98,13 +105,26 @@ def report_cast(source: Tensor, result: Tensor, convert: Callable[[Tensor], Tens
 
 
 def active_policy() -> Policy | None:
-    return _active.get()
+    try:
+        return _active.get()
+    except LookupError:
+        return next(filter(None, (find() for find in _finders[::-1])), None) if _finders else None
+
+
+@contextlib.contextmanager
+def finding_policy_with(finder: PolicyFinder) -> Iterator[None]:
+    """Have any thread that is outside every `precision_context` ask `finder` for the policy."""
+    _finders.append(finder)
+    try:
+        yield
+    finally:
+        _finders.remove(finder)
 
 
 @contextlib.contextmanager
 def precision_context(policy: Policy | None) -> Iterator[None]:
     """Put a policy in force. None suspends the one that is."""
-    outer = _active.get()
+    outer = active_policy()
     native = next((each for each in (policy, outer) if each and not each.emulated), None)
     autocast: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     if native:  # the framework's own functions need its autocast to take a mix of dtypes
@@ -120,7 +140,7 @@ def precision_context(policy: Policy | None) -> Iterator[None]:
 
 def downcast(value: _Value) -> _Value:
     """A floating tensor in the precision in force."""
-    policy = _active.get()
+    policy = active_policy()
     return cast(_Value, policy.downcast(value)) if policy else value
 
 

@@ -1,35 +1,37 @@
-"""Deciding which layers of a model run in half precision, and making them do so."""
+"""Making a model follow a precision policy."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
-from polymp.errors import SetupError
-from polymp.interfaces.modules import PortableLayer
+from polymp.errors import SetupError, check_choice
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module
 from polymp.native import selecting, walking
 from polymp.native.arrays import is_floating
 from polymp.native.patching import Patches
 from polymp.numerics.fp8_recipe import FP8
-from polymp.numerics.policy import Policy, precision_context, upcast
+from polymp.numerics.masks import downcast_keeping_masks, fit_masks
+from polymp.numerics.policy import Policy, finding_policy_with, upcast
+from polymp.precision import layer_kinds
 from polymp.precision.fp8.choice import attach_records
 from polymp.precision.fp8.linear import Fp8Linears
+from polymp.precision.layer_casts import LayerCasts, widen_inputs
+from polymp.precision.recomputed import policy_of_caller
+from polymp.precision.weight_copies import WeightCopies
 from polymp.registry import backend
 from polymp.support.tree import tree_map
-
-# Matching by name also finds the norms that model libraries define for themselves.
-_FP32_CLASS = re.compile(r"(Norm([123][dD])?|Softmax|Loss)$")
 
 
 class Casting:
     """The casts that make a model follow a precision policy.
 
     polymp's own layers cast for themselves inside `precision_context(policy)`. Native layers need
-    the changes that `patch` declares. FP8 linears get their scaling records at once, and keep them.
+    the changes that `patch` declares, and so do weights that are stored in half precision. FP8
+    linears get their scaling records at once, and keep them.
     """
 
     def __init__(
@@ -44,66 +46,86 @@ class Casting:
     ) -> None:
         if recipe is not None and not (isinstance(recipe, FP8) and policy.fp8):
             raise SetupError(f'fp8 is {recipe!r}; it takes a polymp.FP8, with precision "fp8".')
+        check_choice("cast_inputs", cast_inputs, (False, True))
         self.model, self.policy = model, policy
         self._fp32_outputs, self._cast_inputs = fp32_outputs, cast_inputs
-        self._kept_in_fp32 = list(selecting.select(model, keep_fp32, "keep_fp32").values())
+        is_one = isinstance(keep_fp32, (str, type, backend().modules.base))
+        choices = list(cast(Iterable[LayerChoice], [keep_fp32] if is_one else keep_fp32))
+        kept = list(selecting.select(model, choices, "keep_fp32").values())
+        self._keep_fp32 = [*choices, *kept]  # a layer stays in fp32 under another name too
         self.fp8: Fp8Linears | None = None
         if policy.fp8:
-            linears = attach_records(model, recipe or FP8(), self._kept_in_fp32, fresh_records)
-            self.fp8 = Fp8Linears(linears, policy)
+            self.fp8 = Fp8Linears(
+                attach_records(model, recipe or FP8(), kept, fresh_records), policy
+            )
 
     def patch(self, patches: Patches) -> None:
         """Declare the backend's stand-ins for native layers, and around them the casts."""
-        for layer in walking.distinct_layers(self.model):
+        policy, layers = self.policy, walking.distinct_layers(self.model)
+        for layer in layers:
             if stand_in := backend().modules.stand_in(layer):
                 if stand_in.wrapper:
                     patches.wrap(layer, stand_in.wrapper)
                 for attribute, value in stand_in.attributes.items():
                     patches.override(layer, attribute, value)
-        if self.policy.is_half:
-            self._patch_layer(self.model, patches, {})
-            patches.wrap(self.model, self._run_model, transparent=True)
+        has_half = any(layer_kinds.parameter_names(layer, only_half=True) for layer in layers)
+        if not (policy.is_half or has_half):
+            return
+        casts = LayerCasts(patches, policy, self._kept_in_fp32(), self.fp8)
+        all_half = casts.declare(self.model, rounds_inputs=self._cast_inputs)
+        if has_half and (policy.emulated or not policy.is_half):
+            # The model may make tensors in its weights' dtype, but here all arithmetic is fp32.
+            for layer in filter(walking.is_callable, layers[1:]):
+                patches.wrap(layer, widen_inputs, transparent=True)
+        finder = functools.partial(policy_of_caller, casts.policies, policy, patches.only_if)
+        patches.hold(functools.partial(finding_policy_with, finder))
+        rounds = all_half and policy.is_half
+        convert = functools.partial(downcast_keeping_masks, policy) if rounds else self._unrounded
+        run = functools.partial(self._run_model, convert, casts.weights)
+        patches.wrap(self.model, run, transparent=True)
 
-    def _patch_layer(self, layer: Module, patches: Patches, seen: dict[int, bool]) -> bool:
-        """Patch a layer and those inside it. Returns whether all of them run in half precision."""
-        if id(layer) in seen:
-            return seen[id(layer)]
-        modules = backend().modules
-        children = [child for child in modules.children(layer).values() if child is not None]
-        kind: type = type(layer)
-        if any(layer is kept for kept in self._kept_in_fp32) or (not children and _is_norm(kind)):
-            patches.wrap(layer, _run_in_fp32)
-            seen[id(layer)] = False
-            return False
-        all_half = all([self._patch_layer(child, patches, seen) for child in children])  # noqa: C419
-        if self.fp8 and layer in self.fp8:
-            self.fp8.patch(layer, patches)
-        elif walking.owns_parameters(layer) and not isinstance(layer, PortableLayer):
-            patches.convert_parameters(layer, self.policy.downcast)
-            if all_half:  # rounding its result would otherwise undo an fp32 layer inside it
-                patches.wrap(layer, self._run_in_half)
-        seen[id(layer)] = all_half
-        return all_half
+    def convert_outputs(self, outputs: Any) -> Any:
+        """Give the floating tensors in a result the dtype that the model's outputs should have."""
+        if not self.policy.is_half:
+            return outputs
+        return tree_map(upcast if self._fp32_outputs else self._to_half, outputs)
 
-    def _run_in_half(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map(self.policy.downcast, (args, kwargs))
-        return tree_map(self.policy.downcast, forward(*args, **kwargs))
+    def _kept_in_fp32(self) -> list[Module]:
+        """The layers that `keep_fp32` means now, when some may have been replaced or removed."""
+        kept: list[Module] = []
+        for choice in self._keep_fp32:
+            with contextlib.suppress(SetupError):
+                kept += selecting.select(self.model, choice, "keep_fp32").values()
+        return kept
 
-    def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_model(
+        self,
+        convert: Callable[[Any], Any],
+        weights: WeightCopies,
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         if self._cast_inputs:
-            args, kwargs = tree_map(self.policy.downcast, (args, kwargs))
-        return tree_map(upcast if self._fp32_outputs else self._to_half, forward(*args, **kwargs))
+            args, kwargs = tree_map(convert, (args, kwargs))
+        outputs = forward(*args, **kwargs)
+        weights.settle()
+        return self.convert_outputs(outputs)
+
+    def _unrounded(self, value: Any) -> Any:
+        """An input that may reach an fp32 layer. Each layer in half precision rounds its own."""
+        tensors, native = backend().tensors, None if self.policy.emulated else self.policy.dtype
+        if not is_floating(value) or tensors.dtype(value) == native:
+            return value
+        if native == "bfloat16":  # for the sake of the framework's autocast, at almost no loss
+            value = fit_masks(native, value)
+        elif tensors.dtype(value) == "float64":
+            value = fit_masks("float32", value)
+        return tensors.cast(value, "float32")
 
     def _to_half(self, value: Any) -> Any:
-        return backend().tensors.cast(value, self.policy.dtype) if is_floating(value) else value
-
-
-@functools.cache
-def _is_norm(kind: type) -> bool:
-    return any(_FP32_CLASS.search(base.__name__) for base in kind.__mro__)
-
-
-def _run_in_fp32(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = tree_map(upcast, (args, kwargs))
-    with precision_context(None):
-        return forward(*args, **kwargs)
+        dtype = self.policy.dtype
+        return (
+            backend().tensors.cast(fit_masks(dtype, value), dtype) if is_floating(value) else value
+        )

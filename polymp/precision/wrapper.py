@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import inspect
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from polymp.distributed.mesh import current_mesh
@@ -10,18 +12,21 @@ from polymp.distributed.messages import check_same
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.precision import LayerChoice
 from polymp.native import walking
-from polymp.native.patching import Patches
 from polymp.native.replicas import average_buffers, copy_from_first_rank, floating_buffers
 from polymp.nn.module import Module
 from polymp.numerics.fp8_recipe import FP8
-from polymp.numerics.policy import Policy, precision_context
+from polymp.numerics.policy import Policy
 from polymp.precision.casting import Casting
+from polymp.precision.scope import CastingScope
 
 
 class PrecisionWrapper(Module):
     """Runs a native or polymp module in half precision. Its parameters stay the fp32 masters.
 
     Making one is collective: every rank's parameters take the values of the group's first rank.
+
+    It also has the model's other attributes. A method, such as `wrapped.generate`, runs in the
+    wrapper's precision. A layer, such as `wrapped.encoder`, is the model's own, and runs in fp32.
 
     Args:
         module: The model. It is not changed, and still runs in fp32 when called directly.
@@ -35,8 +40,9 @@ class PrecisionWrapper(Module):
         sync_buffers: Average floating buffers over the group before each training forward and
             the first evaluation forward after one. Also a property.
         group: The replicas; the mesh's data-parallel group by default.
-        cast_inputs: Whether the model's floating inputs are rounded as it is called. If not, they
-            are first rounded by the layers that compute in half precision.
+        cast_inputs: False leaves the model's inputs as they are. By default the floating ones are
+            rounded, unless the model has layers in fp32, which they must reach unrounded. Either
+            way, each layer in half precision rounds its own.
 
     Raises:
         SetupError: The backend cannot compute in `precision`, a chosen layer does not exist, or
@@ -65,20 +71,19 @@ class PrecisionWrapper(Module):
         walking.check_module(module)
         mesh = current_mesh()
         policy = Policy.resolve(precision, emulate, walking.device_of(module) or mesh.device)
-        self.module, self.precision = module, precision
+        self.precision, self.sync_buffers = precision, sync_buffers
         self.training = module.training
-        self.sync_buffers = sync_buffers
-        self._casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8, cast_inputs=cast_inputs)
-        self._patches = Patches(module, self._casting.patch)
-        self._group = group or mesh.dp_group
+        casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8, cast_inputs=cast_inputs)
+        self.module, self._group = module, group or mesh.dp_group
         self._buffers_may_differ = True
+        self._scope = CastingScope(casting)  # from here on, the model's attributes show through
         check_same(self._group, {"precision": precision, "sync_buffers": sync_buffers})
         copy_from_first_rank([slot.tensor for slot in walking.parameter_slots(module)], self._group)
 
     @property
     def emulated(self) -> bool:
         """Whether products are computed in fp32, from rounded operands."""
-        return self._casting.policy.products_emulated
+        return self._scope.casting.policy.products_emulated
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         training = self.module.training
@@ -86,5 +91,44 @@ class PrecisionWrapper(Module):
             average_buffers(floating_buffers(self.module), self._group)
             self._buffers_may_differ = False
         self._buffers_may_differ |= training
-        with self._patches, precision_context(self._casting.policy):
-            return self.module(*args, **kwargs)
+        return self._scope.call(self.module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)  # type: ignore[misc]
+        except AttributeError:
+            if not self._is_models(name):
+                raise
+        value = getattr(self.module, name)
+        if inspect.ismethod(value) or isinstance(value, functools.partial):
+            return functools.wraps(value)(functools.partial(self._call_method, value))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Set an attribute of the model on the model, where it has its effect."""
+        is_own = name == "module" or name in vars(self) or hasattr(type(self), name)
+        if not is_own and self._is_models(name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_models(self, name: str) -> bool:
+        is_ready = "_scope" in vars(self)  # not while it is being built or unpickled
+        return is_ready and not name.startswith("__") and hasattr(self._scope.casting.model, name)
+
+    def _call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def run() -> Any:
+            return self._scope.casting.convert_outputs(method(*args, **kwargs))
+
+        result = self._scope.call(run)
+        return self._stream(result) if inspect.isgenerator(result) else result
+
+    def _stream(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """A generator's code runs only when it is asked for its next value."""
+        sent = None
+        while True:
+            try:
+                value = self._call_method(generator.send, sent)
+            except StopIteration as end:
+                return end.value
+            sent = yield value

@@ -25,7 +25,7 @@ import numpy as np
 
 from polymp.interfaces.types import Module
 from polymp.native import walking
-from polymp.native.patching import WrappedCall
+from polymp.native.changes import WrappedCall
 from polymp.registry import backend
 
 PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, np.generic)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from polymp import ops
+from polymp.errors import SetupError
 from polymp.interfaces.fp8 import Format, Fp8Kernels
 from polymp.interfaces.types import Module, Tensor
 from polymp.native.patching import Patches
@@ -20,6 +21,12 @@ from polymp.registry import backend
 
 Records: TypeAlias = Mapping[str, Scaling]
 """The scaling of each of a linear's tensors, by role."""
+
+_NO_SECOND_DERIVATIVE = (
+    "An FP8 linear has no second derivative, which a gradient penalty or any other backward pass "
+    'with create_graph=True needs. Use precision "bf16", or leave the linears that this pass goes '
+    "through out of polymp.FP8(layers=...)."
+)
 
 
 class Fp8Linears:
@@ -100,6 +107,8 @@ class _Product:
             return y, [x8, x_factor, w8, w_factor]
 
         def backward(gradient: Tensor, *kept: Tensor) -> list[Tensor | None]:
+            if autograd.is_recording():
+                raise SetupError(_NO_SECOND_DERIVATIVE)
             x8, x_factor, w8, w_factor = kept
             g8, g_factor = self._cast("output_grad", gradient)
             x_grad = fp8.matmul(g8, w8, g_factor * w_factor, x_dtype) if needs_x else None

@@ -1,0 +1,198 @@
+"""Weights that the model changes, computes from others, or keeps frozen in half precision."""
+
+import numpy as np
+import pytest
+
+import polymp
+from polymp import nn, ops, tensor, to_numpy
+from polymp.conformance.reference import rounded
+from polymp.conformance.samples import (
+    arrays,
+    assert_close,
+    assert_equal,
+    framework,
+    grad,
+    module,
+    native_layer,
+    normal,
+)
+from polymp.conformance.test_precision import DTYPES, half_precisions, modes
+from polymp.native import walking
+
+
+def no_grad():
+    return polymp.backend().autograd.no_grad()
+
+
+def filled(model):
+    """Give a model the same weights each time."""
+    for number, slot in enumerate(walking.parameter_slots(model)):
+        values = normal(*slot.tensor.shape, seed=number) / 2
+        polymp.backend().tensors.copy_(slot.tensor, tensor(values))
+    return model
+
+
+def freeze(model, dtype=None):
+    tensors = polymp.backend().tensors
+    for slot in walking.slots(model):
+        if "float" in ops.dtype(slot.tensor):
+            polymp.backend().autograd.set_requires_grad(slot.tensor, False)
+            tensors.set_storage_(slot.tensor, tensors.cast(slot.tensor, dtype or "float32"))
+    return model
+
+
+@half_precisions
+def test_trainer_keeps_an_embeddings_renormed_rows(precision):
+    for emulate in modes():
+        model = native_layer("Embedding", 2, 2, max_norm=1.0)
+        polymp.backend().tensors.copy_(model.weight, tensor([[3.0, 4.0], [1.001, 5.0]]))
+        options = {"precision": precision, "emulate": emulate, "loss_scale": polymp.LossScaler(8)}
+        trainer = polymp.Trainer(
+            model,
+            lambda m, ids: ops.sum(m(ids)),
+            optimizer=polymp.SGD(0.1),
+            engine="eager",
+            **options,
+        )
+        trainer.step(np.array([0]))
+        assert_close(trainer.state_dict()["weight"], [[0.5, 0.7], [1.001, 5.0]])
+
+
+def in_place(self):
+    with no_grad():
+        self.teacher.weight.add_((self.student.weight - self.teacher.weight) * 0.001)
+
+
+def through_data(self):
+    self.teacher.weight.data.add_((self.student.weight.data - self.teacher.weight.data) * 0.001)
+
+
+def average(target, source):
+    target.data.add_((source.data - target.data) * 0.001)
+
+
+def through_a_helper(self):
+    average(self.teacher.weight, self.student.weight)
+
+
+@pytest.mark.parametrize("move", [in_place, through_data, through_a_helper])
+def test_precision_lets_a_model_move_its_teacher_in_fp32(move):
+    def forward(self, x):
+        move(self)
+        return self.student(x), self.teacher(x)
+
+    def run(call_of):
+        layers = {name: native_layer("Linear", 3, 3) for name in ("student", "teacher")}
+        model = filled(module(forward, **layers))
+        freeze(model.teacher)
+        call = call_of(model)
+        outputs = [call(tensor(normal(2, 3))) for _ in range(3)]
+        return arrays(model.state_dict()), to_numpy(outputs[-1][1])
+
+    expected, _ = run(lambda model: model)
+    for emulate in modes():
+        weights, y = run(lambda model, e=emulate: polymp.PrecisionWrapper(model, emulate=e))
+        assert_equal(weights, expected)
+        assert_equal(y, rounded(y, "bf16"))
+
+
+def test_precision_carries_back_a_write_that_it_could_not_foresee():
+    def forward(self, value):
+        with no_grad():
+            self.table[0] = value
+        return self.table * 1
+
+    for emulate in modes():
+        model = module(forward, table=[1.001, 2.001])
+        wrapped = polymp.PrecisionWrapper(model, "bf16", emulate=emulate)
+        with pytest.warns(UserWarning, match="forward .* changed a rounded copy"):
+            assert_equal(wrapped(3.0), [3, 2])
+        assert_equal(model.table, np.float32([3, 2.001]))
+        wrapped(4.001)
+        assert_equal(model.table, np.float32([4.001, 2.001]))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_precision_lets_a_model_change_a_frozen_half_weight(precision):
+    def forward(self):
+        self.count.data.add_(ops.astype(tensor([1.0]), ops.dtype(self.count)))
+        return self.count * 1
+
+    model = freeze(module(forward, count=[1.0]), "bfloat16")
+    wrapped = polymp.PrecisionWrapper(model, precision)
+    assert [to_numpy(wrapped()).item() for _ in range(3)] == [2, 3, 4]
+    assert (ops.dtype(model.count), to_numpy(model.count).item()) == ("bfloat16", 4)
+
+
+def reparametrizations():
+    """The framework's `weight_norm` and `spectral_norm`, as hooks and as parametrizations."""
+    utils = framework().nn.utils
+    homes = utils, getattr(utils, "parametrizations", None)
+    found = [getattr(h, name, None) for h in homes for name in ("weight_norm", "spectral_norm")]
+    return list(filter(None, found))
+
+
+@half_precisions
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_precision_rounds_a_weight_that_is_computed_in_fp32(precision):
+    x = tensor(normal(5, 4))
+    for reparametrize in reparametrizations():
+        for emulate in modes():
+            layer, plain = reparametrize(native_layer("Linear", 4, 4)), native_layer("Linear", 4, 4)
+            y = polymp.PrecisionWrapper(filled(layer), precision, emulate=emulate)(x)
+            ops.sum(y * y).backward()
+            layer.eval()(x)  # the same weight again, without a further power iteration
+            for name in ("weight", "bias"):
+                polymp.backend().tensors.copy_(getattr(plain, name), getattr(layer, name))
+            expected = polymp.PrecisionWrapper(plain, precision, emulate=emulate)(x)
+            assert_equal(y, to_numpy(expected))
+            ops.sum(expected * expected).backward()
+            found = {name: grad(each) for name, each in layer.named_parameters() if name != "bias"}
+            for each in layer.parameters():
+                polymp.backend().autograd.set_grad(each, None)
+            ops.sum(layer.weight * tensor(grad(plain.weight))).backward()
+            assert_close(
+                found, {name: grad(dict(layer.named_parameters())[name]) for name in found}
+            )
+
+
+def adapted(stored):
+    """A frozen base in the dtype `stored`, whose values bf16 and fp16 both hold, and an adapter."""
+
+    def forward(self, ids):
+        x = self.embedding(ids)
+        return self.head(self.base(x) + self.adapter(x) + self.portable(ids))
+
+    base = nn.Sequential(
+        native_layer("Linear", 16, 16), native_layer("LayerNorm", 16), nn.Linear(16, 16),
+        nn.RMSNorm(16), native_layer("BatchNorm1d", 16).eval(),
+    )  # fmt: skip
+    frozen = {"embedding": native_layer("Embedding", 7, 16), "portable": nn.Embedding(7, 16)}
+    frozen |= {"base": base, "head": native_layer("Linear", 16, 3)}
+    model = filled(module(forward, adapter=native_layer("Linear", 16, 16), **frozen))
+    for layer in frozen.values():
+        for dtype in ("bfloat16", "float16", stored):
+            freeze(layer, dtype)
+    return model
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "fp8"])
+@pytest.mark.parametrize("stored", DTYPES.values())
+def test_precision_computes_with_frozen_half_weights_as_with_their_fp32_values(precision, stored):
+    def run(dtype, emulate):
+        model = adapted(dtype)
+        y = polymp.PrecisionWrapper(model, precision, emulate=emulate)(tensor([1, 5, 2]))
+        ops.sum(y * y).backward()
+        assert {ops.dtype(each) for each in model.base.parameters()} == {dtype}
+        return {"y": to_numpy(y), "gradient": grad(model.adapter.weight)}
+
+    for emulate in modes() if precision in DTYPES else [None]:
+        assert_equal(run(stored, emulate), run("float32", emulate))
+
+
+def test_precision_advances_half_statistics():
+    model = freeze(native_layer("BatchNorm1d", 2), "bfloat16")
+    polymp.PrecisionWrapper(model, "bf16")(tensor([[1.0, 3.0], [3.0, 5.0]]))
+    means = next(v for name, v in model.state_dict().items() if name.endswith("_mean"))
+    assert ops.dtype(means) == "bfloat16"
+    assert_equal(means, rounded(np.float32([0.2, 0.4]), "bf16"))
