@@ -52,6 +52,8 @@ class WeightFile:
     """Each tensor's kind of layer, if polymp wrote the file."""
     model: dict[str, Any] = field(default_factory=dict)
     """What a checkpoint says of its model."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """That of a safetensors file."""
     is_checked_late: bool = False
     """Whether damage may show only as a tensor is read."""
     left_out: int = 0
@@ -192,7 +194,8 @@ def _open_safetensors(path: Path, implied: str | None = None) -> WeightFile:
         raise SetupError(f"Cannot read {path}: {error}") from error
     # transformers and its kin write "pt". `paddle.save` and the bare library write nothing.
     written_by = NEUTRAL if metadata.get("format") == "pt" else None
-    file = WeightFile(str(path), dict(tensors), kinds=kinds, is_layout_assumed=True)
+    file = WeightFile(str(path), dict(tensors), kinds=kinds, metadata=metadata)
+    file.is_layout_assumed = True
     file.set_framework(metadata.get(_LAYOUT) or written_by or implied, f"The layout of {path}")
     return file
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from polymp.support import storage
 PROGRAM = "program.json"
 WEIGHTS, CONSTANTS, SAMPLE = "model.safetensors", "constants.safetensors", "sample.safetensors"
 PROGRAM_BYTES = 32 * 2**20
+_SAMPLE_CHECKSUM = "polymp.checksum"  # in its metadata; the program has those of the other files
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ def write_folder(folder: Path, capture: Capture, overwrite: bool) -> None:
         draft.mkdir()
         (draft / PROGRAM).write_text(text, encoding="ascii")
         for file, arrays in contents.items():
-            files.write_safetensors(draft / file, arrays, {})
+            metadata = {_SAMPLE_CHECKSUM: _joint_checksum(arrays)} if file == SAMPLE else {}
+            files.write_safetensors(draft / file, arrays, metadata)
 
 
 class ModelFolder:
@@ -76,7 +79,7 @@ class ModelFolder:
         self._folder = folder
         content = storage.read_json(folder / PROGRAM, PROGRAM_BYTES)
         self.program = reading.from_json(content, str(folder / PROGRAM))
-        self._files = {file: self._open(file) for file in (WEIGHTS, CONSTANTS)}
+        self._files = {file: self._open(file).tensors for file in (WEIGHTS, CONSTANTS)}
         for name, info in self.program.tensors.items():
             if not isinstance(info, TensorInfo):
                 continue
@@ -93,12 +96,16 @@ class ModelFolder:
         return values
 
     def sample(self) -> dict[str, Array]:
-        return {name: stored[...] for name, stored in self._open(SAMPLE).items()}
+        file = self._open(SAMPLE)
+        sample = {name: stored[...] for name, stored in file.tensors.items()}
+        if file.metadata.get(_SAMPLE_CHECKSUM) != _joint_checksum(sample):
+            raise SetupError(f"{file.origin} is damaged. Copy or port the model again.")
+        return sample
 
-    def _open(self, file: str) -> dict[str, files.Stored]:
+    def _open(self, file: str) -> files.WeightFile:
         if not (self._folder / file).is_file():
             raise SetupError(f"{self._folder} lacks {file}. Copy or port the model again.")
-        return files.open_weights(self._folder / file).tensors
+        return files.open_weights(self._folder / file)
 
     def _damaged(self, info: TensorInfo, problem: str) -> SetupError:
         return SetupError(
@@ -110,6 +117,11 @@ class ModelFolder:
 def _file_of(info: TensorInfo) -> str:
     """The weights file holds just a state dict, so that the original class can load it too."""
     return CONSTANTS if info.role == "constant" else WEIGHTS
+
+
+def _joint_checksum(arrays: Mapping[str, Array]) -> str:
+    described = [[name, x.dtype.name, x.shape, _checksum(x)] for name, x in arrays.items()]
+    return str(zlib.crc32(json.dumps(sorted(described)).encode()))
 
 
 def _checksum(values: Array) -> int:
