@@ -93,7 +93,7 @@ def errors(comparison: Comparison, rows: Sequence[Row]) -> Html:
     phases = [
         phase
         for phase in phases_of(rows)
-        if phase not in ("data", "initial weights") or (first and first.phase == phase)
+        if phase != "initial weights" or (first and first.phase == phase)
     ]
     if not phases:
         return element("p", "No layer was compared.")
@@ -146,7 +146,12 @@ def _error_chart(comparison: Comparison, rows: Sequence[Row], phase: Phase) -> H
             return axis.high
         return max(math.log10(value), _SMALLEST) if value else axis.low
 
-    stairs = [(r.number + side, height(c.tolerance)) for r, c in checked for side in (-0.5, 0.5)]
+    edges = itertools.pairwise([*(row.number - 0.5 for row, _ in checked), checked[-1][0].number + 0.5])
+    stairs = [
+        (x, height(check.tolerance))
+        for (_, check), both in zip(checked, edges, strict=True)
+        for x in both
+    ]
     dots = [
         element(
             "a",

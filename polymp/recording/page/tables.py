@@ -28,8 +28,9 @@ def rows_of(comparison: Comparison, anchor: str) -> list[Row]:
 
 
 def phases_of(rows: Sequence[Row]) -> list[Phase]:
-    """List the phases in which any of the layers was checked."""
-    return [phase for phase in get_args(Phase) if any(phase in row.checks for row in rows)]
+    """List the phases in which any of the layers was checked. The data belongs to no layer."""
+    checked = {phase for row in rows for phase in row.checks} - {"data"}
+    return [phase for phase in get_args(Phase) if phase in checked]
 
 
 def plain(columns: Iterable[str], rows: Iterable[Sequence[str]]) -> Html:
