@@ -11,6 +11,7 @@ from polymp.errors import CheckpointError, CollectiveError, NonFiniteError, Poly
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import tensor, to_numpy
 from polymp.numerics.fp8_recipe import FP8
+from polymp.optim.groups import ParameterGroup
 from polymp.optim.optimizers import SGD, AdamW
 from polymp.optim.schedules import Schedule
 from polymp.parallel.gradient_norm import clip_grad_norm
@@ -38,6 +39,7 @@ __all__ = [
     "LossScaler",
     "Mesh",
     "NonFiniteError",
+    "ParameterGroup",
     "PolympError",
     "PrecisionWrapper",
     "ScalingState",
