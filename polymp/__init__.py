@@ -17,6 +17,8 @@ from polymp.optim.schedules import Schedule
 from polymp.parallel.gradient_norm import clip_grad_norm
 from polymp.parallel.parallelize import parallelize
 from polymp.porting.load import load_weights
+from polymp.porting.models.loading import load_model
+from polymp.porting.models.saving import PortReport, save_model
 from polymp.porting.report import WeightReport
 from polymp.porting.save import save_weights
 from polymp.precision.loss_scale import LossScaler
@@ -41,6 +43,7 @@ __all__ = [
     "NonFiniteError",
     "ParameterGroup",
     "PolympError",
+    "PortReport",
     "PrecisionWrapper",
     "ScalingState",
     "Schedule",
@@ -53,12 +56,14 @@ __all__ = [
     "clip_grad_norm",
     "current_mesh",
     "init",
+    "load_model",
     "load_weights",
     "nn",
     "ops",
     "parallelize",
     "record",
     "register_rule",
+    "save_model",
     "save_weights",
     "set_backend",
     "tensor",
