@@ -14,11 +14,19 @@ from polymp.interfaces.modules import StandIn
 from polymp.interfaces.types import Module
 from polymp.ops.products import checked_ids
 
+# How many last dimensions share one draw. A subclass with a `forward` of its own is left alone.
+_SPATIAL_DIMS = {
+    flow.nn.Dropout.forward: 0,
+    flow.nn.Dropout1d.forward: 1,
+    flow.nn.Dropout2d.forward: 2,
+    flow.nn.Dropout3d.forward: 3,
+}
+
 
 class OneFlowModules(TorchLikeModules):
     def stand_in(self, layer: Module) -> StandIn | None:
-        if isinstance(layer, flow.nn.Dropout):
-            return StandIn(functools.partial(_drop, layer))
+        if (dims := _SPATIAL_DIMS.get(getattr(type(layer), "forward", None))) is not None:
+            return StandIn(functools.partial(_drop, layer, dims))
         if type(layer) is flow.nn.Embedding:
             return StandIn(functools.partial(_embed, layer))
         return None
@@ -32,8 +40,17 @@ def _embed(
 
 
 def _drop(
-    layer: flow.nn.Dropout, forward: Callable[..., Any], x: flow.Tensor, addend: Any = None
+    layer: flow.nn.Dropout,
+    spatial_dims: int,
+    forward: Callable[..., Any],
+    x: flow.Tensor,
+    addend: Any = None,
 ) -> flow.Tensor:
     """Use polymp's dropout, since every `flow.nn.Dropout` starts from one fixed seed."""
-    dropped = ops.dropout(x, layer.p, layer.training)
-    return dropped if addend is None else dropped + addend
+    if not spatial_dims:
+        dropped = ops.dropout(x, layer.p, layer.training)
+        return dropped if addend is None else dropped + addend
+    corner = x
+    for dim in range(x.ndim - spatial_dims, x.ndim):
+        corner = corner.narrow(dim, 0, 1)
+    return x * ops.dropout(flow.ones_like(corner), layer.p, layer.training)

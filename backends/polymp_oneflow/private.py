@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import oneflow as flow
 from oneflow.framework import c_api_util
 
 _internal = flow._oneflow_internal
+
+PROBE = "ones_like"
 
 
 def synchronize() -> None:
@@ -75,11 +77,15 @@ def traced_operators() -> list[Any]:
 
 
 def producers(tensors: Sequence[flow.Tensor]) -> list[str]:
-    """Name the operator output behind each traced tensor, which an in-place operator changes."""
+    """Name the operator output behind each traced tensor, which an in-place operator changes.
+
+    It asks through `PROBE`, one of the few operators that OneFlow removes if its result is unused.
+    """
+    probe = flow.stateful_op(PROBE).Input("like").Output("out").Build()
     for tensor in tensors:
-        flow._C.identity(tensor)
-    probes = [op for op in traced_operators() if op.user_conf.op_type_name == "identity"]
-    return [op.user_conf.input["in"].s[0] for op in probes[len(probes) - len(tensors) :]]
+        flow._C.dispatch_feed_variable(probe, tensor, l2=0)  # it applies any operator of one input
+    probes = [op for op in traced_operators() if op.user_conf.op_type_name == PROBE]
+    return [op.user_conf.input["like"].s[0] for op in probes[len(probes) - len(tensors) :]]
 
 
 def keep_collectives_wide(graph: flow.nn.Graph) -> None:
@@ -103,44 +109,17 @@ def generated_state(graph: flow.nn.Graph) -> dict[str, flow.Tensor]:
     return dict(zip(native.additional_var_names, native.additional_var_tensors, strict=True))
 
 
-class ExemptingAdamW(flow.optim.AdamW):
-    """AdamW with no weight decay for the parameters in `exempt`.
-
-    A second parameter group will not do, since OneFlow clips each group by itself.
-    """
-
-    exempt: Sequence[flow.Tensor] = ()
-
-    def _generate_conf_for_graph(self, train_conf: Any, variables: Any) -> Any:
-        (conf,) = super()._generate_conf_for_graph(train_conf, variables)
-        for parameter in self.exempt:
-            name = re.escape(variables[parameter].name)
-            conf.weight_decay_conf.excludes.pattern.append(f"^{name}$")
-        return [conf]
+def runtime_of(graph: flow.nn.Graph) -> object:
+    """Return the native object that owns a compiled graph's threads and variables."""
+    return graph._c_nn_graph
 
 
-class ExemptingSGD(flow.optim.SGD):
-    """SGD with no weight decay for the parameters in `exempt`, for `ExemptingAdamW`'s reason."""
-
-    exempt: Sequence[flow.Tensor] = ()
-
-    def _generate_conf_for_graph(self, train_conf: Any, variables: Any) -> Any:
-        confs = super()._generate_conf_for_graph(train_conf, variables)
-        for parameter in self.exempt:
-            variables[parameter].l2 = 0.0
-        return confs
-
-
-def compile_graph(graph: flow.nn.Graph, *inputs: flow.Tensor) -> None:
-    """Compile a graph without running it, as its first call would."""
-    graph._compile(*inputs)
-
-
-def compile_edited(graph: flow.nn.Graph, edit: Callable[[Any], None], *inputs: flow.Tensor) -> None:
-    """Compile, with a chance to change the job between OneFlow's passes and its planner."""
+@contextlib.contextmanager
+def compiling(graph: flow.nn.Graph, *inputs: flow.Tensor) -> Iterator[Any]:
+    """Compile, with a block that may change the job between OneFlow's passes and its planner."""
     graph.build_graph(*inputs)
     job = compiled_job(graph)
-    edit(job)
+    yield job
     graph._full_graph_proto = job
     graph.finish_complie_and_init_runtime()
 

@@ -14,7 +14,7 @@ ONES = np.ones((2, 1), np.float32)
 
 
 def graphs(trainer):
-    return list(trainer._engines.current.graphs.values())
+    return [program.graph for program in trainer._engines.current.programs.compiled.values()]
 
 
 def test_the_graph_uses_oneflows_own_machinery():
@@ -27,6 +27,7 @@ def test_the_graph_uses_oneflows_own_machinery():
     assert config.enable_fuse_cast_scale
     assert not config.enable_auto_mixed_precision
     assert config.num_gradient_accumulation_steps == 3
+    assert sum(op.user_conf.op_type_name == private.PROBE for op in job.net.op) <= 1
     assert kinds >= {"dynamic_loss_scale_schedule", "acc", "adam_update", "cast"}
 
 
@@ -59,7 +60,8 @@ def test_auto_parallel_settings_reach_the_graph(run, script):
         settings = polymp.AutoParallel(trunk_algorithm=False, sbp_collector=True, wait_time=7.0)
         trainer = polymp.Trainer(mlp(), mse, auto_parallel=settings)
         trainer.step(mlp_batch(0))
-        config = private.compiled_job(*trainer._engines.current.graphs.values()).job_conf
+        (program,) = trainer._engines.current.programs.compiled.values()
+        config = private.compiled_job(program.graph).job_conf
         assert config.enable_auto_parallel and config.enable_auto_parallel_sbp_collector
         assert not config.enable_auto_parallel_trunk_algo
         assert not config.enable_auto_parallel_ignore_user_sbp_config

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import oneflow as flow
@@ -14,62 +11,88 @@ import oneflow as flow
 from polymp import tensor
 from polymp.distributed import stalls
 from polymp.distributed.messages import all_gather_json
+from polymp.engine import prediction
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.contract import CheckpointSource, EngineReport, Observer, StateShard, StepOutcome
 from polymp.engine.job import Job
 from polymp.errors import SetupError
+from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Tensor
-from polymp.native import walking
+from polymp.native.patching import Patches
 from polymp_oneflow import private
 from polymp_oneflow.backend import OneFlowBackend
 from polymp_oneflow.graph.feed import Feed, make_feed
 from polymp_oneflow.graph.fp8 import GraphScaling
-from polymp_oneflow.graph.gradient_norm import GRADIENT_NORM, UPDATE_COUNT, edit_job
+from polymp_oneflow.graph.gradient_norm import GRADIENT_NORM
+from polymp_oneflow.graph.job_editor import UPDATE_COUNT
 from polymp_oneflow.graph.layout import Layout, local_part
+from polymp_oneflow.graph.mirror import Mirror
+from polymp_oneflow.graph.optimizers import check_optimizer
+from polymp_oneflow.graph.programs import Program, Programs
 from polymp_oneflow.graph.state import TrainingState
-from polymp_oneflow.graph.step import DanglingCast, StepGraph
+from polymp_oneflow.graph.step import StepGraph
 from polymp_oneflow.graph.variables import Variables
-
-_GRAPHS_KEPT = 8
 
 
 class GraphEngine:
-    """An `Engine` that runs each step as a compiled `nn.Graph`."""
+    """A `GraphEngine` of the core's contract, which runs each step as a compiled `nn.Graph`."""
 
     name, is_graph = "graph", True
 
     def __init__(self, job: Job) -> None:
         self._job, self._watchdog = job, OneFlowBackend.runtime.watchdog
-        self._layout = Layout(job.mesh)
-        self._variables = Variables(job, self._layout)
-        self._scaling = GraphScaling(job, self._layout)
-        self.graphs: dict[Hashable, StepGraph] = {}
-        self.state = TrainingState(job, self._layout, self._variables)
+        self._layout = layout = Layout(job.mesh)
+        self._variables = variables = Variables(job, layout)
+        self._mirror = Mirror(job, variables)
+        self._scaling = GraphScaling(job, layout)
+        self.state = TrainingState(job, layout, variables, self._mirror)
+        self.programs = Programs(job, layout, variables, self._scaling, self.state)
 
     def step(
         self, batch: GlobalBatch, lr: float, loss_scale: float, observer: Observer | None
     ) -> StepOutcome:
+        check_optimizer(self._job)
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
-        by_pass, amax_by_pass, read = self._run(feed, trains=True)
+        self._read_model()
+        inputs = self._inputs(feed, trains=True)
+        program = self.programs.find(feed, inputs, trains=True)
+        assert program.updates
+        program.set_step_numbers(program.updates.step_numbers(self.state.counts))
+        counters = {name: self.state.tensors[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
+        self._job.transaction.begin_update()
+        by_pass, amax_by_pass, read = self._run(program, inputs, counters)
         self._scaling.observe(amax_by_pass)
-        self._variables.count_batches(len(feed.shares))
-        self._variables.update_model()
-        before, self.state.updates = self.state.updates, int(read[UPDATE_COUNT][0])
-        (norm,) = read[GRADIENT_NORM]
-        return StepOutcome(_weighted(by_pass, feed.shares), norm, self.state.updates > before)
+        if updated := read[UPDATE_COUNT][0] > self.state.updates:
+            self.state.count_update(program.updates.variables)
+            self._variables.count_batches(len(feed.shares))
+            statistics = [variable for variable in self._variables if variable.is_statistic]
+            self._mirror.write_model([*program.updates.variables, *statistics])
+        self._mirror.shrink_model()
+        return StepOutcome(_weighted(by_pass, feed.shares), read[GRADIENT_NORM][0], updated)
 
     def evaluate(self, batch: GlobalBatch) -> StepOutcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
+        self._read_model()
         totals: Counter[Any] = Counter()
         for one_pass in feed.passes():  # only a training graph cuts its input by itself
-            values, *_ = self._run(one_pass, trains=False)
+            inputs = self._inputs(one_pass, trains=False)
+            values, *_ = self._run(self.programs.find(one_pass, inputs, trains=False), inputs, {})
             totals.update(_weighted(values, one_pass.shares))
         return StepOutcome(dict(totals))
 
+    def predict(self, function: prediction.PredictFunction, batch: GlobalBatch) -> list[Any]:
+        """Run eagerly on whole weights, since the function may read values or return anything."""
+        job = self._job
+        with self._mirror.whole_model():
+            casts = Patches(job.model, job.casting.patch)
+            return prediction.predict(job, function, batch.micro_batches, casts)
+
     def state_dict(self) -> dict[str, Tensor]:
+        self._mirror.read_model()
         return self._job.stages.state_dict(self._variables.current)
 
     def state_shards(self, moments: bool) -> Iterator[StateShard]:
+        self._mirror.read_model()
         return self.state.state_shards(moments)
 
     def update_counts(self) -> dict[str, int]:
@@ -79,12 +102,16 @@ class GraphEngine:
         return self.state.prepare_load(saved)
 
     def report(self) -> EngineReport:
-        return EngineReport(
-            self._variables.weight_bytes(), None, self.state.optimizer_bytes(), [""]
-        )
+        return EngineReport(self._mirror.weight_bytes(), None, self.state.optimizer_bytes(), [""])
 
-    def _run(self, feed: Feed, trains: bool) -> list[dict[str, list[float]]]:
-        """By pass, the loss with its metrics and the FP8 amax values; and the counters."""
+    def release(self) -> CheckpointSource:
+        return self.state.handover(without=self._mirror.restore_model())
+
+    def _read_model(self) -> None:
+        if misfits := self._mirror.read_model():
+            raise NotCompilable(f"A graph cannot follow the new shape of {misfits[0].slot.name}.")
+
+    def _inputs(self, feed: Feed, trains: bool) -> tuple[flow.Tensor, ...]:
         layout = self._layout
         weights = tensor(feed.shares)
         sbp = layout.by_rows if feed.is_split else layout.whole
@@ -92,20 +119,18 @@ class GraphEngine:
         arrays = (layout.spread(x, sbp) for x in feed.arrays)
         keys = self._job.mesh.random.next_keys(len(feed.shares)) if trains else [0.5]
         weights, key = (layout.spread(x, layout.whole) for x in (weights, tensor(keys, "float64")))
-        inputs = weights, key, scales, *arrays
-        signature = self._signature(feed, trains)
-        graph = self.graphs.pop(signature, None)
-        if graph is None:
-            with _patient_threads():
-                graph = self._compile(feed, inputs, trains)
-        self.graphs[signature] = graph
-        names = (UPDATE_COUNT, GRADIENT_NORM) if trains else ()
+        return weights, key, scales, *arrays
+
+    def _run(
+        self, program: Program, inputs: tuple[flow.Tensor, ...], counters: dict[str, flow.Tensor]
+    ) -> list[dict[str, list[float]]]:
+        """By pass, the loss with its metrics and the FP8 amax values; and the counters."""
         with self._watchdog.timing("a step of the graph"):
-            *outputs, offenders = run_with_ranks(graph, inputs)
-            counters = {name: self.state.tensors[name] for name in names}
+            *outputs, offenders = run_with_ranks(program.graph, inputs)
             *results, found = self._read(*outputs, counters, offenders)
-        if complaint := graph.index_checks.complaint([max(x, key=abs) for x in found.values()]):
-            if trains:
+        worst = [max(values, key=abs) for values in found.values()]
+        if complaint := program.graph.index_checks.complaint(worst):
+            if program.updates:
                 self.state.set_counters(self.state.updates)  # the scaler took it for an overflow
             raise SetupError(complaint)
         return results
@@ -124,49 +149,11 @@ class GraphEngine:
             for n, group in enumerate(groups)
         ]
 
-    def _signature(self, feed: Feed, trains: bool) -> Hashable:
-        """What a graph bakes in: shapes, constants, and the layers' modes and plain settings."""
-        settings = [
-            value
-            for layer in walking.distinct_layers(self._job.model)
-            for value in vars(layer).values()
-            if isinstance(value, (int, float, str))
-        ]
-        described = [(x.shape, x.dtype, feed.is_split) for x in feed.arrays]
-        return trains, len(feed.shares), repr(feed.batch.with_arrays(described)), repr(settings)
-
-    def _compile(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> StepGraph:
-        if len(self.graphs) >= _GRAPHS_KEPT:
-            del self.graphs[next(iter(self.graphs))]
-            warnings.warn(
-                f"OneFlow has compiled more than {_GRAPHS_KEPT} graphs, one for each shape of "
-                'batch. Pad batches to a few shapes, or use Trainer(engine="eager").',
-                stacklevel=1,
-            )
-        parts = self._job, self._layout, self._variables, self._scaling
-        arguments = *parts, feed.batch, len(feed.shares), trains
-        if not trains:
-            graph = StepGraph(*arguments)
-            private.compile_graph(graph, *inputs)
-            return graph
-        if not self.state.is_compiled:  # it may shard the variables, unnoticed by other graphs
-            self.graphs.clear()
-        try:
-            return self._with_state(StepGraph(*arguments), inputs)
-        except DanglingCast:
-            pass
-        return self._with_state(StepGraph(*arguments, fuse_cast_scale=False), inputs)
-
-    def _with_state(self, graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> StepGraph:
-        self.state.give_to(graph)
-        private.compile_edited(graph, edit_job, *inputs)
-        self.state.take_from(graph)
-        return graph
-
 
 @stalls.waits_for_ranks
 def run_with_ranks(graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> Any:
     """Run the graph to its end, which every other rank must do too."""
+    private.synchronize()  # a graph does not wait for writes to the variables that OneFlow added
     outputs = graph(*inputs)
     private.synchronize()
     return outputs
@@ -177,18 +164,3 @@ def _weighted(by_pass: dict[str, list[float]], shares: list[float]) -> dict[str,
         key: sum(share * value for share, value in zip(shares, values, strict=True) if share)
         for key, values in by_pass.items()
     }
-
-
-@contextlib.contextmanager
-def _patient_threads() -> Iterator[None]:
-    """Threads started meanwhile do not push a running thread aside when they wake.
-
-    OneFlow starts a graph's run and only then queues it. If the graph's threads take the core and
-    finish a short step in between, they pop an empty queue and the process dies.
-    """
-    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            stack.callback(os.sched_setscheduler, 0, policy, priority)
-        yield

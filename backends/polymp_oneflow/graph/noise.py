@@ -1,4 +1,4 @@
-"""Dropout noise as a function of a graph's input.
+"""Random numbers in a graph. Dropout's noise is a function of one of the graph's inputs.
 
 A random operator's generator lives inside the compiled graph, where no checkpoint can reach it.
 """
@@ -12,10 +12,13 @@ from contextvars import ContextVar
 import numpy as np
 import oneflow as flow
 
+from polymp.distributed.mesh import Mesh
+from polymp_oneflow.graph.job_editor import JobEditor
 from polymp_oneflow.tensors import destination
 
 _ROUNDS = 2
 _SPREAD = 4096.0
+_RECOMPUTED = "Sys-Checkpointing-Fake-Fw-Op_"
 
 
 class TracedNoise:
@@ -54,6 +57,20 @@ def keyed_by(key: flow.Tensor) -> Iterator[None]:
         yield
     finally:
         traced_noise.reset(token)
+
+
+def separate_seeds(editor: JobEditor, mesh: Mesh) -> None:
+    """Give each of the model's own random operators a seed, since OneFlow gives them all one.
+
+    The copy that recomputes an operator gets the seed of its original.
+    """
+    seeds: dict[str, int] = {}
+    for name, operator in editor.operators.items():
+        if "seed" in operator.user_conf.attr:
+            original = name.removeprefix(_RECOMPUTED)
+            if original not in seeds:
+                seeds[original] = mesh.random.next_site()
+            operator.user_conf.attr["seed"].at_int64 = seeds[original]
 
 
 def _positions(x: flow.Tensor, dim: int) -> flow.Tensor:

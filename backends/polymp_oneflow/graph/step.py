@@ -11,22 +11,18 @@ from oneflow.nn.graph import GraphModule
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.batches import Batch
 from polymp.engine.job import Job, check_differentiable
-from polymp.errors import PolympError, SetupError
+from polymp.errors import PolympError
 from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Module
 from polymp.native import walking
 from polymp.ops._indices import DeferredIndexChecks
 from polymp_oneflow import private
-from polymp_oneflow.graph import optimizers
+from polymp_oneflow.graph import checks, optimizers
 from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.layout import Layout
 from polymp_oneflow.graph.noise import keyed_by
 from polymp_oneflow.graph.trace import STAGE_USES, Region, Trace
 from polymp_oneflow.graph.variables import Variables
-
-
-class DanglingCast(Exception):
-    """The cast-and-scale fusion would abort the process on a cast whose result nothing uses."""
 
 
 class StepGraph(flow.nn.Graph):
@@ -84,11 +80,16 @@ class StepGraph(flow.nn.Graph):
             cause = (plain.strip().splitlines() or [type(error).__name__])[0]
             where = _failing_layer(error, self._job.model)
             raise NotCompilable(f"OneFlow cannot compile this model ({where}{cause}).") from error
-        self._check_operators()
+        checks.check_dropout()
+        if self._fuse_cast_scale:
+            checks.check_casts_are_used()
         if self._trains:
             check_differentiable(weighted)
             weighted.backward()
-            self._check_sbp_collector()
+            settings = self._job.auto_parallel
+            if settings and settings.sbp_collector and self._layout.is_global:
+                checks.check_for_sbp_collector()
+        trace.writes.check_copies(private.producers(list(outputs.values())))
         return outputs, self._scaling.outputs(), offenders
 
     def _losses(
@@ -123,8 +124,7 @@ class StepGraph(flow.nn.Graph):
 
     def _configure_training(self, passes: int) -> None:
         job, config = self._job, self.config
-        optimizer = optimizers.native_optimizer(job, self._variables)
-        self.add_optimizer(optimizer, lr_sch=optimizers.native_schedule(job.schedule, optimizer))
+        self.add_optimizer(optimizers.native_optimizer(job, self._variables))
         self.set_grad_scaler(optimizers.native_scaler(job))
         config.allow_fuse_model_update_ops(True)
         config.allow_fuse_cast_scale(self._fuse_cast_scale)
@@ -144,35 +144,6 @@ class StepGraph(flow.nn.Graph):
         self.config.enable_auto_parallel_sbp_collector(settings.sbp_collector)
         self.config.set_auto_parallel_computation_cost_ratio(settings.computation_cost_ratio)
         self.config.set_auto_parallel_wait_time(settings.wait_time)
-
-    def _check_operators(self) -> None:
-        """Refuse the traced operators that a graph would run wrongly or abort on."""
-        operators = [op.user_conf for op in private.traced_operators()]
-        if any(op.op_type_name == "dropout" and op.attr["rate"].at_float for op in operators):
-            raise NotCompilable(
-                "In a graph, OneFlow's functional dropout would draw one mask for every layer; "
-                "a Dropout layer or polymp.ops.dropout does not."
-            )
-        if any(op.op_type_name == "assign" for op in operators):
-            raise NotCompilable("A graph would not apply the model's copy_() in each pass.")
-        consumed = {
-            blob for op in operators for argument in op.input.values() for blob in argument.s
-        }
-        for op in operators if self._fuse_cast_scale else ():
-            if op.op_type_name in ("cast", "scalar_mul") and op.output["out"].s[0] not in consumed:
-                raise DanglingCast
-
-    def _check_sbp_collector(self) -> None:
-        settings = self._job.auto_parallel
-        if not (settings and settings.sbp_collector):
-            return
-        for op in private.traced_operators() if self._layout.is_global else ():
-            blobs = [blob for argument in op.user_conf.input.values() for blob in argument.s]
-            if len(set(blobs)) < len(blobs):
-                raise SetupError(
-                    f"The operator {op.name} takes one tensor twice, as in x * x, on which OneFlow "
-                    "crashes with sbp_collector. Turn that off, or write x ** 2."
-                )
 
 
 def _failing_layer(error: Exception, model: Module) -> str:

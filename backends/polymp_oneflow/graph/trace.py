@@ -12,13 +12,12 @@ import oneflow as flow
 
 from polymp.engine.job import Job
 from polymp.errors import SetupError
-from polymp.interfaces.compiler import NotCompilable
 from polymp.native import patching
 from polymp.native.patching import Patches
 from polymp.numerics.policy import precision_context
 from polymp.parallel.pipeline import CALL_ONCE
 from polymp.support.tree import tree_leaves, tree_map
-from polymp_oneflow import private
+from polymp_oneflow.graph.checks import Writes
 from polymp_oneflow.graph.layout import Layout
 from polymp_oneflow.graph.variables import Variable, Variables
 
@@ -52,6 +51,7 @@ class Trace:
         self._graph, self._job, self._layout, self._variables = graph, job, layout, variables
         self._read: dict[Variable, flow.Tensor] = {}
         self._calls = 0
+        self.writes = Writes()
 
     def on_stage(
         self, use: str, stage: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -67,7 +67,6 @@ class Trace:
         for stage in range(job.stages.count):
             self._read |= self.on_stage("weights", stage, read, stage)
         placed = self._variables.placed(self._read)
-        buffers = [slot for slot, value in placed if value is not None and not slot.is_parameter]
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "(?s).* is called in a nn.Graph, but not registered")
@@ -76,13 +75,9 @@ class Trace:
                 Patches(job.model, self._patch_stages, job.casting.patch, self._patch_recomputed)
             )
             stack.enter_context(precision_context(job.casting.policy))
-            before = private.producers([slot.tensor for slot in buffers])
+            stack.enter_context(self.writes.watching([s for s, x in placed if x is not None]))
             with self._layout.tracing(stage=-1):
                 values = job.compute(batch)
-            after = private.producers([slot.tensor for slot in buffers])
-        for slot, old, new in zip(buffers, before, after, strict=True):
-            if old != new:
-                raise NotCompilable(f"A graph would lose the change to {slot.name}.")
         if job.stages.count > 1 and self._calls != 1:
             raise SetupError(CALL_ONCE)
         return values

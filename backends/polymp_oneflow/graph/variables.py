@@ -15,13 +15,12 @@ from typing import Any
 import oneflow as flow
 
 from polymp.engine.job import Job
-from polymp.interfaces.types import Tensor
+from polymp.interfaces.types import HALF_DTYPES, Tensor
 from polymp.native import walking
-from polymp.native.arrays import nbytes, numel
-from polymp.parallel.stages import release
+from polymp.native.arrays import numel
 from polymp.registry import backend
 from polymp.weights.entries import COUNTER
-from polymp_oneflow.graph.layout import Layout, assign_, local_part
+from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.tensors import detached
 
 _STATISTICS = ("running_mean", "running_var")
@@ -33,13 +32,38 @@ class Variable:
 
     key: str
     slot: walking.Slot
+    tensor: flow.Tensor
+    """The model's tensor from which it was made."""
+    shape: tuple[int, ...]
+    """The shape that the model expects on this tensor rank."""
     value: flow.Tensor
     stages: list[int]
     """The pipeline stages that use the variable, which lives on the first of them."""
     sbp: list[flow.sbp.sbp]
     """The layout that the model expects. ZeRO and automatic parallelism give `value` another."""
-    flattened: tuple[int, ...] | None
-    """If each tensor rank's part is stored flat and padded, the shape that the model expects."""
+    flattened: bool
+    """Whether each tensor rank's part is stored flat and padded."""
+
+    @property
+    def name(self) -> str:
+        """OneFlow's name for it in a graph."""
+        return f"variables.{self.key}"
+
+    @property
+    def model_tensor(self) -> flow.Tensor:
+        """The model's tensor today. A new buffer in the old one's place counts as a new value."""
+        current = None if self.slot.is_parameter else self.slot.table.get(self.slot.key)
+        return self.tensor if current is None else current
+
+    @property
+    def stored(self) -> flow.Tensor:
+        """The memory that a graph uses for it on this rank."""
+        return local_part(self.value.detach())
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it belongs to a batch norm, whose operator really changes it in place."""
+        return self.slot.key in _STATISTICS
 
     @property
     def is_resharded(self) -> bool:
@@ -53,13 +77,13 @@ class Variable:
         """
         part = local_part(detached(value), self.sbp)
         if self.flattened and numel(part):
-            return part.narrow(0, 0, math.prod(self.flattened)).reshape(self.flattened)
+            return part.narrow(0, 0, math.prod(self.shape)).reshape(self.shape)
         return part
 
     def expected(self, traced: flow.Tensor) -> flow.Tensor:
         """Convert the variable's global tensor, inside a graph, to the model's layout."""
-        traced, shape, split = traced.to_global(sbp=self.sbp), self.flattened, self.slot.split
-        if shape is None:
+        traced, shape, split = traced.to_global(sbp=self.sbp), self.shape, self.slot.split
+        if not self.flattened:
             return traced
         # ZeRO carries its shards on through operators of one input, and would split the rows below.
         whole = [flow.sbp.broadcast] * len(self.sbp)
@@ -79,12 +103,13 @@ class Variables:
         self._job, self._layout = job, layout
         self.holder = flow.nn.Module()
         self._by_id: dict[int, Variable] = {}
-        slots = walking.distinct(job.stages.slots)
+        slots, requires_grad = walking.distinct(job.stages.slots), backend().autograd.requires_grad
         self.counters = [slot for slot in slots if slot.key == COUNTER]
-        trainable = {id(weight.tensor) for weight in job.weights}
+        self.left_out = [slot for slot in slots if slot.key == COUNTER or not numel(slot.tensor)]
+        """The slots without a variable. A graph would not count, and aborts on an empty tensor."""
         for slot in slots:
-            if slot.key != COUNTER:
-                self._adopt(slot, id(slot.tensor) in trainable)
+            if slot not in self.left_out:
+                self._adopt(slot, slot.is_parameter and requires_grad(slot.tensor))
         self._slot_variables = [
             (slot, self._by_id.get(id(slot.tensor))) for slot in job.stages.slots
         ]
@@ -92,29 +117,19 @@ class Variables:
     def __iter__(self) -> Iterator[Variable]:
         return iter(self._by_id.values())
 
-    def variable_of(self, tensor: Tensor) -> Variable:
-        """Return the variable behind one of the model's tensors."""
-        return self._by_id[id(tensor)]
-
     def spread_like(self, variable: Variable, local: flow.Tensor) -> flow.Tensor:
         """Build a global tensor from the ranks' parts, as the inverse of `Variable.local`.
 
         The result is global even in a single process.
         """
-        stored = self._padded(local) if variable.flattened else local
+        local = backend().tensors.cast(detached(local), backend().tensors.dtype(variable.value))
+        stored = self._padded(local) if variable.flattened else local.contiguous()
         placement = self._layout.placements[variable.stages[0]]
         return stored.to_global(placement, variable.sbp, check_meta=False)
 
-    def assign_(self, variable: Variable, local: flow.Tensor) -> None:
-        """Write this rank's part into the variable and the model's tensor. Every rank calls it."""
-        assign_(variable.value, self.spread_like(variable, local))
-        model_tensor = variable.slot.tensor
-        if variable.is_resharded and numel(model_tensor):
-            backend().tensors.copy_(model_tensor, local)
-
     def smallest_shard(self) -> int:
         """Return the size below which ZeRO must not shard, since it aborts on norm statistics."""
-        sizes = [numel(v.value) for v in self._by_id.values() if v.slot.key in _STATISTICS]
+        sizes = [numel(v.value) for v in self._by_id.values() if v.is_statistic]
         return max(sizes, default=0) + 1
 
     def read(self, proxy: Any, stage: int, passes: int) -> dict[Variable, flow.Tensor]:
@@ -128,7 +143,11 @@ class Variables:
     def placed(self, read: dict[Variable, flow.Tensor]) -> list[tuple[walking.Slot, Any]]:
         """Pair each of the model's slots with the value that it gets while a graph traces it."""
         # A graph drops the in-place add to a batch counter, so `count_batches` does it instead.
-        return [(slot, variable and read[variable]) for slot, variable in self._slot_variables]
+        return [
+            (slot, variable and read[variable])
+            for slot, variable in self._slot_variables
+            if variable or slot.key == COUNTER
+        ]
 
     def tied_into(self, stage: int, read: dict[Variable, flow.Tensor]) -> list[tuple[Any, Any]]:
         """Pair the slots that are tied to an earlier stage with their values, sent to this one."""
@@ -151,22 +170,6 @@ class Variables:
                 counter: flow.Tensor = slot.tensor
                 counter.add_(passes)
 
-    def update_model(self) -> None:
-        """After a step, refresh the model's parameters, or free those that this rank drops."""
-        own_stage = self._layout.mesh.pp_rank
-        for variable in self._by_id.values():
-            if not variable.slot.is_parameter:
-                continue
-            keeps = variable.stages[0] == own_stage and not (
-                variable.is_resharded and self._job.zero == 3
-            )
-            # Every rank takes part in a change of layout, or in none.
-            if variable.is_resharded and self._job.zero < 3:
-                parameter: flow.Tensor = variable.slot.tensor
-                parameter.data = variable.local(variable.value)
-            elif not keeps and numel(variable.slot.tensor):
-                release(variable.slot)
-
     def current(self, tensor: Tensor) -> Tensor:
         """Return this rank's up-to-date value for one of the model's tensors."""
         variable = self._by_id.get(id(tensor))
@@ -174,17 +177,15 @@ class Variables:
             return tensor
         return variable.local(variable.value)
 
-    def weight_bytes(self) -> int:
-        parameters = [variable for variable in self._by_id.values() if variable.slot.is_parameter]
-        shards = [local_part(variable.value) for variable in parameters if variable.is_resharded]
-        return sum(map(nbytes, [*shards, *(variable.slot.tensor for variable in parameters)]))
-
     def _traced_value(self, variable: Variable, traced: flow.Tensor, passes: int) -> flow.Tensor:
         """Return what the model sees of a variable in a trace, for a step of `passes` passes."""
-        if variable.slot.key in _STATISTICS:  # those change in place
+        if variable.is_statistic:
             return traced
-        if traced.is_global:  # sending a variable itself to other ranks aborts the process
-            traced = traced * 1
+        tensors = backend().tensors
+        if tensors.dtype(traced) in HALF_DTYPES:  # frozen weights; few operators take these formats
+            traced = tensors.cast(traced, "float32")
+        elif traced.is_global:  # sending a variable itself to other ranks aborts the process
+            traced = (traced * 1).to(traced.dtype)
         if variable.is_resharded:
             traced = variable.expected(traced)
         if passes == 1 or not traced.requires_grad:
@@ -204,11 +205,11 @@ class Variables:
         stages = self._job.stages.holders(model_tensor)
         local, mesh = detached(model_tensor).contiguous(), self._layout.mesh
         tp_dim = slot.split.dim if slot.split else None
-        flattened, ranks = None, mesh.dp_size * mesh.tp_size
+        shape, flattened, ranks = tuple(local.shape), False, mesh.dp_size * mesh.tp_size
         shards_twice = self._job.zero and slot.is_parameter and min(mesh.dp_size, mesh.tp_size) > 1
         if shards_twice and any(size % ranks for size in local.shape):
             # On two axes, a transfer may split any dimension over all ranks, and must do it evenly.
-            tp_dim, flattened = 0 if slot.split else None, tuple(local.shape)
+            tp_dim, flattened = 0 if slot.split else None, True
             local = self._padded(local)
         sbp = self._layout.sbp(tp_dim=tp_dim)
         value = self._layout.spread(local, sbp, stages[0])
@@ -219,5 +220,5 @@ class Variables:
         else:
             self.holder.register_buffer(key, value)
         self._by_id[id(model_tensor)] = Variable(
-            key, slot, getattr(self.holder, key), stages, sbp, flattened
+            key, slot, model_tensor, shape, getattr(self.holder, key), stages, sbp, flattened
         )

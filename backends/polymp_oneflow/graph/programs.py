@@ -1,0 +1,134 @@
+"""Compiling a graph for each kind of step, and finding it again."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+import oneflow as flow
+
+from polymp import tensor
+from polymp.engine.graph_contract import MOST_COMPILES, TooManyGraphs
+from polymp.engine.job import Job
+from polymp.native import walking
+from polymp_oneflow import private
+from polymp_oneflow.graph import lifetime
+from polymp_oneflow.graph.checks import DanglingCast
+from polymp_oneflow.graph.feed import Feed
+from polymp_oneflow.graph.fp8 import GraphScaling
+from polymp_oneflow.graph.gradient_norm import expose_norm
+from polymp_oneflow.graph.job_editor import JobEditor
+from polymp_oneflow.graph.layout import Layout, local_part
+from polymp_oneflow.graph.noise import separate_seeds
+from polymp_oneflow.graph.optimizers import STEP_NUMBERS, Updates
+from polymp_oneflow.graph.state import TrainingState
+from polymp_oneflow.graph.step import StepGraph
+from polymp_oneflow.graph.variables import Variables
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled graph and, if it trains, its update operators."""
+
+    graph: StepGraph
+    updates: Updates | None = None
+    step_numbers: flow.Tensor | None = None
+
+    def set_step_numbers(self, numbers: list[float]) -> None:
+        if self.step_numbers is not None and (own := local_part(self.step_numbers)).numel():
+            private.assign(own, tensor(numbers, "float32", "cpu"))
+
+
+class Programs:
+    """The compiled graphs of one engine, which all use its variables and its state.
+
+    OneFlow never frees a graph's memory, so dropping an old graph makes no room for a new one.
+    The number of compiles is limited instead.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        variables: Variables,
+        scaling: GraphScaling,
+        state: TrainingState,
+    ) -> None:
+        self._job, self._variables, self._state = job, variables, state
+        self._parts = job, layout, variables, scaling
+        self.compiled: dict[Hashable, Program] = {}
+        self._compiles: Counter[bool] = Counter()
+        """By whether the graph trains."""
+
+    def find(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> Program:
+        """Return the program for this step, which may have to be compiled. It is collective."""
+        program = self.compiled.get(self._signature(feed, trains))
+        if program and (not program.updates or program.updates.fit(self._state.counts)):
+            return program
+        if self._compiles[trains] >= MOST_COMPILES:
+            raise TooManyGraphs(
+                f"OneFlow has compiled {MOST_COMPILES} graphs, one for each shape of batch and "
+                "each state of the model's settings, and never frees their memory. Pad batches to "
+                "a few shapes."
+            )
+        signature, before = self._signature(feed, trains), self._state.layouts()
+        lifetime.destroy_unused(self._job.mesh.world_group)
+        with _patient_threads(), lifetime.collector_paused():
+            program = self._compile(feed, inputs, trains)
+        lifetime.hold(program.graph)
+        self._compiles[trains] += 1
+        if not before.items() <= self._state.layouts().items():
+            self.compiled.clear()  # they would go on using a tensor's old memory
+        self.compiled[signature] = program
+        return program
+
+    def _signature(self, feed: Feed, trains: bool) -> Hashable:
+        """What a graph bakes in: shapes, constants, and the layers' and the optimizer's settings."""
+        settings = [
+            value
+            for layer in walking.distinct_layers(self._job.model)
+            for value in vars(layer).values()
+            if isinstance(value, (int, float, str))
+        ]
+        described = [(x.shape, x.dtype, feed.is_split) for x in feed.arrays]
+        groups = tuple(group.form for group in self._job.optimization.groups) if trains else None
+        return groups, len(feed.shares), repr(feed.batch.with_arrays(described)), repr(settings)
+
+    def _compile(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> Program:
+        arguments = *self._parts, feed.batch, len(feed.shares), trains
+        if not trains:
+            graph = StepGraph(*arguments)
+            with private.compiling(graph, *inputs) as native_job:
+                separate_seeds(JobEditor(native_job), self._job.mesh)
+            return Program(graph)
+        with contextlib.suppress(DanglingCast):
+            return self._compile_training(StepGraph(*arguments), inputs)
+        return self._compile_training(StepGraph(*arguments, fuse_cast_scale=False), inputs)
+
+    def _compile_training(self, graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> Program:
+        self._state.give_to(graph)
+        with private.compiling(graph, *inputs) as native_job:
+            editor = JobEditor(native_job)
+            separate_seeds(editor, self._job.mesh)
+            expose_norm(editor)
+            updates = Updates(self._job, self._variables, editor, self._state.counts)
+        self._state.take_from(graph)
+        return Program(graph, updates, private.generated_state(graph).get(STEP_NUMBERS))
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads started meanwhile do not push a running thread aside when they wake.
+
+    OneFlow starts a graph's run and only then queues it. If the graph's threads take the core and
+    finish a short step in between, they pop an empty queue and the process dies.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, policy, priority)
+        yield
