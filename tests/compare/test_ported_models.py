@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 SCRIPTS = Path(__file__).parents[1] / "porting"
-QUICK = ("llama", "resnet", "lstm")
+QUICK = ("llama", "resnet", "mixture_of_experts")
 GROUPS = {
     "decoders": ("gpt2", "qwen2", "qwen3", "mistral", "gemma"),
-    "encoders": ("bert", "distilbert", "roberta", "transformer_encoder", "mixture_of_experts"),
+    "encoders": ("bert", "distilbert", "roberta", "transformer_encoder", "lstm"),
     "two stacks": ("t5", "bart", "whisper"),
     "images": ("vit", "convnext", "segformer", "mobilenet_v1"),
     "more decoders": ("opt", "gpt_neox", "bloom", "gemma2", "phi3"),

@@ -152,7 +152,8 @@ def computes_with_sizes(self, x):
 def masks_whole_rows(self, x):
     first = torch.arange(x.shape[1])[:, None]
     mask = torch.where(first == 0, torch.finfo(x.dtype).min, torch.where(first == 1, -torch.inf, 0))
-    return functional.scaled_dot_product_attention(x, x, x, mask)
+    # PyTorch's own kernels disagree on the gradient of such rows.
+    return x * functional.scaled_dot_product_attention(x, x, x, mask).detach()
 
 
 Pair = collections.namedtuple("Pair", "first second")

@@ -14,6 +14,7 @@ import torch
 from torch.export import Dim
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.traceback import preserve_node_meta
 
 from polymp.errors import SetupError
 from polymp.porting.models.program import Name, Value
@@ -69,7 +70,7 @@ def export(example: Example, inputs: Inputs) -> Exported:
     tensors = [x.clone() for x in inputs.values()]
     free = [{dim: Dim.AUTO for dim, size in enumerate(x.shape) if size > 1} for x in tensors]
     try:
-        with _quiet(), torch.enable_grad():
+        with _quiet(), torch.enable_grad(), preserve_node_meta():
             flat = _Flat(example.model, run)
             program = torch.export.export(flat, (tensors,), dynamic_shapes=(free,), strict=False)
     except SetupError:

@@ -65,7 +65,7 @@ def layer_label(name: str, layer: object) -> str:
 
 def noting_the_line() -> AbstractContextManager[object]:
     """Note the model's running line on new nodes. Export's own stacks skip helper functions."""
-    return annotate({_LINE: _users_line(_places(traceback.walk_stack(None)))})
+    return annotate({_LINE: _users_line(_places(traceback.walk_stack(inspect.currentframe())))})
 
 
 def line_of_node(node: torch.fx.Node) -> str:
