@@ -51,6 +51,31 @@ def build(program: Program, read: Callable[[str], Array]) -> Module:
     return layers[""]
 
 
+def fill(model: Module, program: Program, read: Callable[[str], Array]) -> Module:
+    """Give a model that has the program's layers their modes, tensors and frozen weights."""
+    walking.check_module(model)
+    layers, slots = dict(walking.walk(model)), {slot.name: slot for slot in walking.slots(model)}
+    infos = {name: info for name, info in program.tensors.items() if isinstance(info, TensorInfo)}
+    misfits = [f"has no layer {name!r}" for name in program.layers if name not in layers] + [
+        f"has no tensor {name!r} of shape {info.shape}"
+        for name, info in infos.items()
+        if name not in slots or tuple(slots[name].tensor.shape) != info.shape
+    ]
+    if misfits:
+        raise SetupError(
+            f"{type(model).__name__} {misfits[0]}, which the ported model has. For a model that "
+            "you have changed, use polymp.load_weights with strict=False."
+        )
+    for name, layer in program.layers.items():
+        if isinstance(layer, Layer):
+            layers[name].training = layer.training
+    for name, info in infos.items():
+        backend().tensors.set_storage_(slots[name].tensor, tensor(read(name), info.dtype))
+        if slots[name].is_parameter:
+            backend().autograd.set_requires_grad(slots[name].tensor, info.role == "parameter")
+    return model
+
+
 def _stock(name: str, layer: Layer) -> Module:
     options = {key: getter(value)({}) for key, value in layer.options}
     try:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from polymp.interfaces.types import Module
-from polymp.porting.models.building import build
+from polymp.porting.models.building import build, fill
 from polymp.porting.models.folder import ModelFolder
 from polymp.porting.models.sample import check_sample
 
 
-def load_model(folder: str | os.PathLike[str], *, check: bool = False) -> Module:
+def load_model(folder: str | os.PathLike[str], *, check: bool = False, model_class: Callable[[], Module] | None = None) -> Module:
     """Load a model that `save_model` or `polymp port` wrote, on any backend.
 
     It needs neither PyTorch nor the model's own library, and runs no code from the folder.
@@ -19,6 +20,8 @@ def load_model(folder: str | os.PathLike[str], *, check: bool = False) -> Module
     Args:
         folder: The ported model's folder.
         check: Also run the folder's sample, and compare the outputs with the original's.
+        model_class: Fill a model that this makes, such as the class that `polymp port --python`
+            wrote. It must have the folder's layers and tensors, and may have more.
 
     Returns:
         A module of the backend in use, on the mesh's device and in the mode that it was saved in.
@@ -26,8 +29,9 @@ def load_model(folder: str | os.PathLike[str], *, check: bool = False) -> Module
         that was a dict or a dataclass has its keys as items and as attributes.
 
     Raises:
-        SetupError: The folder is missing, damaged, or of a newer format. A call of the model raises
-            it for arguments or sizes that the port does not cover.
+        SetupError: The folder is missing, damaged, or of a newer format, or it does not fit
+            `model_class`. A call of the model raises it for arguments or sizes that the port does
+            not cover.
         PolympError: `check` found other outputs than the original's.
 
     Example:
@@ -35,7 +39,10 @@ def load_model(folder: str | os.PathLike[str], *, check: bool = False) -> Module
         >>> model(input_ids=ids, labels=ids).loss.backward()  # doctest: +SKIP
     """
     opened = ModelFolder(Path(folder).expanduser())
-    model = build(opened.program, opened.read)
+    if model_class is None:
+        model = build(opened.program, opened.read)
+    else:
+        model = fill(model_class(), opened.program, opened.read)
     if check:
         check_sample(model, opened.program.signature, opened.sample())
     return model
