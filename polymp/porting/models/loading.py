@@ -12,7 +12,12 @@ from polymp.porting.models.folder import ModelFolder
 from polymp.porting.models.sample import check_sample
 
 
-def load_model(folder: str | os.PathLike[str], *, check: bool = False, model_class: Callable[[], Module] | None = None) -> Module:
+def load_model(
+    folder: str | os.PathLike[str],
+    *,
+    check: bool = False,
+    model_class: Callable[[], Module] | None = None,
+) -> Module:
     """Load a model that `save_model` or `polymp port` wrote, on any backend.
 
     It needs neither PyTorch nor the model's own library, and runs no code from the folder.

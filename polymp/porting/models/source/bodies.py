@@ -126,13 +126,21 @@ class BodyWriter:
         pairs: list[tuple[Value, str]] = []
         for step in reversed(steps):
             if step.variant is not None:
-                path = joined(step.function, str(step.start)) if isinstance(step, Loop) else step.function
+                path = (
+                    joined(step.function, str(step.start))
+                    if isinstance(step, Loop)
+                    else step.function
+                )
                 if kind := self._tree.class_of(self._at(path)):
                     pairs += zip(step.args, kind.forwards[step.variant].inputs, strict=True)
         for group in parts(self._result):
             if isinstance(group, Group):
                 pairs += zip(group.items, group.keys, strict=False)
-        roles = {value.name: role for value, role in pairs if isinstance(value, Name) and role not in _VAGUE}
+        roles = {
+            value.name: role
+            for value, role in pairs
+            if isinstance(value, Name) and role not in _VAGUE
+        }
         for step in steps:  # what starts a loop goes straight into the loop's variable
             if step.function == COPY and isinstance(first := step.args[0], Name):
                 if first.name in self._spell.variables:

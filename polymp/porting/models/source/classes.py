@@ -81,14 +81,18 @@ class Classes:
             key: constructors.tensor_statement(key, self._info(joined(name, key)))
             for key in tree.tensors[name]
         } | {key: assignment("self", key, made) for key, made in layers.items()}
-        lines = methods.layer_methods(tree, name, kind) if name else methods.model_methods(tree, kind)
+        lines = (
+            methods.layer_methods(tree, name, kind) if name else methods.model_methods(tree, kind)
+        )
         statements: dict[str, ast.AST] = {key: ast.parse(text) for key, text in members.items()}
         return _Instance(name, kind, statements, ast.parse("\n".join(lines)))
 
     def _define(self, instances: Sequence[_Instance]) -> None:
         first = instances[0]
         merger = Merger([*self._taken, *self.definitions], first.members)
-        members = [merger.merged([each.members[key] for each in instances], key) for key in first.members]
+        members = [
+            merger.merged([each.members[key] for each in instances], key) for key in first.members
+        ]
         functions = merger.merged([each.methods for each in instances], as_attribute=True).body
         tidier = constructors.Tidier([*self._taken, *self.definitions, *merger.values])
         setup = [
@@ -103,7 +107,9 @@ class Classes:
         name = self._class_name(first.kind.name)
         self.definitions[name] = [f"class {name}({_BASES[first.kind.container]}):", *indented(body)]
         for at, instance in enumerate(instances):
-            arguments = (f"{key}={ast.unparse(values[at])}" for key, values in merger.values.items())
+            arguments = (
+                f"{key}={ast.unparse(values[at])}" for key, values in merger.values.items()
+            )
             self._made[instance.name] = call(name, *arguments)
 
     def _class_name(self, original: str) -> str:

@@ -23,7 +23,13 @@ from polymp.porting.models.source.spelling import assignment, call, literal
 from polymp.porting.models.source.tree import Tree
 from polymp.porting.models.stock import STOCK_OPTIONS
 
-_FUNCTION_LAYERS = {"ReLU": "relu", "SiLU": "silu", "GELU": "gelu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
+_FUNCTION_LAYERS = {
+    "ReLU": "relu",
+    "SiLU": "silu",
+    "GELU": "gelu",
+    "Tanh": "tanh",
+    "Sigmoid": "sigmoid",
+}
 
 
 def stock_layer(layer: Layer) -> str:
@@ -42,7 +48,7 @@ def stock_layer(layer: Layer) -> str:
 
 
 def builtin_layer(tree: Tree, name: str, kind: LayerClass, members: list[str]) -> str | None:
-    """Make the layer from a class of `polymp.nn` if one of that name does the same, given `members`."""
+    """Make the layer from `members` with the class of its name in `polymp.nn`, if that is equal."""
     keys = tree.children[name]
     if not name or tree.tensors[name]:
         return None
@@ -56,7 +62,11 @@ def builtin_layer(tree: Tree, name: str, kind: LayerClass, members: list[str]) -
         return f"nn.Sequential(*[{', '.join(members)}])" if is_chain else None
     function = _FUNCTION_LAYERS.get(kind.name)
     if not keys and (function or kind.name == "Identity"):
-        return f"nn.{kind.name}()" if _only_chains(kind, [(function, None)] if function else []) else None
+        return (
+            f"nn.{kind.name}()"
+            if _only_chains(kind, [(function, None)] if function else [])
+            else None
+        )
     return None
 
 

@@ -53,7 +53,7 @@ class Expressions:
             case Formula(symbol, left, right):
                 pattern = _FORMULAS.get(symbol, f"({{}} {symbol} {{}})")
                 return pattern.format(self.value(left), self.value(right))
-            case ByMode(True, False) if isinstance(value.training, bool):
+            case ByMode(True, False):
                 return "self.training"
             case ByMode(training, evaluation):
                 return f"({self.value(training)} if self.training else {self.value(evaluation)})"

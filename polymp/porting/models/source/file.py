@@ -50,7 +50,9 @@ def source_of(program: Program) -> str:
     """
     definitions = Classes(Tree(program)).definitions
     model = [*definitions][-1]
-    parts = ["\n".join(p for line in lines for p in wrapped(line)) for lines in definitions.values()]
+    parts = [
+        "\n".join(p for line in lines for p in wrapped(line)) for lines in definitions.values()
+    ]
     parts.append(_LOAD.format(model=model))
     used = _names_in(*parts)
     for name, helper in _HELPERS.items():
@@ -59,7 +61,9 @@ def source_of(program: Program) -> str:
             used |= _names_in(helper)
     standard = [f"import {name}\n" for name in ("collections", "functools", "math") if name in used]
     own = ", ".join(name for name in ("nn", "ops") if name in used)
-    imports = "".join([*standard, "\n" * bool(standard), f"import polymp\nfrom polymp import {own}"])
+    imports = "".join(
+        [*standard, "\n" * bool(standard), f"import polymp\nfrom polymp import {own}"]
+    )
     return "\n\n\n".join([f"{_DOCSTRING.format(model=model)}\n\n{imports}", *parts]) + "\n"
 
 

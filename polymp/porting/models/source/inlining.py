@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from polymp.porting.models.program import INCREMENT, Body, names_assigned, ByMode, Formula, Name, Step, Value, names_read, parts
+from polymp.porting.models.program import (
+    INCREMENT,
+    Body,
+    ByMode,
+    Formula,
+    Name,
+    Step,
+    Value,
+    names_assigned,
+    names_read,
+    parts,
+)
 from polymp.porting.models.source.loops import COPY, Loop
 
 _RANDOM = ("dropout", "rand", "randn", "attention", "lstm", "gru", "rnn")

@@ -37,7 +37,9 @@ def with_loops(
     while at < len(steps):
         first = steps[at]
         path, _, key = first.function.rpartition(".")
-        is_plain = first.variant is not None and not {*names_assigned(first.target)} & {*conditional}
+        is_plain = first.variant is not None and not {*names_assigned(first.target)} & {
+            *conditional
+        }
         length = length_of(path) if is_plain else None
         run, handed = _run(steps[at:], path, uses) if length else ([first], {})
         if not handed or (len(run) == 1 and length != 1):

@@ -68,7 +68,9 @@ def makes_layers(node: ast.AST) -> bool:
 def without_numbers(node: ast.AST) -> str:
     """Describe code in a way that is equal for code that differs only in numbers."""
     return " ".join(
-        "0" if isinstance(each, ast.Constant) and type(each.value) in (int, float) else _outline(each)
+        "0"
+        if isinstance(each, ast.Constant) and type(each.value) in (int, float)
+        else _outline(each)
         for each in ast.walk(node)
     )
 
@@ -79,7 +81,9 @@ def _outline(node: ast.AST) -> str:
         len(value) if isinstance(value, list) else "." if isinstance(value, ast.AST) else value
         for _, value in ast.iter_fields(node)
     ]
-    if isinstance(node, ast.Call) and not any(isinstance(n, ast.Subscript) for n in ast.walk(node.func)):
+    if isinstance(node, ast.Call) and not any(
+        isinstance(n, ast.Subscript) for n in ast.walk(node.func)
+    ):
         fields.append(ast.dump(node.func))
     if isinstance(node, ast.Dict):
         fields += [ast.dump(key) for key in node.keys if key]
@@ -94,5 +98,7 @@ def _wish_inside(node: ast.AST) -> str | None:
         return _NAMES_OF_NUMBERS.get(type(node.op))
     if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("ops."):
         function = ast.unparse(node.func).removeprefix("ops.")
-        return "size" if function in ("reshape", "zeros", "expand", "split") else f"{function}_value"
+        return (
+            "size" if function in ("reshape", "zeros", "expand", "split") else f"{function}_value"
+        )
     return None

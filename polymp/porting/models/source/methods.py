@@ -70,7 +70,11 @@ def model_methods(tree: Tree, kind: LayerClass) -> list[str]:
 
 
 def _in_both_modes(
-    tree: Tree, layer: str, forward: Forward, inputs: Mapping[str, str], optional: Collection[str] = ()
+    tree: Tree,
+    layer: str,
+    forward: Forward,
+    inputs: Mapping[str, str],
+    optional: Collection[str] = (),
 ) -> list[str]:
     training, evaluation = (
         BodyWriter(tree, layer, body, inputs, optional).lines()
@@ -104,7 +108,9 @@ def _unpacked(spell: Expressions, signature: Signature, given: str, pattern: Val
     if isinstance(pattern, Group):
         keys = map(literal, pattern.keys if pattern.kind == "dict" else range(len(pattern.items)))
         each = zip(keys, pattern.items, strict=True)
-        lines = [line for k, item in each for line in _unpacked(spell, signature, f"{given}[{k}]", item)]
+        lines = [
+            line for k, item in each for line in _unpacked(spell, signature, f"{given}[{k}]", item)
+        ]
         may_lack = given in signature.parameters and all(
             signature.inputs[name].optional for name in names_read(pattern)
         )

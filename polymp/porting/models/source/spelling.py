@@ -12,10 +12,9 @@ import math
 import re
 from collections.abc import Collection, Iterable
 
-RESERVED = frozenset(
-    "self super polymp nn ops math collections load Outputs given require named_tuple forward variant "
-    "functools range list getattr setattr min max int float len tuple isinstance str dict AttributeError".split()
-)
+_OWN = "self polymp nn ops math collections functools load Outputs given require named_tuple"
+_BUILTIN = "super range list tuple dict getattr setattr isinstance min max int float str"
+RESERVED = frozenset(f"{_OWN} {_BUILTIN} AttributeError forward variant".split())
 """The names that generated code relies on, which nothing from the model may hide."""
 
 _IDENTIFIER = re.compile(r"(?!__)[A-Za-z_][A-Za-z0-9_]*")  # a class would mangle a leading "__"
