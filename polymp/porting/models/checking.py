@@ -34,7 +34,7 @@ from polymp.porting.models.program import (
 )
 
 # Far above any real model's. Shared classes and layers let a small file describe much more.
-_MOST_USES, _MOST_LAYERS = 2_000_000, 200_000
+_MOST_USES, _MOST_LAYERS, DEEPEST_LAYER = 2_000_000, 200_000, 64
 
 
 class Damaged(Exception):
@@ -87,6 +87,7 @@ def _require(condition: object, problem: str) -> None:
 def _check_tree(program: Program) -> None:
     _require(next(iter(program.layers), None) == "", "the first layer is not the model")
     visits: dict[str, int] = {}  # a walk of the model visits a shared layer once for each name
+    heights: dict[str, int] = {}
     ancestors: list[str] = []
     for name, layer in program.layers.items():
         with located(f"layer {reprlib.repr(name)}"):
@@ -96,11 +97,14 @@ def _check_tree(program: Program) -> None:
             if isinstance(layer, Alias):
                 _require(layer.of in visits, "the alias is of no earlier layer")
                 _require(layer.of not in ancestors, "it holds itself")
-                added = visits[layer.of]
+                added, height = visits[layer.of], heights[layer.of]
             else:
                 added = visits[name] = 1
-            for ancestor in ancestors:
+                height = heights[name] = 0
+            for distance, ancestor in enumerate(reversed(ancestors), 1):
                 visits[ancestor] += added
+                heights[ancestor] = max(heights[ancestor], height + distance)
+            _require(heights[""] <= DEEPEST_LAYER, "the model nests too deeply")
             _require(visits[""] <= _MOST_LAYERS, "the model has too many layers")
             if isinstance(layer, Layer) and isinstance(layer.kind, int):
                 _require(layer.kind < len(program.classes), "its class is missing")
@@ -116,8 +120,9 @@ def _check_tensors(program: Program) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for name, tensor in program.tensors.items():
         with located(f"tensor {reprlib.repr(name)}"):
-            owner = name.rpartition(".")[0]
-            _require(isinstance(program.layers.get(owner), Layer), "no layer holds it")
+            owner, _, key = name.rpartition(".")
+            if not isinstance(layer := program.layers.get(owner), Layer):
+                raise Damaged("no layer holds it")
             _require(name not in program.layers, "a layer has the same name")
             if isinstance(tensor, Alias):
                 _require(tensor.of in earlier, "the alias is of no earlier tensor")
@@ -126,6 +131,9 @@ def _check_tensors(program: Program) -> dict[str, int]:
                 earlier[name] = tensor
             _require(len(tensor.shape) <= 32, "it has too many dimensions")
             _require(tensor.role != "parameter" or tensor.dtype in FLOAT_DTYPES, "it cannot train")
+            if isinstance(layer.kind, str):
+                is_weight = tensor.role in ("parameter", "frozen")
+                _require(is_weight == (key in ("weight", "bias")), f"it is a {tensor.role}")
             sizes[owner] = max(sizes.get(owner, 0), math.prod(tensor.shape))
     return sizes
 
@@ -153,12 +161,25 @@ def _check_forward(forward: Forward) -> Iterator[Stored | tuple[str, int, int]]:
         if body is not None:
             _check_names(forward.inputs, body)
             operands = [operand for step in body.steps for operand in step.operands]
-            yield from (part for part in parts(body.result, *operands) if isinstance(part, Stored))
+            for part in parts(body.result, *operands):
+                if isinstance(part, Stored):
+                    yield part
+                elif isinstance(part, Formula):
+                    _check_numbers(part.left, part.right)
             for step in body.steps:
                 if step.variant is None:
                     _check_function(step)
                 else:
                     yield step.function, step.variant, len(step.args)
+
+
+def _check_numbers(*operands: Value) -> None:
+    """A text or a list would be repeated by "*", to any length."""
+    for each in operands:
+        if isinstance(each, ByMode):
+            _check_numbers(each.training, each.evaluation)
+        elif each is None or isinstance(each, (str, Group)):
+            raise Damaged(f"{reprlib.repr(each)} is no number")
 
 
 def _check_names(inputs: Iterable[str], body: Body) -> None:

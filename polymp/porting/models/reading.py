@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import DTYPES
-from polymp.porting.models.checking import Damaged, check_program, located
+from polymp.porting.models.checking import DEEPEST_LAYER, Damaged, check_program, located
 from polymp.porting.models.program import (
     OPERATORS,
     Alias,
@@ -34,7 +34,7 @@ from polymp.porting.models.program import (
 from polymp.porting.models.writing import FORMAT, VERSION
 
 _Kind = TypeVar("_Kind")
-_LONGEST_NAME, _DEEPEST_LAYER = 1000, 64
+_LONGEST_NAME = 1000
 
 
 def from_json(content: dict[str, Any], origin: str) -> Program:
@@ -204,7 +204,7 @@ def _name(content: Any) -> str:
 
 def _path(content: Any) -> str:
     path = _typed(content, str)
-    if len(path) > _LONGEST_NAME or path.count(".") > _DEEPEST_LAYER or "" in path.split("."):
+    if len(path) > _LONGEST_NAME or path.count(".") > DEEPEST_LAYER or "" in path.split("."):
         raise Damaged(f"{reprlib.repr(path)} is no name of a layer or a tensor")
     return path
 
