@@ -118,6 +118,8 @@ class Casting:
         tensors, native = backend().tensors, None if self.policy.emulated else self.policy.dtype
         if not is_floating(value) or tensors.dtype(value) == native:
             return value
+        if not tensors.is_dense(value):  # autocast leaves sparse products alone
+            return self.policy.downcast(value)
         if native == "bfloat16":  # for the sake of the framework's autocast, at almost no loss
             value = fit_masks(native, value)
         elif tensors.dtype(value) == "float64":

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
-from polymp.native.arrays import numel, to_numpy
+from polymp.native.arrays import numel
 from polymp.native.changes import Converter
 from polymp.native.patching import Patches
 from polymp.numerics.fusion import is_inside_compiled_layer
@@ -164,4 +164,4 @@ class WeightCopies:
 
 def _any(flags: Tensor) -> bool:
     flat = backend().kernels.reshape(backend().tensors.cast(flags, "float32"), [-1])
-    return bool(to_numpy(backend().kernels.reduce("amax", flat, [0], True)).item())
+    return bool(backend().kernels.reduce("amax", flat, [0], True) > 0)
