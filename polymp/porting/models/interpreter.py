@@ -139,8 +139,9 @@ def _function(name: str) -> Callable[..., Any]:
     return function
 
 
-def _increment(counter: Tensor) -> None:
-    backend().tensors.copy_(counter, counter + 1)
+def _increment(counter: Tensor | None) -> None:
+    if counter is not None:  # a graph takes a norm's counter away, and counts the batches itself
+        backend().tensors.copy_(counter, counter + 1)
 
 
 def _assign(scope: Scope, target: Target, value: Any) -> None:

@@ -1,0 +1,38 @@
+"""A ported model of format 1 stays readable. tests/porting/varied_model.py is its original."""
+
+from pathlib import Path
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "model-1"
+SCRIPT = """
+    import sys
+
+    import numpy as np
+
+    import polymp
+
+    model = polymp.load_model(sys.argv[1], check=True)
+    assert model.head.weight is model.embedding.weight and model.same_shift is model.shift
+    assert [block.training for block in model.blocks] == [True, False, True]
+
+    model.eval()
+    ids = np.arange(14).reshape(2, 7)
+    loss = model(polymp.tensor(ids), labels=polymp.tensor(ids)).loss
+    loss.backward()
+    gradient = np.linalg.norm(polymp.to_numpy(model.embedding.weight.grad))
+    # What the original gave on PyTorch.
+    np.testing.assert_allclose([polymp.to_numpy(loss).item(), gradient], [1.8905450, 0.5503061], rtol=1e-5)
+
+    model = polymp.load_model(sys.argv[1])
+    model.train()
+    trainer = polymp.Trainer(
+        model, lambda model, ids: model(ids, labels=ids).loss, optimizer=polymp.SGD(0.0)
+    )
+    assert len({trainer.step(ids).loss for _ in range(3)}) == 3, "each step draws anew"
+    assert trainer.plan()["engine"] == ("graph" if polymp.backend().name == "oneflow" else "eager")
+    assert polymp.to_numpy(trainer.state_dict()["parts.norm.num_batches_tracked"]) == 1 + 3
+    assert not polymp.backend().autograd.requires_grad(model.positions.weight)
+"""
+
+
+def test_the_first_format_computes_what_its_original_did(run, script):
+    run(script(SCRIPT), FIXTURE)
