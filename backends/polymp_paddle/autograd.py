@@ -48,6 +48,7 @@ class _Function(paddle.autograd.PyLayer):
 
 
 class PaddleAutograd(TorchLikeAutograd):
+    saving_contexts_nest = False
     _saved_tensor_hooks: Any = None
 
     def input_gradients(self, *gradients: paddle.Tensor | None) -> Any:
@@ -89,14 +90,14 @@ class PaddleAutograd(TorchLikeAutograd):
 
     @contextlib.contextmanager
     def saving_with(self, pack: Callable[[Any], Any]) -> Iterator[None]:
-        self._saved_tensor_hooks = paddle.autograd.saved_tensors_hooks(
-            pack, lambda unpack: unpack()
-        )
-        try:
-            with self._saved_tensor_hooks:
-                yield
-        finally:
-            self._saved_tensor_hooks = None
+        hooks = paddle.autograd.saved_tensors_hooks(pack, lambda unpack: unpack())
+        with contextlib.ExitStack() as stack:
+            # Paddle refuses a second pair inside recompute, which then saves no weight anyway.
+            with contextlib.suppress(ValueError):
+                stack.enter_context(hooks)
+                self._saved_tensor_hooks = hooks
+                stack.callback(setattr, self, "_saved_tensor_hooks", None)
+            yield
 
 
 AUTOGRAD = PaddleAutograd(paddle, paddle.autograd.PyLayer)

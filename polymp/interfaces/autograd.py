@@ -15,6 +15,12 @@ from polymp.support import frames
 class Autograd(ABC):
     """A backend's primitives for gradients, over the framework's own autograd."""
 
+    saving_contexts_nest = True
+    """Whether the framework's checkpointing can start inside `saving_with`.
+
+    If not, ZeRO 3 enters that only around layers without children.
+    """
+
     @abstractmethod
     def no_grad(self) -> AbstractContextManager[object]:
         """Return a context in which operators are not recorded for a backward pass."""
