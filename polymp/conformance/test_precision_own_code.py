@@ -247,5 +247,16 @@ def test_scaling_refuses_a_gradient_penalty_unless_its_linears_are_left_out():
     model = module(lambda self, x: self.critic(x), **layers)
     with pytest.raises(Exception, match="no second derivative"):
         penalty(polymp.PrecisionWrapper(model, "fp8", fp8=polymp.FP8(layers="critic")))
-    penalty(polymp.PrecisionWrapper(model, "fp8", fp8=polymp.FP8(layers="other")))
+    penalty(polymp.PrecisionWrapper(model, "fp8", fp8=polymp.FP8(layers=iter(["other"]))))
     assert_equal(grad(model.critic.weight), 8 * rounded(to_numpy(model.critic.weight), "bf16"))
+
+
+def test_scaling_follows_a_new_linear_until_a_state_holds_the_records():
+    model, x = module(lambda self, x: self.inner(x), inner=unit_linear()), tensor([[1.06]])
+    wrapped, state = polymp.PrecisionWrapper(model, "fp8"), polymp.ScalingState()
+    wrapped.inner = unit_linear()
+    assert_equal(wrapped(x), [[1.0]])  # bf16 alone would give 1.0625
+    state.register(wrapped)
+    model.inner = unit_linear()
+    with pytest.raises(polymp.SetupError, match="inner would run in FP8, but came after"):
+        wrapped(x)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
@@ -53,6 +53,8 @@ class FP8:
         check_integer("margin", self.margin, 0)
         check_choice("margin", self.margin, range(_LARGEST_MARGIN + 1))
         check_choice("power_of_two", self.power_of_two, (False, True))
+        if isinstance(self.layers, Iterator):  # it is read again whenever the model changes
+            object.__setattr__(self, "layers", tuple(self.layers))
 
 
 def scales_from(amax: Tensor, format: Format, recipe: FP8, fallback: Tensor) -> Tensor:

@@ -13,11 +13,13 @@ from polymp.native.arrays import is_floating, numel
 from polymp.numerics.policy import Policy, upcast
 from polymp.registry import backend
 
+# Not the lowest value, -65504, since that overflows as soon as a score of -16 is added.
+FP16_MASK = -49152.0
+
 _LOWEST = {
     "float32": -(2 - 2.0**-23) * 2.0**127,
     "bfloat16": -(2 - 2.0**-7) * 2.0**127,
-    # Not the lowest, -65504, since that overflows as soon as a score of -16 is added.
-    "float16": -49152.0,
+    "float16": FP16_MASK,
 }
 
 

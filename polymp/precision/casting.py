@@ -17,12 +17,13 @@ from polymp.numerics.fp8_recipe import FP8
 from polymp.numerics.masks import downcast_keeping_masks, fit_masks
 from polymp.numerics.policy import Policy, finding_policy_with, upcast
 from polymp.precision import layer_kinds
-from polymp.precision.fp8.choice import attach_records
+from polymp.precision.fp8.choice import attach_records, choose
 from polymp.precision.fp8.linear import Fp8Linears
 from polymp.precision.layer_casts import LayerCasts, widen_inputs
 from polymp.precision.recomputed import policy_of_caller
 from polymp.precision.weight_copies import WeightCopies
 from polymp.registry import backend
+from polymp.support.listing import abridged
 from polymp.support.tree import tree_map
 
 
@@ -47,7 +48,7 @@ class Casting:
         if recipe is not None and not (isinstance(recipe, FP8) and policy.fp8):
             raise SetupError(f'fp8 is {recipe!r}; it takes a polymp.FP8, with precision "fp8".')
         check_choice("cast_inputs", cast_inputs, (False, True))
-        self.model, self.policy = model, policy
+        self.model, self.policy, self._recipe = model, policy, recipe or FP8()
         self._fp32_outputs, self._cast_inputs = fp32_outputs, cast_inputs
         is_one = isinstance(keep_fp32, (str, type, backend().modules.base))
         choices = list(cast(Iterable[LayerChoice], [keep_fp32] if is_one else keep_fp32))
@@ -55,9 +56,8 @@ class Casting:
         self._keep_fp32 = [*choices, *kept]  # a layer stays in fp32 under another name too
         self.fp8: Fp8Linears | None = None
         if policy.fp8:
-            self.fp8 = Fp8Linears(
-                attach_records(model, recipe or FP8(), kept, fresh_records), policy
-            )
+            linears = attach_records(model, self._recipe, kept, fresh_records)
+            self.fp8 = Fp8Linears(linears, policy)
 
     def patch(self, patches: Patches) -> None:
         """Declare the backend's stand-ins for native layers, and around them the casts."""
@@ -71,7 +71,9 @@ class Casting:
         has_half = any(layer_kinds.parameter_names(layer, only_half=True) for layer in layers)
         if not (policy.is_half or has_half):
             return
-        casts = LayerCasts(patches, policy, self._kept_in_fp32(), self.fp8)
+        kept = self._kept_in_fp32()
+        self._follow_linears(kept)
+        casts = LayerCasts(patches, policy, kept, self.fp8)
         all_half = casts.declare(self.model, rounds_inputs=self._cast_inputs)
         if has_half and (policy.emulated or not policy.is_half):
             # The model may make tensors in its weights' dtype, but here all arithmetic is fp32.
@@ -97,6 +99,19 @@ class Casting:
             with contextlib.suppress(SetupError):
                 kept += selecting.select(self.model, choice, "keep_fp32").values()
         return kept
+
+    def _follow_linears(self, kept: list[Module]) -> None:
+        """Run linears in FP8 that have joined the model since, or refuse."""
+        if not self.fp8:
+            return
+        chosen = choose(self.model, self._recipe, kept)
+        if new := [name for name, layer in chosen.items() if layer not in self.fp8]:
+            if any(records["input"].buffers for records in self.fp8.records.values()):
+                raise SetupError(
+                    f"{abridged(new)} would run in FP8, but came after the model's ScalingState "
+                    "was filled. Change the model first, and then wrap and register it."
+                )
+            self.fp8 = Fp8Linears(attach_records(self.model, self._recipe, kept), self.policy)
 
     def _run_model(
         self,

@@ -31,7 +31,7 @@ def attach_records(
 
     Unless `fresh`, a linear keeps the records that it has, if they follow this recipe.
     """
-    chosen, everything = _choose(model, recipe, excluded), walking.first_names(model)
+    chosen, everything = choose(model, recipe, excluded), walking.first_names(model)
     known = {
         name: records["input"] for name in everything if (records := records_of(everything[name]))
     }
@@ -60,7 +60,8 @@ def is_native_linear(layer: Module) -> bool:
     return type(layer) is backend().modules.linear
 
 
-def _choose(model: Module, recipe: FP8, excluded: Collection[Module]) -> dict[str, Module]:
+def choose(model: Module, recipe: FP8, excluded: Collection[Module]) -> dict[str, Module]:
+    """The linears that the recipe means, by name, less those inside the excluded layers."""
     own = nn.Linear, nn.ColumnParallelLinear, nn.RowParallelLinear, *_head_classes()
     linears = {
         name: layer
