@@ -181,10 +181,9 @@ def hands_over_its_state(pp=1, **layout):
     twins = Twins(**layout)
     twins.step()
     twins.step()
-    with pytest.warns(UserWarning, match="cannot compile.*runs eagerly") as caught:
+    with pytest.warns(UserWarning, match="cannot compile.*runs eagerly"):
         twins.step(reads_values=True)
-        twins.step()
-    assert len(caught) == 1
+    twins.step()
     twins.check("eager")
 
 

@@ -73,9 +73,10 @@ def test_an_interrupt_waits_for_the_end_of_the_update(monkeypatch):
         return run(*arguments)
 
     twins, run = graph_cases.Twins(), engine.run_with_ranks
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "run_with_ranks", interrupted)
+    monkeypatch.setattr(engine, "run_with_ranks", interrupted)
+    with pytest.raises(KeyboardInterrupt):
         twins.step()
+    monkeypatch.undo()
     twins.step()
     assert twins.trainer.steps == 2
     twins.check()
@@ -98,10 +99,12 @@ def test_a_weight_that_only_some_steps_use_has_its_own_count():
 def test_freezing_in_every_step_ends_in_the_eager_engine(monkeypatch):
     monkeypatch.setattr("polymp.training.engines.MOST_COMPILES", 1)
     twins = graph_cases.Twins()
+    twins.step()
+    twins.change(lambda model: model[0].requires_grad_(False))
+    twins.step()
+    twins.change(lambda model: model[0].requires_grad_(True))
     with pytest.warns(UserWarning, match="changed 2 times.*runs eagerly"):
-        for step in range(4):
-            twins.change(lambda model: model[0].requires_grad_(step % 2 == 0))  # noqa: B023
-            twins.step()
+        twins.step()
     twins.check("eager")
 
 
@@ -176,4 +179,5 @@ def test_channel_dropout_drops_whole_channels(engine):
     model = flow.nn.Sequential(module(lambda self, x: x * self.w, w=[1.0]), flow.nn.Dropout2d(0.5))
     result = polymp.Trainer(model, loss_fn, engine=engine).step(np.ones((16, 16, 2, 2)))
     assert 0.7 < result.loss < 1.3
-    assert result.loss != 1 and result.metrics["partly"] == 0
+    assert result.loss != 1
+    assert result.metrics["partly"] == 0

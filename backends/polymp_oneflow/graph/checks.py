@@ -48,7 +48,7 @@ class Writes:
                 raise self._refusal(old)
 
     def check_copies(self, results: Sequence[str]) -> None:
-        """Refuse a write to a tensor's `.data`, view or cast, given the blobs that the step returns.
+        """Refuse a write to a tensor's `.data`, view or cast, given the step's result blobs.
 
         Such a write leaves no mark on the tensor. It shows as elementwise arithmetic that starts
         from the tensor, and whose result nothing uses, not even the backward pass.

@@ -86,7 +86,7 @@ class Programs:
         return program
 
     def _signature(self, feed: Feed, trains: bool) -> Hashable:
-        """What a graph bakes in: shapes, constants, and the layers' and the optimizer's settings."""
+        """What a graph bakes in: shapes, constants, and the settings of layers and optimizer."""
         settings = [
             value
             for layer in walking.distinct_layers(self._job.model)
