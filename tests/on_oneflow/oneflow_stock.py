@@ -1,6 +1,5 @@
 """Small models from flowvision and from OneFlow itself, and the checks that each must pass."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,8 +41,6 @@ class Stock:
     build: Callable[[], nn.Module]
     recompute: object
     row_shape: tuple[int, ...] = (3, 16, 16)
-    engine: str = "graph"
-    engine_on_two_ranks: str = "graph"
 
 
 MODELS = {
@@ -87,6 +84,11 @@ def built(stock):
     return model
 
 
+def on_this_rank(model):
+    """OneFlow makes a recurrent layer's weights on "cpu:0", but rank 1's inputs on "cpu:1"."""
+    return model.to("cpu")
+
+
 def batch_of(stock, step):
     return {"x": normal(ROWS, *stock.row_shape, seed=step), "y": (np.arange(ROWS) + step) % CLASSES}
 
@@ -116,17 +118,15 @@ def trained(stock, batches, **options):
     trainer = polymp.Trainer(
         built(stock), loss_fn, optimizer=polymp.SGD(**SGD), **layout, **options
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("default", ".*runs eagerly")
-        results = [trainer.step(own_share(batch)) for batch in batches]
-    assert trainer.plan()["engine"] == (stock.engine if alone else stock.engine_on_two_ranks)
+    results = [trainer.step(own_share(batch)) for batch in batches]
+    assert trainer.plan()["engine"] == "graph"
     assert not any(result.skipped for result in results)
     return trainer, [result.loss for result in results]
 
 
 def follows_its_plain_loop(name):
     stock, ranks = MODELS[name], polymp.current_mesh().world_size
-    plain = built(stock)
+    plain = on_this_rank(built(stock))
     expected_losses = plain_loop(plain, stock, ranks)
     trainer, losses = trained(stock, [batch_of(stock, step) for step in range(STEPS)])
     # The plain loop takes the ranks' statistics in turn, where the trainer averages them.
@@ -139,7 +139,8 @@ def follows_its_plain_loop(name):
 def trains_in_bf16(name):
     stock = MODELS[name]
     batch = batch_of(stock, 0)
-    in_fp32 = loss_fn(built(stock), {key: flow.tensor(x) for key, x in batch.items()}).item()
+    tensors = {key: flow.tensor(x) for key, x in batch.items()}
+    in_fp32 = loss_fn(on_this_rank(built(stock)), tensors).item()
     _, losses = trained(stock, [batch] * STEPS, precision="bf16")
     assert 0 < abs(losses[0] - in_fp32) < 0.05
     assert losses[-1] < losses[0]
