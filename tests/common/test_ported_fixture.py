@@ -20,7 +20,8 @@ SCRIPT = """
     loss.backward()
     gradient = np.linalg.norm(polymp.to_numpy(model.embedding.weight.grad))
     # What the original gave on PyTorch.
-    np.testing.assert_allclose([polymp.to_numpy(loss).item(), gradient], [1.8905450, 0.5503061], rtol=1e-5)
+    found = polymp.to_numpy(loss).item(), gradient
+    np.testing.assert_allclose(found, [1.8905450, 0.5503061], rtol=1e-5)
 
     model = polymp.load_model(sys.argv[1])
     model.train()

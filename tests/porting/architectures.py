@@ -26,7 +26,11 @@ def ids(rows, length):
 def text(rows, length):
     tokens, mask = ids(rows, length), torch.ones(rows, length, dtype=torch.int64)
     mask[-1, -3:] = 0
-    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+    return {
+        "input_ids": tokens,
+        "attention_mask": mask,
+        "labels": tokens.masked_fill(mask == 0, -100),
+    }
 
 
 def classified_text(rows, length):
@@ -62,7 +66,12 @@ def from_transformers(name, class_name, batch, **settings):
     ARCHITECTURES[name] = build
 
 
-BLOCKS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+BLOCKS = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
 ENCODER = BLOCKS | TOKENS | {"max_position_embeddings": 64}
 DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 8}
@@ -106,7 +115,11 @@ from_transformers(
 class Tagger(nn.Module):
     def __init__(self, body):
         super().__init__()
-        self.embedding, self.body, self.head = nn.Embedding(VOCABULARY, 32), body, nn.Linear(32, VOCABULARY)
+        self.embedding, self.body, self.head = (
+            nn.Embedding(VOCABULARY, 32),
+            body,
+            nn.Linear(32, VOCABULARY),
+        )
 
     def forward(self, input_ids, attention_mask, labels):
         x = self.embedding(input_ids)
@@ -205,9 +218,6 @@ def unet():
     return Denoiser(network), noisy
 
 
-# These twelve were chosen before capture had seen any of them.
-
-
 def captioned_images(rows, length):
     pixels = square_images(rows, length)["pixel_values"]
     return {"input_ids": ids(rows, length), "pixel_values": pixels, "return_loss": True}
@@ -227,11 +237,14 @@ from_transformers("gpt_neox", "GPTNeoXForCausalLM", text, **ENCODER)
 from_transformers("bloom", "BloomForCausalLM", text, **TOKENS, hidden_size=32, n_layer=2, n_head=4)
 from_transformers("gemma2", "Gemma2ForCausalLM", text, **DECODER, sliding_window=6)
 from_transformers("phi3", "Phi3ForCausalLM", text, **DECODER)
-from_transformers("mixtral", "MixtralForCausalLM", text, **DECODER, num_local_experts=4)
+from_transformers(
+    "mixtral", "MixtralForCausalLM", text,
+    **DECODER, num_local_experts=4, experts_implementation="batched_mm",
+)  # fmt: skip
 from_transformers("albert", "AlbertForMaskedLM", text, **ENCODER, embedding_size=16)
 from_transformers(
-    "deberta_v2", "DebertaV2ForSequenceClassification", classified_text, **ENCODER,
-    pooler_hidden_size=32, relative_attention=True, pos_att_type=["p2c", "c2p"], position_buckets=8,
+    "deberta_v2", "DebertaV2ForMaskedLM", text, **ENCODER,
+    relative_attention=True, pos_att_type=["p2c", "c2p"], position_buckets=8,
 )  # fmt: skip
 from_transformers(
     "clip", "CLIPModel", captioned_images, projection_dim=16,

@@ -1,6 +1,6 @@
 """Trains ported models on the backend in use, and prints their losses as JSON.
 
-    python follow.py FOLDER NAME...
+python follow.py FOLDER NAME...
 """
 
 import json
@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 
 import polymp
-from polymp.porting.models.loading import load_model
 
 STEPS, RATE = 5, 1e-3
 
 
 def follow(folder, name):
     """Return the loss of each step and of an evaluation after them, and the engine that ran."""
-    model = load_model(folder / name, check=True)
+    model = polymp.load_model(folder / name, check=True)
     batch = dict(np.load(folder / f"{name}.npz"))
     optimizer = polymp.AdamW(RATE, eps=1e-6, weight_decay=0.01)
     trainer = polymp.Trainer(model, lambda model, batch: model(**batch).loss, optimizer=optimizer)

@@ -1,6 +1,6 @@
 """Ports architectures, and records what plain PyTorch does with each at another size.
 
-    python port_and_train.py FOLDER NAME...
+python port_and_train.py FOLDER NAME...
 """
 
 import json
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from architectures import ARCHITECTURES
 
-from polymp.porting.models.saving import save_model
+import polymp
 
 STEPS, RATE = 5, 1e-3
 
@@ -19,7 +19,7 @@ STEPS, RATE = 5, 1e-3
 def port_and_train(folder, name):
     torch.manual_seed(0)
     model, batch = ARCHITECTURES[name]()
-    report = save_model(model.train(), folder / name, kwargs=batch(3, 10), overwrite=True)
+    report = polymp.save_model(model.train(), folder / name, kwargs=batch(3, 10), overwrite=True)
     inputs, losses = batch(4, 17), []
     optimizer = torch.optim.AdamW(model.parameters(), RATE, eps=1e-6, weight_decay=0.01)
     for _ in range(STEPS):
@@ -28,7 +28,8 @@ def port_and_train(folder, name):
         losses[-1].backward()
         optimizer.step()
     losses.append(model.eval()(**inputs)["loss"])
-    np.savez(folder / f"{name}.npz", **{key: x.numpy() for key, x in inputs.items()})
+    arrays = {key: x.numpy() for key, x in inputs.items() if torch.is_tensor(x)}
+    np.savez(folder / f"{name}.npz", **arrays)
     (folder / f"{name}.json").write_text(json.dumps([loss.item() for loss in losses]))
     return report
 

@@ -34,7 +34,9 @@ class Block(nn.Module):
     def forward(self, hidden, mask):
         rows, length, _ = hidden.shape
         q, k, v = self.qkv(self.norm(hidden)).view(rows, length, 6, 4).transpose(1, 2).chunk(3, 1)
-        mixed = functional.scaled_dot_product_attention(q, k, v, mask, 0.2 if self.training else 0.0)
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, mask, 0.2 if self.training else 0.0
+        )
         hidden = hidden + self.drop_path(mixed.transpose(1, 2).reshape(rows, length, 8))
         return hidden + self.mlp(hidden)
 
@@ -54,7 +56,9 @@ class VariedModel(nn.Module):
         self.embedding, self.positions = nn.Embedding(20, 8), nn.Embedding(32, 8)
         self.positions.requires_grad_(False)
         self.blocks = nn.ModuleList(Block(rate) for rate in (0.1, 0.1, 0.3))
-        self.parts = nn.ModuleDict({"conv": nn.Conv1d(8, 8, 3, padding=1), "norm": nn.BatchNorm1d(8)})
+        self.parts = nn.ModuleDict(
+            {"conv": nn.Conv1d(8, 8, 3, padding=1), "norm": nn.BatchNorm1d(8)}
+        )
         self.shift, self.head = Shift(), nn.Linear(8, 20, bias=False)
         self.head.weight = self.embedding.weight
         self.same_shift = self.shift
@@ -63,7 +67,9 @@ class VariedModel(nn.Module):
     def forward(self, ids, mask=None, labels=None, temperature=1.0):
         x = self.shift(self.embedding(ids) + self.positions(self.steps[: ids.shape[1]]))
         mask = torch.ones_like(ids) if mask is None else mask
-        bias = torch.zeros_like(x[:, None, None, :, 0]).masked_fill(mask[:, None, None] == 0, -torch.inf)
+        bias = torch.zeros_like(x[:, None, None, :, 0]).masked_fill(
+            mask[:, None, None] == 0, -torch.inf
+        )
         for block in self.blocks:
             x = block(x, bias)
         mixed = self.parts["norm"](self.parts["conv"](x.transpose(1, 2))).transpose(1, 2)

@@ -16,8 +16,22 @@ from polymp_torch.capture.refusals import NotPortable
 from polymp_torch.capture.rules.shapes import reshaped
 
 _SAME_ORDER = frozenset(
-    "alias contiguous dropout feature_dropout flatten reshape reshape_as squeeze to type_as "
-    "unflatten unsqueeze view view_as".split()
+    [
+        "alias",
+        "contiguous",
+        "dropout",
+        "feature_dropout",
+        "flatten",
+        "reshape",
+        "reshape_as",
+        "squeeze",
+        "to",
+        "type_as",
+        "unflatten",
+        "unsqueeze",
+        "view",
+        "view_as",
+    ]
 )
 
 

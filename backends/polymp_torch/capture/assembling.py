@@ -1,4 +1,4 @@
-"""Merging the training and evaluation pieces of a model into the classes and layers of a program."""
+"""Merging the pieces of the two modes into the classes and layers of a program."""
 
 from __future__ import annotations
 
@@ -54,10 +54,11 @@ class Assembly:
             else:
                 self._add_forward(*pair)
         pieces = [piece for piece in (training, evaluation) if piece]
-        bodies = [piece and self._body(piece) for piece in (training, evaluation)]
+        bodies = [self._body(piece) if piece else None for piece in (training, evaluation)]
         if bodies[0] and bodies[1] and (merged := _merged(bodies[0], bodies[1])):
             bodies = [merged, merged]
-        forward = Forward(tuple(pieces[0].inputs), *(body and _tidied(body) for body in bodies))
+        tidied = [_tidied(body) if body else None for body in bodies]
+        forward = Forward(tuple(pieces[0].inputs), *tidied)
         known = self._forwards.setdefault(pieces[0].call.layer, [])
         if forward not in known:
             known.append(forward)

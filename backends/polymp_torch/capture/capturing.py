@@ -29,7 +29,7 @@ from polymp_torch.capture.stock import stock_form
 from polymp_torch.capture.tensors import ModelTensors
 from polymp_torch.capture.tracing import trace_of
 from polymp_torch.capture.trials import Trials
-from polymp_torch.capture.verifying import MODES, observe_original, verify
+from polymp_torch.capture.verifying import MODES, OriginalFails, observe_original, verify
 
 Progress = Callable[[str], None]
 
@@ -49,7 +49,11 @@ def capture_model(
 
 
 def _capture(example: Example, inputs: Inputs, progress: Progress) -> Capture:
-    observe_original(example, inputs, training=True)
+    try:
+        observe_original(example, inputs, training=True)
+    except OriginalFails:  # some models set `requires_grad` on their input, which must be a leaf
+        example.inputs_take_gradients = False
+        observe_original(example, inputs, training=True)
     outputs = observe_original(example, inputs, training=False).outputs
     tensors = ModelTensors(example.model)
     program = _program(example, inputs, tensors, progress)
@@ -66,7 +70,9 @@ def _capture(example: Example, inputs: Inputs, progress: Progress) -> Capture:
     if not trials.allows(example.inputs):
         raise SetupError("The model cannot be ported: the port excludes the example's own sizes.")
     sample = sample_of({k: _array(x) for k, x in inputs.items()}, [*map(_array, outputs.values())])
-    return Capture(_read_back(replace(program, signature=trials.signature)), arrays, sample, checked)
+    return Capture(
+        _read_back(replace(program, signature=trials.signature)), arrays, sample, checked
+    )
 
 
 def _without_limits(program: Program, example: Example) -> Program:
@@ -78,7 +84,9 @@ def _without_limits(program: Program, example: Example) -> Program:
     return replace(program, signature=replace(program.signature, inputs=inputs, conditions=()))
 
 
-def _program(example: Example, inputs: Inputs, tensors: ModelTensors, progress: Progress) -> Program:
+def _program(
+    example: Example, inputs: Inputs, tensors: ModelTensors, progress: Progress
+) -> Program:
     model, stock, traces = example.model, _stock_layers(example.model), []
     for training in (True, False):
         progress(f"Capturing {MODES[training]} mode")

@@ -19,7 +19,9 @@ _NEGLIGIBLE_GRADIENT = 1e-3
 _Key = TypeVar("_Key")
 
 
-def value_gaps(found: Mapping[_Key, torch.Tensor], expected: Mapping[_Key, torch.Tensor]) -> dict[_Key, float]:
+def value_gaps(
+    found: Mapping[_Key, torch.Tensor], expected: Mapping[_Key, torch.Tensor]
+) -> dict[_Key, float]:
     """The gap in each expected tensor, as a share of its largest value."""
     return {
         key: relative_gap(to_numpy(found[key]), to_numpy(x))
@@ -29,7 +31,9 @@ def value_gaps(found: Mapping[_Key, torch.Tensor], expected: Mapping[_Key, torch
     }
 
 
-def gradient_gaps(found: Mapping[_Key, torch.Tensor], expected: Mapping[_Key, torch.Tensor]) -> dict[_Key, float]:
+def gradient_gaps(
+    found: Mapping[_Key, torch.Tensor], expected: Mapping[_Key, torch.Tensor]
+) -> dict[_Key, float]:
     """The gap in each gradient, by its norm, since rounding may flip a single ReLU."""
     sizes = {key: _norm(x) for key, x in expected.items()}
     floor = max(max(sizes.values(), default=0) * _NEGLIGIBLE_GRADIENT, 1e-30)

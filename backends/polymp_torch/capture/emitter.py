@@ -17,8 +17,21 @@ from polymp_torch.capture.refusals import NotPortable
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _IGNORED = frozenset(
-    "cudnn_enable cudnn_enabled device half_to_float implicit layout memory_format non_blocking "
-    "pin_memory sorted sparse sparse_grad stable".split()
+    [
+        "cudnn_enable",
+        "cudnn_enabled",
+        "device",
+        "half_to_float",
+        "implicit",
+        "layout",
+        "memory_format",
+        "non_blocking",
+        "pin_memory",
+        "sorted",
+        "sparse",
+        "sparse_grad",
+        "stable",
+    ]
 )
 
 

@@ -36,9 +36,14 @@ class Example:
         self.inputs: dict[str, torch.Tensor] = {}
         self.parameters = {key: pattern_of(value, key, self._add) for key, value in given.items()}
         if not self.inputs:
-            raise SetupError("The example has no tensor. Give the model's inputs as args or kwargs.")
-        in_order = [key for key, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+            raise SetupError(
+                "The example has no tensor. Give the model's inputs as args or kwargs."
+            )
+        in_order = [
+            key for key, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
+        ]
         leading = next((i for i, key in enumerate(in_order) if key not in given), len(in_order))
+        self.inputs_take_gradients = True
         self.positional = max(leading, len(args))
         self.may_be_none = [
             key
@@ -64,7 +69,8 @@ def named_arguments(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Return a call's arguments by name, in the order in which the function declares them."""
-    bound, named = inspect.signature(function).bind(*args, **kwargs), {}
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    named: dict[str, Any] = {}
     for key, value in bound.arguments.items():
         kind = bound.signature.parameters[key].kind
         if kind is inspect.Parameter.VAR_POSITIONAL:

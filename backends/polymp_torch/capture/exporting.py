@@ -27,7 +27,7 @@ _NOT_EXPORTED = (
     "torch.export must be able to run the model on tensors without values. Keep to PyTorch's "
     "operators there, with no .numpy(), .tolist() or float()."
 )
-_LAYER_DROP = " If the line is layer drop, set its rate to 0."
+_USUAL_CAUSES = " For layer drop, set its rate to 0. For a loss, leave the labels out."
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,12 @@ def export(example: Example, inputs: Inputs) -> Exported:
     except Exception as error:  # the model's own code runs, and may raise anything
         what, way_out = refusals.first_line(error), _NOT_EXPORTED
         if isinstance(error, GuardOnDataDependentSymNode):
-            what, way_out = "A choice by a tensor's value", refusals.ON_VALUES + _LAYER_DROP
+            what, way_out = "A choice by a tensor's value", refusals.ON_VALUES + _USUAL_CAUSES
         problem = refusals.Problem(what, way_out, marks.running, refusals.line_of_error(error))
         raise refusals.refusal([problem]) from error
-    return Exported(program.graph_module, marks.placed, _stored(flat, program), [*outputs], results[0])
+    return Exported(
+        program.graph_module, marks.placed, _stored(flat, program), [*outputs], results[0]
+    )
 
 
 def _stored(flat: torch.nn.Module, program: Any) -> dict[str, tuple[str, torch.Tensor]]:

@@ -67,7 +67,9 @@ class Lowering:
         elif isinstance(value, (*SYMBOLIC, int, float)):
             self._cells[node] = Cell(plain(value))
             if self._new_symbols(value):
-                self._refuse(NotPortable("Reading a tensor's value, as by .item()", ON_VALUES), value)
+                self._refuse(
+                    NotPortable("Reading a tensor's value, as by .item()", ON_VALUES), value
+                )
         elif self._nesting.is_in_stock_layer or name.startswith(_CHECKS):
             self._cells[node] = Cell(None)
         elif node.target is operator.getitem:
@@ -108,9 +110,11 @@ class Lowering:
             return results
         emit = Emitter(self._nesting.call)
         return mapped(
-            lambda x: emit.detach(x, into=Variable(x.shape, x.dtype))
-            if isinstance(x, Variable) and "float" in x.dtype
-            else x,
+            lambda x: (
+                emit.detach(x, into=Variable(x.shape, x.dtype))
+                if isinstance(x, Variable) and "float" in x.dtype
+                else x
+            ),
             results,
         )
 
@@ -141,7 +145,9 @@ class Lowering:
     def _arguments(self, node: Node) -> dict[str, Any]:
         declared = private.schema_of(node.target).arguments
         given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
-        return {each.name: self._read(given.get(each.name, each.default_value)) for each in declared}
+        return {
+            each.name: self._read(given.get(each.name, each.default_value)) for each in declared
+        }
 
     def _computed(self, node: Node) -> Any:
         name, value = operator_name(node.target), node.meta.get("val")
@@ -166,7 +172,7 @@ class Lowering:
 
     def _by_rule(self, node: Node, name: str, emit: Emitter) -> Any:
         try:
-            if node.target.namespace not in ("aten", "prims", "polymp"):
+            if node.target.namespace not in ("aten", "prims", "polymp", "transformers"):
                 raise NoRule
             if name in RULES:
                 return RULES[name](emit, *emit.arguments.values())

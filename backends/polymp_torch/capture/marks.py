@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pickle
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -100,5 +101,4 @@ class Marks:
 
 
 def _random_state() -> object:
-    _, keys, *rest = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), keys.tobytes(), rest
+    return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002

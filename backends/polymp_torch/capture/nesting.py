@@ -13,7 +13,9 @@ from polymp_torch.capture.refusals import layer_label
 
 
 class Nesting:
-    def __init__(self, root: Call, marks: Sequence[Mark], stock: Collection[torch.nn.Module]) -> None:
+    def __init__(
+        self, root: Call, marks: Sequence[Mark], stock: Collection[torch.nn.Module]
+    ) -> None:
         self._marks, self._stock = marks, stock
         self._names = {layer: name for name, layer in root.layer.named_modules()}
         self._open = [root]

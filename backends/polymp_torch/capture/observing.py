@@ -53,7 +53,10 @@ def observe(
         seen.outputs[where] = tensor
         return Name(where)
 
-    leaves = {name: x.clone().requires_grad_(x.is_floating_point()) for name, x in inputs.items()}
+    leaves = {
+        name: x.clone().requires_grad_(x.is_floating_point() and example.inputs_take_gradients)
+        for name, x in inputs.items()
+    }
     with contextlib.ExitStack() as stack:
         for context in (restored(model), torch.enable_grad(), warnings.catch_warnings()):
             stack.enter_context(context)
@@ -66,7 +69,9 @@ def observe(
             result = example.call({name: x.clone() for name, x in leaves.items()}, model)
             pattern_of(result, "result", add_output)
             if gradients:
-                seen.gradients = _gradients(seen.outputs, {**leaves, **dict(model.named_parameters())})
+                seen.gradients = _gradients(
+                    seen.outputs, {**leaves, **dict(model.named_parameters())}
+                )
         seen.outputs = {where: x.detach().clone() for where, x in seen.outputs.items()}
         seen.buffers = {name: x.detach().clone() for name, x in model.named_buffers()}
     return seen

@@ -29,7 +29,7 @@ def schema_of(operator: Any) -> Any:
 
 
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:
-    """Export's public table has only some of PyTorch's decompositions, and no lookup of the rest."""
+    """Export's public table has only some of PyTorch's decompositions."""
     core = core_aten_decompositions()
     return core[operator] if operator in core else decomposition_table.get(operator)
 

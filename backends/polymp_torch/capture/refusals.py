@@ -18,9 +18,7 @@ from torch.fx.traceback import annotate
 import polymp
 from polymp.errors import SetupError
 
-_LIBRARIES = tuple(
-    f"{Path(file).parent}/" for file in (torch.__file__, polymp.__file__, __file__)
-)
+_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, polymp.__file__, __file__))
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _LINE = "polymp line"
 

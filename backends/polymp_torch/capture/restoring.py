@@ -9,17 +9,18 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from polymp.native import walking
-
 
 @contextlib.contextmanager
 def restored(model: torch.nn.Module) -> Iterator[None]:
-    """Afterwards, put back the layers' modes and attributes, the buffers and the random state.
+    """Afterwards, put back the layers' modes, attributes and hooks, the buffers and random state.
 
     Gradients need no care, since nothing here accumulates any.
     """
-    attributes = [(vars(layer), dict(vars(layer))) for layer in model.modules()]
-    buffers = [(s, s.tensor, s.tensor.detach().clone()) for s in walking.slots(model, False)]
+    attributes = [vars(layer) for layer in model.modules()]
+    # A layer's hooks and buffers lie in dicts of their own, which a forward pass may fill.
+    tables = [each for held in attributes for each in held.values() if isinstance(each, dict)]
+    contents = [(table, dict(table)) for table in attributes + tables]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     cards = {x.device for x in model.parameters() if x.is_cuda}
@@ -27,11 +28,11 @@ def restored(model: torch.nn.Module) -> Iterator[None]:
         with torch.random.fork_rng(cards):
             yield
     finally:
-        for live, before in attributes:
-            live.clear()
-            live.update(before)
-        for slot, buffer, values in buffers:
-            slot.table[slot.key] = buffer
+        for table, before in contents:
+            if table.keys() != before.keys() or any(table[k] is not before[k] for k in before):
+                table.clear()
+                table.update(before)
+        for buffer, values in buffers:
             buffer.data = buffer.data.copy_(values) if buffer.shape == values.shape else values
         for parameter, flag in flags:
             parameter.requires_grad_(flag)

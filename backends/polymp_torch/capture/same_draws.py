@@ -37,7 +37,9 @@ class SameDraws(private.DispatchMode):
             default = 0.5 if result is args[0] else args[0]
             return result.copy_(_drawn(torch.rand, result) < given.get("p", default))
         if name in _NORMAL:
-            return result.copy_(_drawn(torch.randn, result) * given.get("std", 1) + given.get("mean", 0))
+            return result.copy_(
+                _drawn(torch.randn, result) * given.get("std", 1) + given.get("mean", 0)
+            )
         low, high = given.get("from", 0), given.get("to", 1)
         return result.copy_(_drawn(torch.rand, result) * (high - low) + low)
 

@@ -70,14 +70,14 @@ class Sizes:
         return None
 
     def _composed(self, kind: str, args: tuple[Any, ...]) -> Value:
-        values = [self.value(each) for each in args]
+        values: list[Any] = [self.value(each) for each in args]
         match kind, values:
             case "Add", _:
                 total = functools.reduce(_sum, [v for v in values if not isinstance(v, int)])
                 return _shifted(total, sum(v for v in values if isinstance(v, int)))
-            case "FloorDiv" | "CleanDiv", [dividend, int(divisor)] if divisor > 0:
+            case "FloorDiv" | "CleanDiv", [dividend, divisor] if args[1].is_Integer and divisor > 0:
                 return _divided(dividend, divisor)
-            case "Pow" | "PowByNatural", [base, int(power)] if 0 < power <= 8:
+            case "Pow" | "PowByNatural", [base, power] if power in range(1, 9):
                 return functools.reduce(functools.partial(Formula, "*"), [base] * power)
             case "Pow" | "PowByNatural", [base, power]:
                 result = Formula("pow", base, power)
@@ -122,7 +122,8 @@ def _shifted(value: Value, amount: int) -> Value:
 
 def _divided(dividend: Value, divisor: int) -> Value:
     """Merge the divisions of successive strides: (a // m + c) // n is (a + c * m) // (m * n)."""
-    match _split_offset(dividend):
-        case Formula("//", inner, int(first)), offset if first > 0:
-            return Formula("//", _shifted(inner, offset * first), first * divisor)
+    inner, offset = _split_offset(dividend)
+    first = inner.right if isinstance(inner, Formula) and inner.operator == "//" else None
+    if isinstance(inner, Formula) and isinstance(first, int) and first > 0:
+        return Formula("//", _shifted(inner.left, offset * first), first * divisor)
     return Formula("//", dividend, divisor)

@@ -1,4 +1,4 @@
-"""Giving each call of a layer a body of its own, which reads only the layer's inputs and tensors."""
+"""Giving each call of a layer a body of its own, which reads only its inputs and tensors."""
 
 from __future__ import annotations
 

@@ -50,7 +50,10 @@ def _options(layer: Any) -> dict[str, Any] | None:
 
 def _is_transposed_linear(layer: Any) -> bool:
     """GPT-2's `Conv1D` is a linear layer whose weight is `[in, out]`."""
-    return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
+    return (type(layer).__module__, type(layer).__name__) == (
+        "transformers.pytorch_utils",
+        "Conv1D",
+    )
 
 
 def _value(option: Any) -> Value:

@@ -50,7 +50,7 @@ class Substitutes(torch.overrides.TorchFunctionMode):
             settings = float(dropout) * training, bidirectional, batch_first
             return tuple(_recurrent(_RECURRENT[function], x, states, list(weights), *settings))
         if function is functional.dropout and not kwargs.get("inplace"):
-            # Without effect it returns its input, whose other readers would seem to read its result.
+            # When off it returns its input, whose other readers would seem to read its result.
             args = (torch.ops.aten.alias(args[0]), *args[1:])
         if function in (torch.Tensor.lt, torch.Tensor.__lt__) and self._is_impossible(*args):
             return False

@@ -45,8 +45,8 @@ class Trials:
         """
         for condition in self.signature.conditions:
             match condition:
-                case Formula(">=", Size(name, dim), int(bound)) if bound <= _TRIED_SIZES:
-                    self._lower_bound(inputs, name, dim, bound)
+                case Formula(">=", Size(name, dim), 2 | 3 | 4 as bound):
+                    self._lower_bound(inputs, name, dim, int(bound))
         for dims in self._free_dims(inputs).values():
             by_axis = [[d for d in dims if d[1] == axis] for axis in sorted({d[1] for d in dims})]
             for chosen in by_axis + [dims] * (len(by_axis) > 1):
@@ -93,7 +93,9 @@ class Trials:
                 break
             lowest -= 1
         old, new = (Formula(">=", Size(name, dim), each) for each in (bound, lowest))
-        conditions = [each for each in self.signature.conditions if each != old] + [new] * (lowest > 1)
+        conditions = [each for each in self.signature.conditions if each != old] + [new] * (
+            lowest > 1
+        )
         self.signature = replace(self.signature, conditions=tuple(conditions))
 
     def _free_dims(self, inputs: Inputs) -> dict[int, list[tuple[str, int]]]:
@@ -121,7 +123,9 @@ class Trials:
 
     def _agree_without(self, inputs: Inputs, absent: dict[str, Input]) -> bool:
         rest = {name: x for name, x in inputs.items() if name not in absent}
-        filled = {n: torch.full_like(inputs[n], each.fill[0]) for n, each in absent.items() if each.fill}
+        filled = {
+            n: torch.full_like(inputs[n], each.fill[0]) for n, each in absent.items() if each.fill
+        }
         return bool(self._agree(rest, rest | filled))
 
     def _agree(self, for_original: Inputs, for_port: Inputs) -> bool | None:

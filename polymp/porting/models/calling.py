@@ -38,7 +38,9 @@ class Binder:
                 inputs[name] = ops.full(tuple(inputs[like].shape), value, expected.dtype)
         for condition, holds, names in self._conditions:
             if names <= inputs.keys() and not holds(inputs):
-                shapes = " and ".join(f"{n} has shape {tuple(inputs[n].shape)}" for n in sorted(names))
+                shapes = " and ".join(
+                    f"{n} has shape {tuple(inputs[n].shape)}" for n in sorted(names)
+                )
                 raise SetupError(
                     f"The port holds only where {described(condition)}, but {shapes}. Other sizes "
                     f"fail or take another path in the original. {_AGAIN}"
@@ -86,7 +88,7 @@ class Binder:
                 f"{name} has shape {shape}, but the port needs {described_shape(expected.shape)}. "
                 f"{_AGAIN}"
             )
-        return tensors.cast(given, expected.dtype) if _family(dtype) == "int" else given  # type: ignore[no-any-return]
+        return tensors.cast(given, expected.dtype) if _family(dtype) == "int" else given
 
 
 def described(value: Value) -> str:
@@ -117,7 +119,9 @@ def _paired(where: str, pattern: Group, given: Any) -> list[tuple[str | int, Val
     if pattern.kind == "dict":
         if not isinstance(given, Mapping) or given.keys() != set(pattern.keys):
             raise SetupError(f"{where} must be a dict of {', '.join(pattern.keys)}. {_AGAIN}")
-        return [(key, item, given[key]) for key, item in zip(pattern.keys, pattern.items, strict=True)]
+        return [
+            (key, item, given[key]) for key, item in zip(pattern.keys, pattern.items, strict=True)
+        ]
     if not isinstance(given, (list, tuple)) or len(given) != len(pattern.items):
         raise SetupError(f"{where} must be a {pattern.kind} of {len(pattern.items)}. {_AGAIN}")
     return [(index, item, given[index]) for index, item in enumerate(pattern.items)]

@@ -27,8 +27,18 @@ STOCK_OPTIONS: Mapping[str, list[str]] = {kind: names.split() for kind, names in
 """The options of each stock layer, all of which a program gives."""
 
 SIZE_OPTIONS = frozenset(
-    "in_features out_features num_embeddings embedding_dim normalized_shape num_channels "
-    "in_channels out_channels kernel_size num_features".split()
+    [
+        "in_features",
+        "out_features",
+        "num_embeddings",
+        "embedding_dim",
+        "normalized_shape",
+        "num_channels",
+        "in_channels",
+        "out_channels",
+        "kernel_size",
+        "num_features",
+    ]
 )
 """The options whose product, divided by any `groups`, is the size of the layer's weight."""
 

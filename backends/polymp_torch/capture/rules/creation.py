@@ -65,7 +65,9 @@ def bernoulli(emit: Emitter, x: Variable, *_: Any) -> Variable:
 
 def _drawn(emit: Emitter, function: str, dtype: str | None = None) -> Variable:
     if emit.arguments.get("generator") is not None:
-        raise NotPortable("A draw from a generator of the model's own", "Use the default generator.")
+        raise NotPortable(
+            "A draw from a generator of the model's own", "Use the default generator."
+        )
     return emit.function(function, emit.result.shape, dtype or emit.result.dtype)
 
 

@@ -21,7 +21,9 @@ rename(
 
 
 @rule("embedding")
-def embedding(emit: Emitter, weight: Any, ids: Any, padding: int, scaled: bool, _: bool) -> Variable:
+def embedding(
+    emit: Emitter, weight: Any, ids: Any, padding: int, scaled: bool, _: bool
+) -> Variable:
     if scaled:
         raise NotPortable("An embedding with scale_grad_by_freq", "Turn that option off.")
     return emit.embedding(ids, weight, None if padding < 0 else padding)
@@ -33,7 +35,9 @@ def dropout(emit: Emitter, x: Variable, p: float, training: bool) -> Variable:
 
 
 @rule("batch_norm")
-def batch_norm(emit: Emitter, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
+def batch_norm(
+    emit: Emitter, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any
+) -> Any:
     training, momentum, eps, _ = rest
     result = emit.batch_norm(x, mean, var, weight, bias, training, momentum, eps)
     assert result.maker is not None
@@ -155,3 +159,11 @@ def _elementwise_loss(name: str, emit: Emitter, x: Variable, target: Variable, *
 
 for _name in ("mse_loss", "l1_loss", "binary_cross_entropy_with_logits"):
     RULES[_name] = functools.partial(_elementwise_loss, _name)
+
+
+@rule("_grouped_mm grouped_mm_fallback")
+def grouped_product(emit: Emitter, *_: Any) -> Variable:
+    raise NotPortable(
+        "A product over groups of rows, as in a sparse mixture of experts",
+        'In transformers, load the model with experts_implementation="batched_mm".',
+    )

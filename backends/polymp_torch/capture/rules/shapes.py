@@ -72,7 +72,9 @@ def expanded(emit: Emitter, x: Variable, shape: tuple[Any, ...]) -> Variable:
 @rule("broadcast_in_dim")
 def broadcast_in_dim(emit: Emitter, x: Variable, shape: Any, dims: Any) -> Variable:
     kept = dict(zip(dims, x.shape, strict=True))
-    return expanded(emit, reshaped(emit, x, tuple(kept.get(d, 1) for d in range(len(shape)))), shape)
+    return expanded(
+        emit, reshaped(emit, x, tuple(kept.get(d, 1) for d in range(len(shape)))), shape
+    )
 
 
 @rule("copy")
@@ -152,7 +154,9 @@ def repeat_interleave(emit: Emitter, x: Variable, repeats: Any = None, *_: Any) 
 def pad(emit: Emitter, x: Variable, amounts: Any, *_: Any) -> Variable:
     if all(amount == 0 for amount in amounts):
         return x
-    return emit.pad(x, amounts, emit.arguments.get("mode", "constant"), emit.arguments["value"] or 0)
+    return emit.pad(
+        x, amounts, emit.arguments.get("mode", "constant"), emit.arguments["value"] or 0
+    )
 
 
 @rule("reflection_pad1d reflection_pad2d reflection_pad3d")
