@@ -31,6 +31,12 @@ class OneFlowTensors(TorchLikeTensors):
     def device(self, tensor: flow.Tensor) -> str:
         return tensor.placement.type if tensor.is_global else super().device(tensor)
 
+    def is_on(self, tensor: flow.Tensor, device: str) -> bool:
+        """Each rank has a CPU device of its own, but `flow.empty` always uses the first rank's."""
+        if tensor.is_global:
+            return super().is_on(tensor, device)
+        return bool(tensor.device == flow.device(device))
+
     def from_numpy(self, array: Array, device: str) -> flow.Tensor:
         if array.dtype.name not in self.dtypes:
             raise SetupError(f"OneFlow has no {array.dtype.name} tensors; use int32.")

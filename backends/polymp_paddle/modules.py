@@ -37,6 +37,8 @@ class PaddleModules(TorchLikeModules):
             return StandIn(partial(_linear, layer))
         if isinstance(layer, paddle.nn.Embedding):
             return StandIn(attributes=private.DENSE_GRADIENT)
+        if private.is_fused_rnn(layer):
+            return StandIn(partial(private.run_fused_rnn, layer))
         return None
 
     def is_statistic(self, module: paddle.nn.Layer, parameter: str) -> bool:

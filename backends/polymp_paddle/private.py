@@ -14,6 +14,7 @@ from paddle.base import core
 
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.interfaces.types import Array
+from polymp.native.walking import real_parameter_table
 
 
 def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
@@ -85,6 +86,23 @@ def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> N
 
 DENSE_GRADIENT = {"_sparse": False}
 """For an embedding. A sparse gradient fits no bucket, and only the constructor has the setting."""
+
+
+def is_fused_rnn(layer: Any) -> bool:
+    """Tell whether this is an LSTM, a GRU or their like that keeps a list of its own weights."""
+    return "_all_weights" in vars(layer)
+
+
+def run_fused_rnn(layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Fill that list from the layer's attributes, which give the gathered or rounded weights."""
+    listed, table = layer._all_weights, real_parameter_table(layer)
+    keys = {id(parameter): key for key, parameter in table.items()}
+    weights = [getattr(layer, keys[id(each)]) if id(each) in keys else each for each in listed]
+    vars(layer)["_all_weights"] = weights
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        vars(layer)["_all_weights"] = listed
 
 
 def open_store(host: str, port: int, is_server: bool, timeout: float) -> Any:

@@ -18,7 +18,24 @@ class TorchTensors(TorchLikeTensors):
         return tensor.layout == torch.strided and not tensor.is_nested
 
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
+        order = torch.contiguous_format if self.is_dense(tensor) else torch.preserve_format
+        return tensor.detach().clone(memory_format=order)
+
+    def copy_(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """The source may be a sparse embedding's gradient."""
+        super().copy_(target, source.to_dense() if source.is_sparse else source)
+
+    def set_storage_(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if target.requires_grad and target.shape != source.shape:
+            # A graph that is still alive, as under `weight_norm`, keeps the node that accumulates
+            # the gradient, and that expects the old shape. Only another dtype renews it.
+            other = torch.float32 if target.dtype == torch.float64 else torch.float64
+            target.data = target.new_empty(0, dtype=other)
+        target.data = source
+
+    def with_strides_of(self, values: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+        """A fused optimizer would move the wrong elements of a channels_last weight."""
+        return values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
 
     def view(self, tensor: torch.Tensor, start: int, shape: Shape) -> torch.Tensor:
         flat = tensor.detach().as_strided([math.prod(shape)], [1], tensor.storage_offset() + start)

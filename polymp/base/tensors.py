@@ -31,7 +31,7 @@ class TorchLikeTensors(Tensors):
         return isinstance(value, self.framework.Tensor)
 
     def dtype(self, tensor: Any) -> str:
-        return self._dtype_names.get(tensor.dtype) or str(tensor.dtype)
+        return self._dtype_names.get(tensor.dtype) or str(tensor.dtype).rpartition(".")[2]
 
     def device(self, tensor: Any) -> str:
         return "cpu" if tensor.device.type == "cpu" else str(tensor.device)

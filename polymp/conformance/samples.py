@@ -51,6 +51,21 @@ def module(compute, **members):
     return sample
 
 
+def freeze(*parameters, frozen=True):
+    for each in parameters:
+        polymp.backend().autograd.set_requires_grad(each, not frozen)
+
+
+def checkpointed(function, x, reentrant=True):
+    """The framework's own activation checkpointing. OneFlow's is never reentrant."""
+    name = polymp.backend().spec.framework
+    if name == "paddle":
+        fleet = importlib.import_module("paddle.distributed.fleet.utils")
+        return fleet.recompute(function, x, use_reentrant=reentrant, preserve_rng_state=False)
+    options = {} if name == "oneflow" else {"use_reentrant": reentrant}
+    return importlib.import_module(f"{name}.utils.checkpoint").checkpoint(function, x, **options)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 

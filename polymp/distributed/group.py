@@ -12,7 +12,7 @@ from polymp.distributed import stalls
 from polymp.errors import CollectiveError, SetupError, check_choice
 from polymp.interfaces.collectives import ReduceOp
 from polymp.interfaces.runtime import Transport, Wait
-from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Shape, Tensor
+from polymp.interfaces.types import DTYPES, FLOAT_DTYPES, HALF_DTYPES, Shape, Tensor
 from polymp.registry import backend
 
 UNEVEN_RANKS = (
@@ -238,6 +238,8 @@ def share_of(flat: Tensor, rank: int, ranks: int) -> Tensor:
 
 def _arithmetic_dtype(dtype: str) -> str:
     """Return a dtype that holds every value of `dtype` and that every transport can reduce."""
+    if dtype not in DTYPES:
+        raise SetupError(f"Collectives cannot carry {dtype}. Send it as real numbers instead.")
     if dtype in HALF_DTYPES:
         return "float32"
     return dtype if dtype in ("float32", "float64", "int64") else "int32"

@@ -20,6 +20,7 @@ from polymp.engine.job import Job
 from polymp.engine.passes import Passes
 from polymp.engine.reduction import Reduction
 from polymp.engine.replay import Replay
+from polymp.engine.resharding import StateLayout, resharded
 from polymp.engine.updater import Updater
 from polymp.interfaces.types import Tensor
 from polymp.native import walking
@@ -33,10 +34,21 @@ class EagerEngine:
     name, is_graph = "eager", False
 
     def __init__(self, job: Job) -> None:
+        self._set_up(job)
+
+    def follow(self, job: Job) -> None:
+        """Go on with the job of a changed model. Weights that remain keep their optimizer state."""
+        if job is not self._job:
+            states, before = self._updater.states, self._layout
+            self._set_up(job)
+            self._updater.states = resharded(states, before, self._layout)
+
+    def _set_up(self, job: Job) -> None:
         self._job = job
         job.stages.release_foreign_weights()
         trainable = [weight.tensor for weight in job.weights]
         self._zero = zero_stage(job.zero, trainable, job.stages, job.mesh.dp_group, job.fp8_reduce)
+        self._layout = StateLayout(job, self._zero.spans())
         self._compilation = Compilation(job, self._zero)
         self._passes = Passes(job, self._zero, self._compilation)
         self._reduction = Reduction(job, self._zero)

@@ -59,14 +59,6 @@ class Job:
     transaction: Transaction = field(default_factory=Transaction)
 
     @property
-    def optimizer(self) -> Any:
-        return self.optimization.optimizer
-
-    @property
-    def schedule(self) -> Any:
-        return self.optimization.schedule
-
-    @property
     def loss_scale(self) -> float:
         return self.scaler.value if self.scaler else 1.0
 

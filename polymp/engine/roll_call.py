@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 from polymp.distributed.messages import all_gather_json, check_same
 from polymp.engine.batches import Batch, CountFunction, GlobalBatch, RankBatch
 from polymp.engine.job import Job
-from polymp.errors import CollectiveError, SetupError
+from polymp.errors import CollectiveError, PolympError, SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.native import replicas
 from polymp.numerics.fp8_recipe import FP8
@@ -32,26 +32,50 @@ def check_same_job(job: Job, fp8: FP8 | None, engine: str | None) -> None:
     replicas.check_same_model(job.model, job.mesh.world_group)
 
 
+class Inspector(Protocol):
+    """Looks at the model before each of a trainer's calls."""
+
+    def report(self) -> Any:
+        """What the other ranks need to know of this rank's model, as JSON."""
+
+    def act_on(self, reports: list[Any], compare_values: bool) -> None:
+        """Follow any change, or raise on all ranks. It gets every rank's report."""
+
+
 class RollCall:
     """Opens each collective call of a trainer, so that a rank out of step is named at once.
 
     It also averages the model's buffers over the data ranks, if a step may have changed them.
     """
 
-    def __init__(self, job: Job, count_fn: CountFunction | None) -> None:
-        self._job, self._count_fn = job, count_fn
+    def __init__(self, job: Job, count_fn: CountFunction | None, inspector: Inspector) -> None:
+        self._job, self._count_fn, self._inspector = job, count_fn, inspector
         self.buffers_may_differ = True
+        self._is_torn = False
 
-    def announce(self, action: str, report: Any = None) -> list[Any]:
-        """Return every rank's report. All ranks raise if their actions differ."""
-        answers = all_gather_json([action, report], self._job.mesh.world_group)
-        for rank, (other_action, _) in enumerate(answers):
-            if other_action != answers[0][0]:
+    def announce(self, action: str, report: Any = None, compare_values: bool = True) -> list[Any]:
+        """Return every rank's report. All ranks raise if their actions or their models differ."""
+        own = [action, report, self._job.transaction.is_torn, self._inspector.report()]
+        answers = all_gather_json(own, self._job.mesh.world_group)
+        actions, reports, torn, inspections = map(list, zip(*answers, strict=True))
+        self._is_torn = any(torn)
+        for rank, other_action in enumerate(actions):
+            if other_action != actions[0]:
+                self.check_not_torn()  # the torn rank has counted one step less
                 raise CollectiveError(
-                    f"Rank 0 is at {answers[0][0]} while rank {rank} is at {other_action}. Every "
+                    f"Rank 0 is at {actions[0]} while rank {rank} is at {other_action}. Every "
                     "rank must make the same calls, so each needs the same number of batches."
                 )
-        return [other_report for _, other_report in answers]
+        self._inspector.act_on(inspections, compare_values and not self._is_torn)
+        return reports
+
+    def check_not_torn(self) -> None:
+        """Raise on all ranks if, at the last announcement, any had an incomplete update."""
+        if self._is_torn:
+            raise PolympError(
+                "An update or a load was interrupted after it had changed some of the weights. "
+                "Go on from a checkpoint with trainer.load; state_dict() still gives the weights."
+            )
 
     def announce_batch(self, action: str, tree: Any, by_rows: bool = False) -> GlobalBatch:
         """Cut this rank's batch, and weigh it against the others'. All raise if one is bad.
@@ -82,9 +106,9 @@ class RollCall:
         return batch
 
     def average_buffers(self) -> None:
-        job = self._job
-        if self.buffers_may_differ and job.mesh.dp_size > 1:
-            replicas.average_buffers(replicas.floating_buffers(job.model), job.mesh.dp_group)
+        group = self._job.mesh.dp_group
+        if self.buffers_may_differ and group.size > 1:
+            replicas.average_buffers(replicas.common_buffers(self._job.model, group), group)
         self.buffers_may_differ = False
 
 

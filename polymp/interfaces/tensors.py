@@ -96,6 +96,10 @@ class Tensors(ABC):
         """Multiply a floating tensor by a number."""
         self.copy_(target, self._widened(target) * factor)
 
+    def is_on(self, tensor: Tensor, device: str) -> bool:
+        """Tell whether the tensor can meet those that this rank makes on `device`."""
+        return self.device(tensor) == device
+
     def is_dense(self, tensor: Tensor) -> bool:
         """Tell whether the tensor stores every element, as a sparse or a nested one does not."""
         return True
@@ -138,6 +142,13 @@ class Tensors(ABC):
         That is the view itself, or a copy if the framework's functions misread such views.
         """
         return view
+
+    def with_strides_of(self, values: Tensor, parameter: Tensor) -> Tensor:
+        """Return a contiguous gradient, or a copy in the order of the parameter's own memory.
+
+        The copy is needed if the framework's optimizers pair the two up by address.
+        """
+        return values
 
     def _zeros_like(self, tensor: Tensor) -> Tensor:
         return self.full(tensor.shape, 0, self.dtype(tensor), self.device(tensor))

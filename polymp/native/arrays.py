@@ -128,8 +128,14 @@ def numel(value: Tensor) -> int:
     return math.prod(value.shape)
 
 
+def form_of(value: Tensor) -> tuple[tuple[int, ...], str, str]:
+    """Return a tensor's shape, dtype and device."""
+    tensors = backend().tensors
+    return tuple(value.shape), tensors.dtype(value), tensors.device(value)
+
+
 def itemsize(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    return 2 if dtype == "bfloat16" else numpy_dtype(dtype).itemsize
 
 
 def nbytes(value: Tensor) -> int:

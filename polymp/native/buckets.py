@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from polymp.interfaces.types import Tensor
+from polymp.errors import SetupError
+from polymp.interfaces.types import DTYPES, Tensor
 from polymp.native.arrays import itemsize, numel
 from polymp.registry import backend
 
@@ -59,6 +60,12 @@ def plan_buckets(
     filling: dict[tuple[str, str], tuple[list[Tensor], int]] = {}
     for member in members:
         dtype = stored_as(tensors.dtype(member))
+        if dtype not in DTYPES or not tensors.is_dense(member):
+            raise SetupError(
+                f"A parameter of shape {tuple(member.shape)} is "
+                f"{'sparse' if dtype in DTYPES else dtype}, but gradient buckets and collectives "
+                "take dense, real tensors. Store it as such, and convert it in forward."
+            )
         kind, size = (dtype, tensors.device(member)), numel(member) * itemsize(dtype)
         contents, used_bytes = filling.get(kind, ([], 0))
         if not contents or used_bytes + size > limit_bytes:

@@ -6,16 +6,16 @@ import hashlib
 import itertools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from polymp.distributed.mesh import Mesh
 from polymp.distributed.messages import all_gather_json
 from polymp.errors import SetupError
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.collectives import Collectives
-from polymp.interfaces.types import Module, Tensor
+from polymp.interfaces.types import Module, Shape, Tensor
 from polymp.native import walking
-from polymp.native.arrays import is_floating, numel
+from polymp.native.arrays import form_of, is_floating, numel
 from polymp.native.buckets import Bucket, plan_buckets
 from polymp.registry import backend
 
@@ -25,17 +25,24 @@ def fingerprint(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def check_same_model(model: Module, group: Collectives) -> None:
-    """Raise on every rank if the ranks' models differ, naming the first layer or tensor at odds."""
+def check_same_model(
+    model: Module, group: Collectives, whole_shapes: Mapping[int, Shape] | None = None
+) -> None:
+    """Raise on every rank if the ranks' models differ, naming the first layer or tensor at odds.
+
+    `whole_shapes` has those of the sharded parameters, by their `id`.
+    """
     if group.size == 1:
         return
-    requires_grad = backend().autograd.requires_grad
+    requires_grad, dtype = backend().autograd.requires_grad, backend().tensors.dtype
     parts = [
         f"{name or 'the model'}, a {type(layer).__name__}" for name, layer in walking.walk(model)
     ]
     for slot in walking.slots(model):
-        frozen = ", frozen" if slot.is_parameter and not requires_grad(slot.tensor) else ""
-        parts.append(f"{slot.name} of shape {tuple(slot.tensor.shape)}{frozen}")
+        if slot.persistent:  # the others may be caches, which depend on a rank's batches
+            shape = tuple((whole_shapes or {}).get(id(slot.tensor), slot.tensor.shape))
+            frozen = ", frozen" if slot.is_parameter and not requires_grad(slot.tensor) else ""
+            parts.append(f"{slot.name} of shape {shape} in {dtype(slot.tensor)}{frozen}")
     if len(set(all_gather_json(fingerprint(parts), group))) == 1:
         return
     first, *others = all_gather_json(parts, group)
@@ -48,8 +55,8 @@ def check_same_model(model: Module, group: Collectives) -> None:
                 )
 
 
-def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> None:
-    """Broadcast parameters from the group's first rank, after checking that the layouts match."""
+def check_same_parameters(parameters: Sequence[Tensor], group: Collectives) -> None:
+    """Raise on every rank if the ranks' lists of parameters differ in anything but values."""
     if group.size == 1:
         return
     dtype, requires_grad = backend().tensors.dtype, backend().autograd.requires_grad
@@ -64,7 +71,14 @@ def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> No
                 f"The ranks hold different models: rank 0 has {summaries[0][0]} parameters and "
                 f"rank {rank} has {summary[0]}, and their shapes, dtypes or frozen flags differ."
             )
-    for bucket in plan_buckets(parameters, DEFAULT_BUCKET_BYTES // 8):
+
+
+def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> None:
+    """Broadcast parameters from the group's first rank, after checking that the layouts match."""
+    if group.size == 1:
+        return
+    check_same_parameters(parameters, group)
+    for bucket in plan_buckets(filter(numel, parameters), DEFAULT_BUCKET_BYTES // 8):
         bucket.unpack_(group.broadcast(bucket.pack()))
 
 
@@ -83,14 +97,37 @@ def align_replicas(model: Module, mesh: Mesh) -> None:
                 f"{name} is split over other ranks than the mesh's tensor group. Call polymp.init "
                 "before building the model."
             )
+    align_parameters(parameters, mesh)
+
+
+def align_parameters(parameters: Sequence[walking.Slot], mesh: Mesh) -> None:
     copy_from_first_rank([slot.tensor for slot in parameters], mesh.dp_group)
     copy_from_first_rank([slot.tensor for slot in parameters], mesh.pp_group)
     copy_from_first_rank([slot.tensor for slot in parameters if not slot.split], mesh.tp_group)
 
 
 def floating_buffers(model: Module) -> list[Tensor]:
-    found = walking.distinct(walking.slots(model, parameters=False))
-    return [slot.tensor for slot in found if is_floating(slot.tensor) and numel(slot.tensor)]
+    return [slot.tensor for slot in _floating_slots(model)]
+
+
+def common_buffers(model: Module, group: Collectives) -> list[Tensor]:
+    """List the floating buffers, less the caches that only some ranks have in one shape."""
+    own = {
+        f"{slot.name} {form_of(slot.tensor)[:2]}": slot.tensor for slot in _floating_slots(model)
+    }
+    if len(set(all_gather_json(fingerprint([*own]), group))) == 1:
+        return list(own.values())
+    first, *others = all_gather_json([*own], group)
+    return [own[form] for form in first if all(form in other for other in others)]
+
+
+def _floating_slots(model: Module) -> list[walking.Slot]:
+    found, is_dense = walking.slots(model, parameters=False), backend().tensors.is_dense
+    return [
+        slot
+        for slot in walking.distinct(found)
+        if is_floating(slot.tensor) and numel(slot.tensor) and is_dense(slot.tensor)
+    ]
 
 
 def checksum(buffers: Sequence[Tensor]) -> int | None:

@@ -26,7 +26,7 @@ class SavedBuffers:
         self._values = {
             id(buffer): (buffer, tensors.clone(buffer))
             for *_, buffer in self._places
-            if buffer is not None and tensors.is_allocated(buffer) and numel(buffer)
+            if buffer is not None and _has_values(buffer)
         }
         self._attributes = {id(layer): dict(vars(layer)) for layer, *_ in self._places}
 
@@ -48,3 +48,8 @@ class SavedBuffers:
         for name, value in self._attributes[id(layer)].items():
             if value is None or isinstance(value, (int, float)):
                 vars(layer)[name] = value
+
+
+def _has_values(buffer: Tensor) -> bool:
+    tensors = backend().tensors
+    return tensors.is_allocated(buffer) and tensors.is_dense(buffer) and numel(buffer) > 0

@@ -58,7 +58,7 @@ def check_module(model: object) -> None:
 
 def mark_sharded(layer: Module) -> None:
     """Note that a Trainer has sharded the layer's weights, so that `check_whole` refuses it."""
-    vars(layer)[_SHARDED] = True
+    vars(layer)[_SHARDED] = None  # not True, which a graph would take for a new setting
 
 
 def unmark_sharded(layer: Module) -> None:
@@ -163,7 +163,7 @@ def device_of(model: Module) -> str | None:
 
 def move_(model: Module, device: str) -> None:
     """Move the model to `device`. PyTorch and OneFlow build layers on the CPU in any run."""
-    if any(backend().tensors.device(slot.tensor) != device for slot in slots(model)):
+    if not all(backend().tensors.is_on(slot.tensor, device) for slot in slots(model)):
         backend().modules.move_(model, device)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from polymp.distributed.mesh import current_mesh
@@ -10,9 +11,11 @@ from polymp.errors import PolympError, SetupError, check_integer
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import HALF_DTYPES, Tensor
+from polymp.native.arrays import form_of, numel
 from polymp.native.buckets import plan_buckets
-from polymp.native.replicas import copy_from_first_rank
+from polymp.native.replicas import check_same_parameters, copy_from_first_rank
 from polymp.native.walking import distinct_parameters
+from polymp.parallel.gradient_hooks import true_anywhere
 from polymp.parallel.reducer import GradientReducer
 from polymp.parallel.summation import summation
 from polymp.registry import backend, require
@@ -25,8 +28,8 @@ class FusedAllReduceBuffer:
     must create it, and their parameters then take the values of the group's first rank.
 
     Args:
-        parameters: The model's parameters, in the same order on every rank. Frozen ones get no
-            bucket.
+        parameters: The model's parameters, in the same order on every rank. A frozen one gets a
+            bucket once it is unfrozen. After replacing a parameter or a layer, make a new buffer.
         accumulation_steps: The number of backward passes in a step. A step may also have fewer.
         bucket_bytes: The size limit of a bucket, which is the unit of communication.
         fp32_main_grad: Accumulate the gradients of half-precision parameters in float32.
@@ -66,25 +69,14 @@ class FusedAllReduceBuffer:
                 require(feature, current_mesh().device)
         layout = {"bucket_bytes": bucket_bytes, "fp32_main_grad": fp32_main_grad}
         check_same(group, {**layout, "fp8_reduce": fp8_reduce})
-        everything = distinct_parameters(parameters)
-        copy_from_first_rank(everything, group)
-        trainable = filter(backend().autograd.requires_grad, reversed(everything))
-        # Reversed, because the backward pass reaches the last layers first.
-        self.buckets = plan_buckets(
-            trainable,
-            bucket_bytes,
-            lambda dtype: "float32" if fp32_main_grad and dtype in HALF_DTYPES else dtype,
-        )
-        self._bucket_positions = {
-            id(parameter): (number, index)
-            for number, bucket in enumerate(self.buckets)
-            for index, parameter in enumerate(bucket.members)
-        }
-        self._accumulation_steps = accumulation_steps
-        self._reducer_if_open: GradientReducer | None = GradientReducer(
-            self.buckets, summation(group, fp8_reduce), group.size
-        )
-        self.zero()
+        self._parameters = [each for each in distinct_parameters(parameters) if numel(each)]
+        copy_from_first_rank(self._parameters, group)
+        self._group, self._summation = group, summation(group, fp8_reduce)
+        self._accumulation_steps, self._bucket_bytes = accumulation_steps, bucket_bytes
+        self._fp32_main_grad = fp32_main_grad
+        self._bucket_positions: dict[int, tuple[int, int]] = {}
+        self._reducer_if_open: GradientReducer | None = None
+        self._lay_out()
 
     def finish(self) -> None:
         """Wait until each `.grad` is the sum over micro-batches, averaged over ranks.
@@ -95,14 +87,23 @@ class FusedAllReduceBuffer:
         Raises:
             PolympError: The step had more backward passes than `accumulation_steps`, or the buffer
                 is closed.
+            SetupError: The ranks have frozen, unfrozen or reshaped different parameters.
         """
-        tensors = backend().tensors
-        for bucket, flags in zip(self.buckets, self._reducer.finish(), strict=True):
-            for parameter, used in zip(bucket.members, flags, strict=True):
-                gradient = tensors.cast(self.main_grad(parameter), tensors.dtype(parameter))
-                backend().autograd.set_grad(
-                    parameter, tensors.for_users(gradient) if used else None
-                )
+        reducer, tensors = self._reducer, backend().tensors
+        used = reducer.finish()
+        gradients = {
+            key: reducer.gradient(number, index) if used[number][index] else None
+            for key, (number, index) in self._bucket_positions.items()
+            if reducer.fits(number, index)
+        }
+        if self._parameters_have_changed():
+            gradients = self._follow(gradients)
+        for parameter in self._parameters:
+            if id(parameter) in gradients:
+                if (gradient := gradients[id(parameter)]) is not None:
+                    own = tensors.for_users(tensors.cast(gradient, tensors.dtype(parameter)))
+                    gradient = tensors.with_strides_of(own, parameter)
+                backend().autograd.set_grad(parameter, gradient)
         self._reducer.begin(self._accumulation_steps)
 
     def zero(self) -> None:
@@ -113,6 +114,9 @@ class FusedAllReduceBuffer:
         """
         self._reducer.stop()
         self._reducer.zero()
+        for parameter in self._parameters:
+            if id(parameter) not in self._bucket_positions:
+                backend().autograd.set_grad(parameter, None)
         self._reducer.begin(self._accumulation_steps)
 
     def main_grad(self, parameter: Tensor) -> Tensor:
@@ -135,6 +139,51 @@ class FusedAllReduceBuffer:
         if self._reducer_if_open is not None:
             self._reducer_if_open.stop()
         self._reducer_if_open = None
+
+    def _lay_out(self) -> None:
+        """Make buckets for the parameters that train, or that once did."""
+        trains, known = backend().autograd.requires_grad, self._bucket_positions
+        # Reversed, because the backward pass reaches the last layers first.
+        members = [each for each in reversed(self._parameters) if trains(each) or id(each) in known]
+        self.buckets = plan_buckets(
+            members,
+            self._bucket_bytes,
+            lambda dtype: "float32" if self._fp32_main_grad and dtype in HALF_DTYPES else dtype,
+        )
+        self._bucket_positions = {
+            id(parameter): (number, index)
+            for number, bucket in enumerate(self.buckets)
+            for index, parameter in enumerate(bucket.members)
+        }
+        self._forms = list(map(form_of, self._parameters))
+        self._reducer_if_open = GradientReducer(self.buckets, self._summation, self._group.size)
+        self.zero()
+
+    def _parameters_have_changed(self) -> bool:
+        """Whether the buckets no longer suit the parameters. It raises if the ranks' differ."""
+        check_same_parameters(self._parameters, self._group)
+        trains, known = backend().autograd.requires_grad, self._bucket_positions
+        unfrozen = any(trains(each) and id(each) not in known for each in self._parameters)
+        return unfrozen or self._forms != list(map(form_of, self._parameters))
+
+    def _follow(self, averaged: dict[int, Tensor | None]) -> dict[int, Tensor | None]:
+        """Average the gradients that had no bucket, and move all into new buckets."""
+        tensors, autograd, group = backend().tensors, backend().autograd, self._group
+        others = [each for each in self._parameters if id(each) not in averaged]
+        own = [autograd.grad(each) if autograd.requires_grad(each) else None for each in others]
+        (used,) = true_anywhere([[each is not None for each in own]], group)
+        for parameter, gradient in itertools.compress(zip(others, own, strict=True), used):
+            if gradient is None:
+                like = tensors.dtype(parameter), tensors.device(parameter)
+                gradient = tensors.full(parameter.shape, 0, *like)
+            averaged[id(parameter)] = group.all_reduce(gradient, "mean")
+        self._lay_out()
+        moved: dict[int, Tensor | None] = dict.fromkeys(self._bucket_positions)
+        for key, position in self._bucket_positions.items():
+            if (gradient := averaged.get(key)) is not None:
+                moved[key] = memory = self._reducer.gradient(*position)
+                tensors.copy_(memory, gradient)
+        return moved
 
     @property
     def _reducer(self) -> GradientReducer:

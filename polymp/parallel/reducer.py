@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from polymp.errors import PolympError
-from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
-from polymp.native.arrays import tensor, to_numpy
 from polymp.native.buckets import Bucket
+from polymp.parallel.gradient_hooks import (
+    LateGradients,
+    SpentGradient,
+    awaited_members,
+    true_anywhere,
+    watch_gradients,
+)
 from polymp.parallel.summation import Summation
 from polymp.registry import backend
 
@@ -44,13 +47,17 @@ class GradientReducer:
         ]
         self._passes: int | None = None
         self._waits: list[Wait] = []
-        self._gradient_counts = [[0] * len(bucket.members) for bucket in buckets]
-        self._members_pending = [len(bucket.members) for bucket in buckets]
-        watch_gradients(buckets, self._on_gradient)
+        self._reset_counts()
+        watch_gradients(buckets, self._before_gradient, self._on_gradient)
 
     def gradient(self, number: int, index: int) -> Tensor:
         """Return the view of a bucket that holds one member's gradient."""
         return self.buckets[number].view(self.flats[number], index)
+
+    def fits(self, number: int, index: int) -> bool:
+        """Whether a member still has the shape that its place in the bucket was made for."""
+        bucket = self.buckets[number]
+        return tuple(bucket.members[index].shape) == bucket.shapes[index]
 
     def end_pass(self) -> None:
         """Free the last gradient of a backward pass, for which no later hook comes."""
@@ -59,8 +66,7 @@ class GradientReducer:
     def begin(self, passes: int) -> None:
         """Start a step, in which a bucket is sent after this many backward passes."""
         self._passes = passes
-        self._gradient_counts = [[0] * len(bucket.members) for bucket in self.buckets]
-        self._members_pending = [len(bucket.members) for bucket in self.buckets]
+        self._reset_counts()
 
     def stop(self) -> None:
         """Wait for the buckets that were sent, and ignore gradients until the next `begin`."""
@@ -76,11 +82,14 @@ class GradientReducer:
                 backend().autograd.set_grad(parameter, None)
 
     def zero(self) -> None:
-        """Fill the buckets with zeros, and make each `.grad` a view of one if the dtypes agree."""
+        """Fill the buckets with zeros, and make each `.grad` a view of one if it can be."""
+        tensors = backend().tensors
         for number, bucket in enumerate(self.buckets):
-            backend().tensors.zero_(self.flats[number])
+            tensors.zero_(self.flats[number])
             for index, parameter in enumerate(bucket.members):
-                memory = None if self._is_widened(number, index) else self.gradient(number, index)
+                is_plain = self.fits(number, index) and tensors.is_contiguous(parameter)
+                can_view = is_plain and not self._is_widened(number, index)
+                memory = self.gradient(number, index) if can_view else None
                 backend().autograd.set_grad(parameter, memory)
 
     def finish(self) -> list[list[bool]]:
@@ -89,31 +98,62 @@ class GradientReducer:
         Returns:
             For each member of each bucket, whether any rank computed a gradient for it.
         """
+        self._spent.free()
         while len(self._waits) < len(self.buckets):
             self._send_next()
         passes = self._passes or 0
         used = [list(map(bool, counts)) for counts in self._gradient_counts]
-        used = used_anywhere(used, self._summation.group)  # overlaps with the buckets' sums
+        # This overlaps with the buckets' sums.
+        late, *used = true_anywhere([self._late.flags(), *used], self._summation.group)
         self.stop()
+        for number, summed in self._late.sums(late, self._summation, self._divisor):
+            backend().tensors.add_(self.flats[number], summed)
         # Not raised in the hook, since Paddle would replace the error with a meaningless one.
-        if (most := max(map(max, self._gradient_counts), default=0)) > passes:
+        most = max(map(max, self._pass_counts), default=0)
+        if most > passes:
             raise PolympError(
                 f"This step had {most} backward passes, but its gradients were sent after "
                 f"{passes}. Set accumulation_steps to the passes in a step, and finish() each step."
             )
         return used
 
-    def _on_gradient(self, number: int, index: int) -> None:
+    def _reset_counts(self) -> None:
+        self._gradient_counts = [[0] * len(bucket.members) for bucket in self.buckets]
+        self._pass_counts = [[0] * len(bucket.members) for bucket in self.buckets]
+        """The user's own passes, without those that reentrant checkpointing nests inside them."""
+        self._awaited, self._late = awaited_members(self.buckets), LateGradients(self.buckets)
+
+    def _before_gradient(self, number: int, index: int) -> None:
+        """Keep the framework from adding to memory that is on its way, or has another shape."""
         if self._passes is None:
             return
+        self._spent.free()
+        autograd, parameter = backend().autograd, self.buckets[number].members[index]
+        if not self.fits(number, index):
+            gradient = autograd.grad(parameter)
+            if gradient is not None and tuple(gradient.shape) != tuple(parameter.shape):
+                autograd.set_grad(parameter, None)
+        elif number < len(self._waits):
+            autograd.set_grad(parameter, None)
+
+    def _on_gradient(self, number: int, index: int) -> None:
+        if self._passes is None or not self.fits(number, index):
+            return
+        autograd, parameter = backend().autograd, self.buckets[number].members[index]
         self._gradient_counts[number][index] += 1
         count = self._gradient_counts[number][index]
+        if not (self._moves_gradients or autograd.is_in_nested_backward()):
+            self._pass_counts[number][index] += 1
+        if number < len(self._waits):
+            if (gradient := autograd.grad(parameter)) is not None:
+                self._late.add(number, index, gradient)
+            self._spent.hold(parameter)
+            return
         if self._hook_moves(number, index):
             self._move_in(number, index, first=count == 1)
-        if count == self._passes:
-            self._members_pending[number] -= 1
-            pending = self._members_pending
-            while len(self._waits) < len(self.buckets) and not pending[len(self._waits)]:
+        if count == self._passes and self._summation.group.size > 1:
+            self._awaited[number].discard(index)
+            while len(self._waits) < len(self.buckets) and not self._awaited[len(self._waits)]:
                 self._send_next()
 
     def _hook_moves(self, number: int, index: int) -> bool:
@@ -143,56 +183,9 @@ class GradientReducer:
                 continue
             memory, gradient = self._views[number][index], backend().autograd.grad(parameter)
             # After an optimizer's own zero_grad(), `.grad` may be None or lie outside the bucket.
-            if gradient is None:
+            if gradient is None or not self.fits(number, index):
                 tensors.zero_(memory)
             elif not tensors.same_memory(gradient, memory):
                 tensors.copy_(memory, gradient)
         sizes = self.buckets[number].sizes
         self._waits.append(self._summation.start_(self.flats[number], sizes, self._divisor))
-
-
-class SpentGradient:
-    """Frees a gradient that has been copied to its bucket, but only in the next gradient hook.
-
-    OneFlow crashes if a parameter's gradient is freed inside that parameter's own hook.
-    """
-
-    _parameter: Tensor | None = None
-
-    def hold(self, parameter: Tensor) -> None:
-        """Free the gradient that was held so far, and hold this parameter's."""
-        self.free()
-        self._parameter = parameter
-
-    def free(self) -> None:
-        if self._parameter is not None:
-            backend().autograd.set_grad(self._parameter, None)
-        self._parameter = None
-
-
-def watch_gradients(buckets: Sequence[Bucket], method: Callable[[int, int], None]) -> None:
-    """Call `method(number, index)` whenever a member of a bucket has received a gradient.
-
-    `method` must be a bound method. The calls end when its object is garbage-collected.
-    """
-    reference = weakref.WeakMethod(method)  # not every framework can remove a hook
-
-    def notify(number: int, index: int) -> None:
-        if (alive := reference()) is not None:
-            alive(number, index)
-
-    for number, bucket in enumerate(buckets):
-        for index, parameter in enumerate(bucket.members):
-            backend().autograd.on_grad(parameter, functools.partial(notify, number, index))
-
-
-def used_anywhere(used: list[list[bool]], group: Collectives) -> list[list[bool]]:
-    """Combine the ranks' flags, one for each member of each bucket, with a logical or."""
-    flags = [flag for bucket in used for flag in bucket]
-    if group.size == 1 or not flags:
-        return used
-    counts = group.on_host.all_reduce(tensor(flags, "int32", group.on_host.device))
-    if all(flags):  # the result is known, so the counts need not be read from a GPU
-        return used
-    answers = iter((to_numpy(counts) > 0).tolist())
-    return [[next(answers) for _ in bucket] for bucket in used]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from polymp.distributed.mesh import Mesh
 from polymp.errors import SetupError
 from polymp.interfaces.modules import ModelMethods
-from polymp.interfaces.types import Module, Tensor
+from polymp.interfaces.types import Module, Shape, Tensor
 from polymp.native import walking
 from polymp.native.arrays import numel
 from polymp.native.splits import gathered, whole_shape
@@ -29,7 +29,10 @@ class Stages:
     A `Sequential` needs no such method.
     """
 
-    def __init__(self, model: Module, mesh: Mesh) -> None:
+    def __init__(
+        self, model: Module, mesh: Mesh, whole_shapes: Mapping[int, Shape] | None = None
+    ) -> None:
+        """`whole_shapes` has those of any parameters that are sharded already, by their `id`."""
         self.count, self._mesh = mesh.pp_size, mesh
         self.chains = _chains(model, self.count) if self.count > 1 else [[model]]
         self.slots = walking.slots(model)
@@ -41,7 +44,8 @@ class Stages:
         if left := [slot.name for slot in self.slots if id(slot.tensor) not in self._holders]:
             raise SetupError(f"pipeline_stages() puts {listing.abridged(left)} on no stage.")
         self._holders_by_name = {slot.name: self.holders(slot.tensor) for slot in self.slots}
-        self.shapes = {slot.name: tuple(slot.tensor.shape) for slot in self.slots}
+        known = whole_shapes or {}
+        self.shapes = {s.name: tuple(known.get(id(s.tensor), s.tensor.shape)) for s in self.slots}
         """Each tensor's shape on this tensor rank, before ZeRO shards it or a stage frees it."""
         names = {id(layer): name for name, layer in walking.walk(model)}
         self.own_layers = [names.get(id(layer), "") for layer in self.chains[mesh.pp_rank]]
@@ -71,8 +75,8 @@ class Stages:
         return result
 
     def release_foreign_weights(self) -> None:
-        for slot in walking.distinct(self.slots):
-            if slot.is_parameter and not self.is_own(slot.tensor):
+        for slot in walking.distinct(slot for slot in self.slots if slot.is_parameter):
+            if not self.is_own(slot.tensor) and numel(slot.tensor):
                 release(slot)
 
     def state_dict(self, local: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ class ModeCheck:
         self._modes = modes
         if not self._has_warned and modes != before and (message := _forgotten_mode(model)):
             self._has_warned = True
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
 
 
 def _forgotten_mode(model: Module) -> str | None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from polymp.engine.batches import GlobalBatch
+from polymp.engine.contract import StepOutcome
+
 
 @dataclass(frozen=True)
 class EvalResult:
@@ -35,3 +38,9 @@ class StepResult(EvalResult):
     grad_norm: float
     skipped: bool
     loss_scale: float
+
+
+def means(outcome: StepOutcome, batch: GlobalBatch) -> tuple[float, dict[str, float], float]:
+    """Return the fields of an `EvalResult`."""
+    metrics = dict(outcome.values)
+    return metrics.pop("loss"), metrics, batch.total

@@ -11,13 +11,10 @@ from polymp.distributed.mesh import current_mesh
 from polymp.distributed.messages import failing_together
 from polymp.engine import prediction, saving
 from polymp.engine.auto_parallel import AutoParallel
-from polymp.engine.batches import CountFunction, GlobalBatch
-from polymp.engine.contract import Observer, StepOutcome
+from polymp.engine.batches import CountFunction
 from polymp.engine.job import Job, LossFunction
 from polymp.engine.master_weights import master_weights
-from polymp.engine.progress import Progress
-from polymp.engine.recompute import layers_to_recompute
-from polymp.engine.resuming import Checkpoint, Resumption
+from polymp.engine.resuming import Checkpoint
 from polymp.engine.roll_call import RollCall, check_same_job
 from polymp.errors import check_integer
 from polymp.interfaces.fp8 import ScalingState
@@ -30,16 +27,12 @@ from polymp.numerics.policy import Policy
 from polymp.optim.optimization import Optimization
 from polymp.optim.schedules import Schedule
 from polymp.parallel.stages import Stages
-from polymp.precision.casting import Casting
 from polymp.precision.loss_scale import LossScaler
-from polymp.recording.recorder import requested
-from polymp.recording.steps import StepRecorder
-from polymp.registry import backend
 from polymp.training import plan, settings
-from polymp.training.engines import Engines
-from polymp.training.guard import ShardGuard
-from polymp.training.modes import ModeCheck
-from polymp.training.results import EvalResult, StepResult
+from polymp.training.following import Follower
+from polymp.training.layer_settings import LayerSettings
+from polymp.training.results import EvalResult, StepResult, means
+from polymp.training.stepping import Stepper
 from polymp.training.whole_model import whole_copy
 
 
@@ -48,6 +41,7 @@ class Trainer:
 
     Args:
         model: Trained in place, on the mesh's device. Every replica takes data rank 0's weights.
+            Between calls, every rank may freeze or unfreeze weights, and replace or add layers.
         loss_fn: Takes the model and a batch. Returns the batch's mean loss, or a dict with it under
             "loss" and with scalar metrics under other keys.
         optimizer: `AdamW` (the default), `SGD`, or the framework's own optimizer over the model's
@@ -119,6 +113,7 @@ class Trainer:
         cast_inputs: bool = True,
     ) -> None:
         walking.check_module(model)
+        walking.check_whole(model, "Give a new Trainer the first one's whole_model().")
         settings.check_types(loss_fn=loss_fn, count_fn=count_fn, loss_scale=loss_scale)
         settings.check_types(auto_parallel=auto_parallel)
         settings.check_types(compile=compile, replay=replay)
@@ -135,47 +130,39 @@ class Trainer:
         walking.move_(model, device)
         optimization = Optimization(model, optimizer, schedule, mesh, zero)
         required = required or ("eager" if optimization.needs_eager() else None)
-        recomputed = layers_to_recompute(model, recompute)
-        self._job = job = Job(
+        by_layer = LayerSettings(policy, keep_fp32, fp8, cast_inputs, recompute, compile, replay)
+        job = Job(
             model=model,
             loss_fn=loss_fn,
             mesh=mesh,
             precision=precision,
-            compiling=settings.compile_settings(model, compile, replay, recomputed, zero, mesh),
-            casting=Casting(
-                model, policy, keep_fp32, recipe=fp8, fresh_records=True, cast_inputs=cast_inputs
-            ),
-            stages=Stages(model, mesh),
+            **by_layer.job_fields(model, zero, mesh),
+            stages=(stages := Stages(model, mesh)),
             zero=zero,
             fp8_reduce=fp8_reduce,
-            recompute=recomputed,
             auto_parallel=AutoParallel() if auto_parallel is True else auto_parallel or None,
-            weights=master_weights(model, optimization.optimizer),  # type: ignore[arg-type]
+            weights=master_weights(model, stages.shapes),
             optimization=optimization,
             scaler=settings.loss_scaler(loss_scale, precision),
             max_grad_norm=max_grad_norm,
             micro_batch_size=micro_batch_size,
         )
         check_same_job(job, fp8, required)
-        self.model = model
-        self.scaling_state: ScalingState = backend().scaling_state()
-        """The FP8 records, if there are any. The trainer updates it."""
-        if policy.fp8:
-            self.scaling_state.register(model)
-        self._progress, self._ranks = Progress(), RollCall(job, count_fn)
-        trace = requested()
-        self._recorder = trace and StepRecorder(job, self.scaling_state, trace)
         align_replicas(model, mesh)
         mesh.random.seed_stage(mesh.pp_rank)
-        self._guard = ShardGuard(model, may_shard=zero == 3 or mesh.pp_size > 1)
-        self._mode_check = ModeCheck()
-        with self._guard.lifted():
-            self._engines = Engines(job, required)
+        self.model, self._follower = model, Follower(job, by_layer, required)
+        self._engines, self._stepper = self._follower.engines, Stepper(self._follower)
+        self._ranks = RollCall(job, count_fn, self._follower)
 
     @property
     def steps(self) -> int:
         """The steps taken, skipped ones included."""
-        return self._progress.step
+        return self._stepper.progress.step
+
+    @property
+    def scaling_state(self) -> ScalingState:
+        """The FP8 records, if there are any. The trainer updates it."""
+        return self._follower.scaling
 
     def step(self, batch: Any) -> StepResult:
         """Train on this rank's share of a batch, and update the weights once.
@@ -186,53 +173,29 @@ class Trainer:
                 data ranks' arrays may have no rows.
 
         Raises:
-            SetupError: The batch, an id in it or what `loss_fn` returns is wrong, or a layer
-                that had to be compiled cannot be. No weight has changed.
+            SetupError: The batch, an id in it or what `loss_fn` returns is wrong, a layer that
+                had to be compiled cannot be, or the model has changed in a way that the ranks do
+                not share or the layout cannot follow. No weight or buffer has changed.
             NonFiniteError: The gradients stay infinite or NaN, step after step.
             CollectiveError: Another rank has ended, or is making another call.
+            PolympError: An error has cut an earlier update short, and no `load` has followed.
         """
-        with self._guard.lifted():
+        with self._follower.running():
             whole = self._ranks.announce_batch(f"step {self.steps + 1}", batch)
+            self._ranks.check_not_torn()
             self._ranks.buffers_may_differ = True
-            job, layers = self._job, walking.distinct_layers(self.model)
-            self._mode_check.warn_once(self.model, layers)
-            lr = job.optimization.begin_step(self._progress.updates)
-            with job.transaction.step(layers) as undo:
-                outcome = self._take_step(whole, lr)
-                if outcome.updated:
-                    self._engines.note_update()
-                else:
-                    undo()
-                job.optimization.end_step(outcome.updated)
-                self.scaling_state.update(skipped=not outcome.updated)
-                self._progress.advance(outcome.updated, job.scaler)
-        skipped = not outcome.updated
-        return StepResult(*_means(outcome, whole), lr, outcome.grad_norm, skipped, job.loss_scale)
-
-    def _take_step(self, batch: GlobalBatch, lr: float) -> StepOutcome:
-        engines, scale = self._engines, self._job.loss_scale
-
-        def run(observer: Observer | None = None) -> StepOutcome:
-            return engines.run(lambda engine: engine.step(batch, lr, scale, observer))
-
-        try:
-            if self._recorder:
-                return self._recorder.record(self.steps + 1, batch, lambda: engines.current, run)
-            return run()
-        except BaseException:
-            self.scaling_state.update(skipped=True)
-            raise
+            return self._stepper.step(whole)
 
     def evaluate(self, batch: Any) -> EvalResult:
         """Find a batch's loss in evaluation mode, with the training precision.
 
         It takes a batch and raises errors as `step` does, and changes no weight.
         """
-        with self._guard.lifted():
+        with self._follower.running():
             whole = self._ranks.announce_batch(f"an evaluation after step {self.steps}", batch)
             with patching.evaluating(self.model):
                 outcome = self._engines.run(lambda engine: engine.evaluate(whole))
-        return EvalResult(*_means(outcome, whole))
+        return EvalResult(*means(outcome, whole))
 
     def predict(self, function: prediction.PredictFunction, batch: Any) -> Any:
         """Run the model on this rank's batch in evaluation mode, with the training precision.
@@ -255,17 +218,17 @@ class Trainer:
             (4, 3)
         """
         settings.check_types(function=function)
-        with self._guard.lifted():
+        with self._follower.running():
             action = f"a prediction after step {self.steps}"
             whole = self._ranks.announce_batch(action, batch, by_rows=True)
             with patching.evaluating(self.model):
                 results = self._engines.run(lambda engine: engine.predict(function, whole))
-        with failing_together(self._job.mesh.world_group):
+        with failing_together(self._follower.job.mesh.world_group):
             return prediction.joined(results, whole)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's fp32 weights and its buffers, on every rank."""
-        with self._guard.lifted():
+        with self._follower.running():
             self._ranks.announce(f"state_dict() after step {self.steps}")
             self._ranks.average_buffers()
             return self._engines.current.state_dict()
@@ -282,8 +245,8 @@ class Trainer:
             (3, 2)
         """
         state = self.state_dict()
-        with self._guard.lifted():
-            return whole_copy(self.model, state, self._job.mesh)
+        with self._follower.running():
+            return whole_copy(self.model, state, self._follower.job.mesh)
 
     def save(
         self,
@@ -320,10 +283,12 @@ class Trainer:
         run = Path(folder).expanduser()
         if keep is not None:
             check_integer("keep", keep)
-        with self._guard.lifted():
+        with self._follower.running():
             self._ranks.announce(f"save({run}) after step {self.steps}")
+            self._ranks.check_not_torn()
             self._ranks.average_buffers()
-            state = self._job, self._engines.current, self.scaling_state, self._progress
+            job, progress = self._follower.job, self._stepper.progress
+            state = job, self._engines.current, self.scaling_state, progress
             return saving.save(*state, run, keep, overwrite, extra or {}, include_frozen)
 
     def load(self, folder: str | os.PathLike[str]) -> Checkpoint:
@@ -339,12 +304,10 @@ class Trainer:
                 optimizer. Nothing has changed.
         """
         path = Path(folder).expanduser()
-        with self._guard.lifted():
-            self._ranks.announce(f"load({path})")
-            resumption = Resumption(self._job, self.scaling_state, path)
-            with self._job.transaction.load():
-                self._engines.load(resumption)
-        self._progress, self._ranks.buffers_may_differ = resumption.progress, False
+        with self._follower.running():
+            self._ranks.announce(f"load({path})", compare_values=False)
+            resumption = self._follower.load(path)
+        self._stepper.progress, self._ranks.buffers_may_differ = resumption.progress, False
         return resumption.checkpoint
 
     def plan(self) -> dict[str, Any]:
@@ -352,9 +315,4 @@ class Trainer:
 
         It is this rank's view, is complete after the first step, and is not collective.
         """
-        return plan.describe(self._job, self._engines.current)
-
-
-def _means(outcome: StepOutcome, batch: GlobalBatch) -> tuple[float, dict[str, float], float]:
-    metrics = dict(outcome.values)
-    return metrics.pop("loss"), metrics, batch.total
+        return plan.describe(self._follower.job, self._engines.current)

@@ -21,9 +21,9 @@ def zero_stage(
     """The stage for this rank's pipeline stage, over the data ranks of `group`."""
     number = number if group.size > 1 else 0
     sums = summation(group, fp8_reduce, scatter=number > 0)
-    if number == 3:
-        return ShardedWeights([slot for slot in stages.slots if stages.is_own(slot.tensor)], sums)
     own = [weight for weight in trainable if stages.is_own(weight)]
+    if number == 3:
+        return ShardedWeights(own, stages, sums)
     tied = {id(weight) for weight in own if len(stages.holders(weight)) > 1}
     if group.size == 1 and not tied:
         return LocalGradients(own)

@@ -7,7 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import nbytes
-from polymp.parallel.reducer import SpentGradient, used_anywhere, watch_gradients
+from polymp.parallel.gradient_hooks import (
+    LateGradients,
+    SpentGradient,
+    awaited_members,
+    true_anywhere,
+    watch_gradients,
+)
 from polymp.parallel.summation import Summation
 from polymp.parallel.zero.bucket_shards import BucketShard, step_buckets
 from polymp.parallel.zero.stage import ParameterShard, ZeroStage
@@ -30,11 +36,11 @@ class ShardedGradients(ZeroStage):
         self._sums: dict[int, Tensor] = {}
         self._filling: dict[int, Tensor] = {}
         self._in_flight: tuple[int, Tensor, Wait] | None = None
-        self._missing: list[int] = []
-        """By bucket, the gradients still to come. Empty outside a backward pass."""
+        self._missing: list[set[int]] = []
+        """By bucket, the members that still lack a gradient. Empty outside a backward pass."""
         self._sent, self._counts = 0, True
-        self._spent = SpentGradient()
-        watch_gradients(self._buckets, self._on_gradient)
+        self._spent, self._late = SpentGradient(), LateGradients(self._buckets)
+        watch_gradients(self._buckets, self._before_gradient, self._on_gradient)
 
     def begin(self, passes: int) -> None:
         self._used = [[False] * len(bucket.members) for bucket in self._buckets]
@@ -43,7 +49,7 @@ class ShardedGradients(ZeroStage):
                 backend().autograd.set_grad(parameter, None)
 
     def backward(self, run: Callable[[], None], counts: bool) -> None:
-        self._missing = [len(bucket.members) for bucket in self._buckets]
+        self._missing = awaited_members(self._buckets)
         self._sent, self._counts = 0, counts
         run()
         self._missing = []
@@ -54,7 +60,9 @@ class ShardedGradients(ZeroStage):
     def finish(self) -> list[ParameterShard]:
         self._collect_sum()
         self.gradient_bytes = sum(map(nbytes, self._sums.values()))
-        used = used_anywhere(self._used, self._group)
+        late, *used = true_anywhere([self._late.flags(), *self._used], self._group)
+        for number, summed in self._late.sums(late, self._summation):
+            backend().tensors.add_(self._sums[number], self._shards[number].of(summed))
         return [
             each
             for number, shard in enumerate(self._shards)
@@ -72,19 +80,27 @@ class ShardedGradients(ZeroStage):
         self._collect_sum()
         self._spent.free()
         self._sums, self._filling, self._missing = {}, {}, []
+        self._late = LateGradients(self._buckets)
+
+    def _before_gradient(self, number: int, index: int) -> None:
+        self._spent.free()
 
     def _on_gradient(self, number: int, index: int) -> None:
         if not self._missing:
             return
-        bucket, autograd = self._buckets[number], backend().autograd
-        gradient = autograd.grad(bucket.members[index])
+        bucket, tensors = self._buckets[number], backend().tensors
+        gradient = backend().autograd.grad(bucket.members[index])
         if self._counts and gradient is not None:
-            if number not in self._filling:
-                self._filling[number] = bucket.allocate()
-            backend().tensors.copy_(bucket.view(self._filling[number], index), gradient)
             self._used[number][index] = True
+            if number < self._sent:
+                self._late.add(number, index, gradient)
+            else:
+                if number not in self._filling:
+                    self._filling[number] = bucket.allocate()
+                move = tensors.copy_ if index in self._missing[number] else tensors.add_
+                move(bucket.view(self._filling[number], index), gradient)
         self._spent.hold(bucket.members[index])
-        self._missing[number] -= 1
+        self._missing[number].discard(index)
         while self._sent < len(self._buckets) and not self._missing[self._sent]:
             self._send_next()
 

@@ -8,13 +8,20 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from polymp.interfaces.types import Shape, Tensor
+from polymp.distributed.group import share_of
+from polymp.distributed.messages import all_gather_json
+from polymp.errors import SetupError
+from polymp.interfaces.types import Tensor
 from polymp.native import walking
 from polymp.native.arrays import is_floating, nbytes, numel
 from polymp.native.patching import Patches
+from polymp.native.replicas import fingerprint
 from polymp.numerics.policy import watching_casts
+from polymp.parallel.stages import Stages
 from polymp.parallel.summation import Summation
+from polymp.parallel.zero.loans import Loans
 from polymp.parallel.zero.stage import ParameterShard, ZeroStage, whole_shards
 from polymp.registry import backend
 
@@ -27,7 +34,6 @@ class _Whole:
     """A gathered weight, or a cast of one, and a function that gives its values again."""
 
     tensor: Tensor
-    parameter: Tensor | None
     remake: Callable[[], Tensor]
 
 
@@ -40,41 +46,63 @@ class ShardedWeights(ZeroStage):
 
     shards_weights = True
 
-    def __init__(self, slots: Sequence[walking.Slot], summation: Summation) -> None:
-        self._summation, self._group = summation, summation.group
-        group = summation.group
-        slots = [slot for slot in slots if slot.is_parameter and is_floating(slot.tensor)]
+    def __init__(self, trainable: Sequence[Tensor], stages: Stages, summation: Summation) -> None:
+        self._trainable, self._summation, self._group = trainable, summation, summation.group
+        tensors, group = backend().tensors, summation.group
+        slots = [
+            slot
+            for slot in stages.slots
+            if slot.is_parameter and is_floating(slot.tensor) and stages.is_own(slot.tensor)
+            if math.prod(stages.shapes[slot.name])
+        ]
         self._owners = list({id(slot.owner): slot.owner for slot in slots}.values())
         self._parameters = [slot.tensor for slot in walking.distinct(slots)]
-        self._shapes = {id(each): tuple(each.shape) for each in self._parameters}
+        self._shapes = {id(slot.tensor): stages.shapes[slot.name] for slot in slots}
+        self._numbers = {id(each): number for number, each in enumerate(self._parameters)}
         # Holding these keeps their addresses from being reused, by which they are recognised.
         self._recent: deque[_Whole] = deque(maxlen=_WEIGHTS_TRACKED)
         self._block: list[_Whole] = []
         """The weights of the compiled layer that is running."""
-        self._counts = True
-        tensors = backend().tensors
+        self._loans, self._counts = Loans(group.rank, self.whole, self._scatter), True
+        self._order: list[int] = []
+        """Which weights this rank has gathered, and in which order."""
         for owner in self._owners:
             walking.mark_sharded(owner)
         for parameter in self._parameters:
-            rows = backend().kernels.reshape(self._padded(parameter), [group.size, -1])
             backend().autograd.set_grad(parameter, None)
-            tensors.set_storage_(parameter, tensors.clone(rows[group.rank]))
+            # After a change of the model, most are shards already.
+            if tuple(parameter.shape) == self._shapes[id(parameter)]:
+                tensors.set_storage_(parameter, self._own_part(self._padded(parameter)))
 
     def patch(self, patches: Patches) -> None:
         for owner in self._owners:
             patches.convert_parameters(owner, self._read, listed=True)
+            if walking.is_callable(owner):
+                is_leaf = not backend().modules.children(owner)
+                patches.wrap(owner, functools.partial(self._run_layer, is_leaf), transparent=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        self._order.clear()
         try:
             with watching_casts(self._on_cast):
                 yield
+            self._let_go()
         finally:
             self._recent.clear()
+            self._loans.cancel_all()
+        if len(set(all_gather_json(fingerprint(self._order), self._group))) > 1:
+            raise SetupError(
+                "The data ranks used different weights, or the same in another order, so ZeRO 3 "
+                "has mixed up their shards. Make every rank run the same layers, or use zero=2."
+            )
 
     def forward(self) -> contextlib.AbstractContextManager[object]:
-        self._recent.clear()  # passes must not share a node of the autograd graph
-        return backend().autograd.saving_with(self._pack)
+        self._let_go()  # passes must not share a node of the autograd graph
+        autograd = backend().autograd
+        if not autograd.saving_contexts_nest:  # `_run_layer` enters it for each layer instead
+            return contextlib.nullcontext()
+        return autograd.saving_with(self._pack)
 
     @contextlib.contextmanager
     def gathered_together(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -82,10 +110,10 @@ class ShardedWeights(ZeroStage):
         # compiled code unpacks them may differ between ranks that have batches of other shapes.
         sharded = {id(each): each for each in tensors if id(each) in self._shapes}
         regather = functools.cache(lambda: {key: self.whole(p) for key, p in sharded.items()})
-        whole = {key: self._gather_for_autograd(parameter) for key, parameter in sharded.items()}
+        whole = {key: self._read(parameter) for key, parameter in sharded.items()}
         self._recent.clear()
         self._block = [
-            _Whole(tensor, None, functools.partial(lambda key: regather()[key], key))
+            _Whole(tensor, functools.partial(lambda key: regather()[key], key))
             for key, tensor in whole.items()
         ]
         try:
@@ -99,12 +127,12 @@ class ShardedWeights(ZeroStage):
 
     def backward(self, run: Callable[[], None], counts: bool) -> None:
         self._counts = counts
-        self._recent.clear()
+        self._let_go()
         run()
-        self._recent.clear()
+        self._let_go()
 
     def finish(self) -> list[ParameterShard]:
-        shards = whole_shards(self._parameters)
+        shards = whole_shards(self._trainable)
         self.gradient_bytes = sum(nbytes(each.gradient) for each in shards)
         return shards
 
@@ -113,8 +141,13 @@ class ShardedWeights(ZeroStage):
             backend().autograd.set_grad(parameter, None)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        shape = self._shapes.get(id(tensor))
-        return tensor if shape is None else self._gather(shape, tensor)
+        if id(tensor) not in self._shapes:
+            return tensor
+        self._order.append(self._numbers[id(tensor)])
+        tensors, shape = backend().tensors, self._shapes[id(tensor)]
+        flat = self._group.all_gather(tensor)
+        unpadded = tensors.view(flat, 0, shape)
+        return unpadded if numel(flat) == numel(unpadded) else tensors.clone(unpadded)
 
     def offset_in_whole(self, tensor: Tensor) -> int | None:
         return self._group.rank * numel(tensor) if id(tensor) in self._shapes else None
@@ -123,34 +156,38 @@ class ShardedWeights(ZeroStage):
         rank = self._group.rank
         return {id(p): range(rank * numel(p), (rank + 1) * numel(p)) for p in self._parameters}
 
+    def _run_layer(
+        self, is_leaf: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        autograd = backend().autograd
+        packs = is_leaf and not autograd.saving_contexts_nest
+        with autograd.saving_with(self._pack) if packs else contextlib.nullcontext():
+            result = forward(*args, **kwargs)
+        self._loans.settle()
+        return result
+
+    def _let_go(self) -> None:
+        self._recent.clear()
+        self._loans.end_all()
+
     def _read(self, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._shapes:
             return parameter
-        last, requires_grad = self._recent and self._recent[-1], backend().autograd.requires_grad
-        # A read under no_grad must not stand in for one that needs a gradient.
-        if last and last.parameter is parameter and requires_grad(last.tensor):
-            return last.tensor
-        whole = self._gather_for_autograd(parameter)
-        self._recent.append(_Whole(whole, parameter, functools.partial(self.whole, parameter)))
+        whole = self._loans.lend(parameter)
+        if not (self._recent and self._recent[-1].tensor is whole):
+            self._recent.append(_Whole(whole, functools.partial(self.whole, parameter)))
         return whole
 
-    def _gather_for_autograd(self, parameter: Tensor) -> Tensor:
-        gather = functools.partial(self._gather, self._shapes[id(parameter)])
-        return backend().autograd.custom_gradient(parameter, gather, self._scatter)
-
-    def _gather(self, shape: Shape, shard: Tensor) -> Tensor:
-        flat = self._group.all_gather(shard)
-        if flat.shape[0] != math.prod(shape):
-            flat = backend().tensors.clone(flat[: math.prod(shape)])
-        return backend().kernels.reshape(flat, shape)
-
     def _scatter(self, gradient: Tensor) -> Tensor:
+        self._loans.settle()  # a nested backward pass must not meet this node again
         flat = self._padded(gradient)
         if not self._counts:
             backend().tensors.zero_(flat)
         self._summation.start_(flat, flat.shape)()
-        rows = backend().kernels.reshape(flat, [self._group.size, -1])
-        return backend().tensors.clone(rows[self._group.rank])
+        return self._own_part(flat)
+
+    def _own_part(self, padded: Tensor) -> Tensor:
+        return backend().tensors.clone(share_of(padded, self._group.rank, self._group.size))
 
     def _padded(self, whole: Tensor) -> Tensor:
         tensors, size = backend().tensors, numel(whole)
@@ -164,7 +201,7 @@ class ShardedWeights(ZeroStage):
         known = next((each for each in self._tracked() if each.tensor is source), None)
         if known is not None and result is not source:
             remake = known.remake  # not `known` itself, which would keep its tensor alive
-            self._recent.append(_Whole(result, None, lambda: cast(remake())))
+            self._recent.append(_Whole(result, lambda: cast(remake())))
 
     def _tracked(self) -> tuple[_Whole, ...]:
         return *self._recent, *self._block
@@ -177,4 +214,6 @@ class ShardedWeights(ZeroStage):
                 remake, view_alike = known.remake, tensors.viewer_like(saved)
                 return lambda: view_alike(remake())
         kept = backend().autograd.detach(saved)  # the tensor itself might refer back to its saver
+        # Paddle's reentrant checkpointing gives an input a gradient only if this copy wants one.
+        backend().autograd.set_requires_grad(kept, backend().autograd.requires_grad(saved))
         return lambda: kept
