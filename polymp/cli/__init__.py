@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from polymp.cli import compare, conformance, convert, doctor, evaluate, launch, record, train
+from polymp.cli import compare, conformance, convert, doctor, evaluate, launch, port, record, train
 from polymp.errors import PolympError, SetupError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command("train")(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command("launch", context_settings={"allow_interspersed_args": False})(launch.launch)
 app.command("convert")(convert.convert)
+app.command("port")(port.port)
 app.command("record", context_settings={"allow_interspersed_args": False})(record.record)
 app.command("compare", cls=compare.Command)(compare.compare)
 app.command("conformance")(conformance.conformance)

@@ -68,7 +68,9 @@ def convert(
     if file.left_out and not model:
         print(f"polymp: {printable(frozen_notice(file))}", file=sys.stderr)
     if file.left_out and exports:
-        raise SetupError("--to hf needs all of the weights. Save the checkpoint with the frozen ones.")
+        raise SetupError(
+            "--to hf needs all of the weights. Save the checkpoint with the frozen ones."
+        )
     if model:
         built = factories.call(model, "--model")
         walking.check_module(built)

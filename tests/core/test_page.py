@@ -119,7 +119,11 @@ def test_the_table_gives_the_filter_what_it_reads():
     assert text(rows[400].find("td[@class='first']")) == "1.0e+00> 1.0e-05"
     controls = document.find(".//*[@class='pairs']/*[@class='filter']")
     assert [each.get("type") for each in controls.iter("input")] == ["search", "checkbox"]
-    assert [text(cell) for cell in document.find(".//details//tbody/tr")] == ["paddle", "act", "ReLU"]
+    assert [text(cell) for cell in document.find(".//details//tbody/tr")] == [
+        "paddle",
+        "act",
+        "ReLU",
+    ]
 
 
 def test_names_stay_text_and_the_page_fetches_nothing():

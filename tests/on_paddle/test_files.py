@@ -58,8 +58,12 @@ def test_a_checkpoint_of_attention_and_a_projected_lstm_resumes_and_converts(tmp
     arguments = ["convert", str(tmp_path / "run"), str(tmp_path / "a.safetensors")]
     CliRunner().invoke(app, arguments, catch_exceptions=False)
     written, attention = load_file(tmp_path / "a.safetensors"), models[0].attention
-    np.testing.assert_equal(written["attention.in_proj_weight"][4:8].T, attention.k_proj.weight.numpy())
-    np.testing.assert_equal(written["lstm.weight_hr_l1"].T, models[0].lstm[1].cell.weight_ho.numpy())
+    np.testing.assert_equal(
+        written["attention.in_proj_weight"][4:8].T, attention.k_proj.weight.numpy()
+    )
+    np.testing.assert_equal(
+        written["lstm.weight_hr_l1"].T, models[0].lstm[1].cell.weight_ho.numpy()
+    )
     resumed.load(tmp_path / "run")
     for trainer in (first, resumed):
         trainer.step(x)

@@ -26,7 +26,7 @@ _SAMPLE_CHECKSUM = "polymp.checksum"  # in its metadata; the program has those o
 
 @dataclass(frozen=True)
 class Capture:
-    """What a backend's `model_capture` returns: a verified program, and the folder's other files."""
+    """What a backend's `model_capture` returns: a verified program, and its tensors."""
 
     program: Program
     tensors: Mapping[str, Array]
@@ -58,7 +58,9 @@ def write_folder(folder: Path, capture: Capture, overwrite: bool) -> None:
     contents[SAMPLE] = {name: contiguous(values) for name, values in capture.sample.items()}
     text = writing.to_text(replace(capture.program, tensors=tensors))
     if len(text) > PROGRAM_BYTES:
-        raise SetupError(f"The model's program is over {PROGRAM_BYTES >> 20} MiB. Port it in parts.")
+        raise SetupError(
+            f"The model's program is over {PROGRAM_BYTES >> 20} MiB. Port it in parts."
+        )
     with storage.atomic_output(folder.resolve(), overwrite=True) as draft:
         draft.mkdir()
         (draft / PROGRAM).write_text(text, encoding="ascii")
@@ -84,7 +86,10 @@ class ModelFolder:
             if not isinstance(info, TensorInfo):
                 continue
             stored = self._files[_file_of(info)].get(name)
-            if stored is None or (stored.dtype.name, tuple(stored.shape)) != (info.dtype, info.shape):
+            if stored is None or (stored.dtype.name, tuple(stored.shape)) != (
+                info.dtype,
+                info.shape,
+            ):
                 raise self._damaged(info, f"it has no {info.dtype} {name} of shape {info.shape}")
 
     def read(self, name: str) -> Array:

@@ -146,7 +146,9 @@ def _error_chart(comparison: Comparison, rows: Sequence[Row], phase: Phase) -> H
             return axis.high
         return max(math.log10(value), _SMALLEST) if value else axis.low
 
-    edges = itertools.pairwise([*(row.number - 0.5 for row, _ in checked), checked[-1][0].number + 0.5])
+    edges = itertools.pairwise(
+        [*(row.number - 0.5 for row, _ in checked), checked[-1][0].number + 0.5]
+    )
     stairs = [
         (x, height(check.tolerance))
         for (_, check), both in zip(checked, edges, strict=True)

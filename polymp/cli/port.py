@@ -1,0 +1,122 @@
+"""`polymp port`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from polymp.cli import factories
+from polymp.errors import SetupError
+from polymp.interfaces.types import Module
+from polymp.native.arrays import tensor
+from polymp.porting.models import pretrained, sample
+from polymp.porting.models.building import build
+from polymp.porting.models.folder import ModelFolder, check_destination
+from polymp.porting.models.saving import PortReport, report_of, save_model
+from polymp.porting.models.source import source_of
+from polymp.registry import backend
+from polymp.support import storage
+from polymp.support.listing import printable
+
+_Call = tuple[Module, tuple[Any, ...], Mapping[str, Any]]
+
+
+def port(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="A transformers hub id or folder, or FILE.py:FUNCTION, which returns a model and "
+            "example inputs."
+        ),
+    ] = None,
+    folder: Annotated[Path | None, typer.Argument(help="The folder to write.")] = None,
+    python: Annotated[
+        Path | None, typer.Option(help="Also write the model as source on polymp.nn, to this file.")
+    ] = None,
+    check: Annotated[
+        Path | None, typer.Option(help="Instead, run this ported folder's sample on this backend.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier port and its source.")
+    ] = False,
+) -> None:
+    """Port a PyTorch model to a folder that loads on every backend, and prove the port right."""
+    if model and folder and not check:
+        _check_source_file(python, folder, overwrite, Path(model.rpartition(":")[0]))
+        report = _ported(model, folder, overwrite)
+    elif check and not model:
+        _check_source_file(python, folder := check, overwrite)
+        report = _checked(folder)
+    else:
+        raise SetupError("Give either MODEL and FOLDER, or --check FOLDER.")
+    print(report, flush=True)
+    if python:
+        _announce(f"Writing {python}")
+        text = source_of(ModelFolder(folder).program)
+        with storage.atomic_output(python, overwrite) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+
+def _announce(stage: str) -> None:
+    print(printable(stage), file=sys.stderr, flush=True)
+
+
+def _check_source_file(file: Path | None, folder: Path, overwrite: bool, *inputs: Path) -> None:
+    """Refuse a bad --python now, and not after minutes of capturing."""
+    if file is None:
+        return
+    if file.is_dir() or folder.resolve() in (file.resolve(), *file.resolve().parents):
+        raise SetupError(f"--python is {file}; it must name a file outside {folder}.")
+    if any(file.resolve() == each.resolve() for each in inputs):
+        raise SetupError(f"--python is {file}, which builds the original. Choose another name.")
+    if file.exists() and not overwrite:
+        raise SetupError(f"{file} exists. Choose another name, or pass --overwrite.")
+
+
+def _ported(source: str, folder: Path, overwrite: bool) -> PortReport:
+    check_destination(folder, overwrite)
+    if backend().spec.model_capture is None:
+        raise SetupError(
+            f"The {backend().name} backend cannot capture a model. Port it with "
+            f"POLYMP_BACKEND=torch; then `polymp port --check {folder}` runs on any backend."
+        )
+    _announce(f"Loading {source}")
+    is_factory = ".py:" in source or (source.endswith(".py") and Path(source).is_file())
+    model, args, kwargs = _from_factory(source) if is_factory else _from_transformers(source)
+    return save_model(model, folder, args, kwargs, overwrite=overwrite, progress=_announce)
+
+
+def _from_transformers(source: str) -> _Call:
+    model = pretrained.load(source)
+    example = pretrained.example_for(model)
+    return model, (), {key: tensor(values, device="cpu") for key, values in example.items()}
+
+
+def _from_factory(factory: str) -> _Call:
+    match result := factories.call(factory, "MODEL"):
+        case (model, Mapping() as kwargs):
+            return model, (), kwargs
+        case (model, tuple() | list() as args):
+            return model, tuple(args), {}
+        case (model, single) if backend().tensors.is_tensor(single):
+            return model, (single,), {}
+    got = [type(each).__name__ for each in (result if isinstance(result, tuple) else [result])]
+    raise SetupError(
+        f"{factory} returned ({', '.join(got)}). It must return a model and its example inputs, "
+        "which are a tensor, a tuple of arguments or a dict of keyword arguments."
+    )
+
+
+def _checked(folder: Path) -> PortReport:
+    opened = ModelFolder(folder)
+    signature = opened.program.signature
+    gap = sample.check_sample(build(opened.program, opened.read), signature, opened.sample())
+    outcome = (
+        f"On {backend().name}, the sample's outputs differ from the original's by {gap:.1e} of "
+        f"their size, where {sample.TOLERANCE:g} is allowed."
+    )
+    return report_of(signature, [outcome])
