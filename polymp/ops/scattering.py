@@ -131,6 +131,8 @@ def index_put(
     merged, picked = places.merged(x), places.picked_shape
     extra = [1] * (len(picked) - values.ndim)
     sizes = common_shape("index_put", picked, values.shape)
+    if math.prod(sizes) != math.prod(picked):
+        raise SetupError(f"index_put cannot fit values of shape {shape_of(values)} into {picked}.")
     values = tensors.expand(tensors.reshape(values, [*extra, *values.shape]), sizes)
     shape = resized(merged, places.dim, math.prod(places.offsets.shape))
     index, src = spread(places.offsets, places.dim, shape), tensors.reshape(values, shape)
