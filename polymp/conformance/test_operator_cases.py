@@ -90,10 +90,12 @@ def check_in_one_graph(names):
 
     def operand(name, at, zeros):
         x = CASES[name].arrays()[at]
+        if not x.size:  # OneFlow crashes on an empty array in a graph of several ranks
+            return ops.zeros(x.shape)
         is_weight = at in gradients[name]
         value = getattr(model, f"{name}_{at}".replace("-", "_")) if is_weight else tensor(x)
         value = ops.reshape(value, x.shape)
-        if x.shape[:1] != (2,) or not x.size:
+        if x.shape[:1] != (2,):
             return value
         # This has the rows split over the data ranks, as those of an activation are.
         return ops.where(
@@ -128,3 +130,10 @@ def check_in_one_graph(names):
 @pytest.mark.ranks(2)
 def test_operator_kinds_in_a_graph():
     check_in_one_graph(IN_A_QUICK_GRAPH.split())
+
+
+@pytest.mark.slow_graph
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("part", range(4))
+def test_operator_cases_in_a_graph(part):
+    check_in_one_graph(list(CASES)[part::4])

@@ -144,7 +144,7 @@ def test_operator_products_and_only_they_run_in_the_precision_in_force(precision
     def is_rounded(name):
         case = CASES[name]
         operands = [tensor(each) for each in case.arrays()]
-        model = module(lambda self: case.run(getattr(ops, case.name), operands)[0], unused=[0.0])
+        model = module(lambda self: case.run(getattr(ops, case.name), operands)[0])
         result, exact = to_numpy(polymp.PrecisionWrapper(model, precision)()), to_numpy(model())
         assert_close(result, exact, 0.1)
         return np.array_equal(result, rounded(result, precision))

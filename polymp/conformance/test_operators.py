@@ -242,6 +242,12 @@ def test_operator_attention_to_nothing_is_zero():
     assert np.isfinite(result).all()
 
 
+def test_operator_attention_takes_the_lowest_float16_as_a_mask():
+    mask = tensor([[0.0] * 4, [-49152.0] * 4, [0.0] * 4], "fp16")
+    result = polymp.to_numpy(ops.attention(*(tensor(normal(*shape)) for shape in QKV), mask))
+    assert not result[:, :, 1].any()
+
+
 def test_operator_embedding_gives_padding_no_gradient():
     weight = nn.Parameter(normal(3, 2))
     rows = ops.embedding(tensor([1, 2, 1]), weight, padding_idx=1)

@@ -10,6 +10,7 @@ from polymp.errors import SetupError, check_choice, check_integer
 from polymp.interfaces.types import Tensor
 from polymp.ops import elementwise, indexing, tensors
 from polymp.ops._checks import Dims, checked_dim, checked_dims, resized, shape_of
+from polymp.ops._promotion import cast_like, widened
 from polymp.ops._replaceable import replaceable
 from polymp.ops.logic import clamp, masked_fill
 
@@ -47,7 +48,7 @@ def pad(x: Tensor, pad: Sequence[int], mode: PadMode = "constant", value: float 
 def flip(x: Tensor, dims: int | Sequence[int]) -> Tensor:
     """Reverse the order of the entries along each of `dims`."""
     is_idle = x.ndim == 0 or (isinstance(dims, Sequence) and not dims)
-    return x if is_idle else _flip(x, checked_dims(x, dims))
+    return x if is_idle else cast_like(_flip(widened(x), checked_dims(x, dims)), x)
 
 
 def roll(x: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:

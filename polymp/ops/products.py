@@ -11,6 +11,7 @@ import math
 from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_number
 from polymp.interfaces.types import Tensor
+from polymp.numerics.masks import FP16_MASK
 from polymp.numerics.policy import downcast, upcast
 from polymp.ops import activations, logic, reductions, tensors
 from polymp.ops._checks import shape_of
@@ -120,7 +121,7 @@ def attention(
         value: The values, with the keys' heads and length.
         mask: A tensor that broadcasts to `[batch, heads, query length, key length]`. A boolean
             mask is True where a query may attend. A floating one is added to the scores, and
-            forbids a key with -1e30 or less.
+            forbids a key with -1e30 or less, or in float16 with -49152 or less.
         causal: Whether query i sees only the keys 0 to i. It may be combined with `mask`.
         dropout: The probability of dropping each attention weight. Pass 0 for evaluation.
         scale: The factor on the scores; `1 / sqrt(width)` by default.
@@ -185,6 +186,8 @@ def _mask_bias(mask: Tensor) -> Tensor:
     """Turn a boolean or additive mask into finite terms to add to the scores."""
     if tensors.dtype(mask) == "bool":
         return logic.where(mask, 0.0, _MASKED)
+    if tensors.dtype(mask) == "float16":  # which cannot hold `_MASKED`
+        return logic.where(upcast(mask) <= FP16_MASK, _MASKED, upcast(mask))
     return logic.clamp(upcast(mask), min=_MASKED)
 
 
