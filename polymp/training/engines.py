@@ -81,9 +81,6 @@ class Engines:
     def load(self, resumption: Resumption) -> None:
         self.run(resumption.apply)
 
-    def note_update(self) -> None:
-        """Nothing depends on this any more."""
-
 
 def _graph_engine(job: Job) -> GraphEngine:
     engine: GraphEngine = pkgutil.resolve_name(str(registry.selected().graph_engine))(job)

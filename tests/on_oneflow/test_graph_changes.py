@@ -133,6 +133,39 @@ def test_a_write_to_a_weight_in_forward_runs_eagerly(write):
     assert losses == [plain(flow.tensor(ONES)).item() for _ in range(2)]
 
 
+def test_state_in_a_plain_attribute_runs_eagerly():
+    def forward(self, x):
+        self.memory = self.memory + x.mean()
+        return (self.memory * self.weight).sum()
+
+    model = module(forward, weight=[1.0])
+    model.memory = flow.zeros(1)
+    trainer = polymp.Trainer(model, lambda model, x: model(x), optimizer=polymp.SGD(0.0))
+    with pytest.warns(UserWarning, match="change to memory.*runs eagerly"):
+        assert [trainer.step(ONES).loss for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_tensor_that_forward_caches_or_sets_aside_does_not_outlive_its_graph():
+    def forward(self, x):
+        if self.cached is None:
+            self.cached = flow.arange(3).sum()
+        self.penalty = self.weight.sum()
+        return (x * self.weight).mean() * self.cached
+
+    model = module(forward, weight=[1.0])
+    model.cached, model.penalty = None, flow.zeros(1)
+    trainer = polymp.Trainer(model, lambda m, x: m(x) + m.penalty, optimizer=polymp.SGD(0.0))
+    assert [trainer.step(np.ones((rows, 1))).loss for rows in (1, 2)] == [4, 4]
+    assert model(flow.ones(1)).item() == 3
+
+
+def test_oneflows_own_optimizer_is_handed_over():
+    def optimizer(model):
+        return flow.optim.AdamW(model.parameters(), 0.05)
+
+    graph_cases.hands_over_its_state(plain_optimizers=lambda m: [optimizer(m)], optimizer=optimizer)
+
+
 def test_an_embedding_with_a_largest_norm_runs_eagerly():
     model = flow.nn.Embedding(1, 2, max_norm=1.0, _weight=flow.tensor([[3.0, 4.0]]))
     options = {"optimizer": polymp.SGD(0.1), "precision": "bf16"}

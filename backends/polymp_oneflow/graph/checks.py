@@ -6,9 +6,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import oneflow as flow
+
 from polymp.errors import SetupError
 from polymp.interfaces.compiler import NotCompilable
-from polymp.native.walking import Slot
+from polymp.interfaces.types import Module
+from polymp.native.walking import Slot, first_names
 from polymp_oneflow import private
 
 # The operators behind a tensor's in-place methods, and those that only give another view or format.
@@ -76,6 +79,35 @@ class Writes:
 
     def _refusal(self, blob: str) -> NotCompilable:
         return NotCompilable(f"A graph would lose the model's change to {self._names[blob]}.")
+
+
+@contextlib.contextmanager
+def restoring_attributes(model: Module, is_global: bool) -> Iterator[None]:
+    """Take back the traced tensors that a block leaves on layers, which mean nothing outside it.
+
+    Refuse a tensor that was read and then replaced, since that carries state from step to step.
+    (A graph of several ranks cannot read one.)
+    """
+    before = [(name, layer, dict(vars(layer))) for name, layer in first_names(model).items()]
+    replaced: dict[str, flow.Tensor] = {}
+    try:
+        yield
+    finally:
+        for name, layer, old in before:
+            for key, value in list(vars(layer).items()):
+                if not (flow.is_tensor(value) and value.is_lazy):
+                    continue
+                if key not in old:
+                    del vars(layer)[key]
+                    continue
+                vars(layer)[key] = old[key]
+                if flow.is_tensor(old[key]) and not (old[key].requires_grad or is_global):
+                    replaced[f"{name}.{key}".lstrip(".")] = old[key]
+    if replaced:
+        used = _inputs_of(_user_operators())
+        for name, blob in zip(replaced, private.producers(list(replaced.values())), strict=True):
+            if blob in used:
+                raise NotCompilable(f"A graph would lose the model's change to {name}.")
 
 
 def check_dropout() -> None:

@@ -60,6 +60,7 @@ class GraphEngine:
         program.set_step_numbers(program.updates.step_numbers(self.state.counts))
         counters = {name: self.state.tensors[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
         self._job.transaction.begin_update()
+        self._mirror.shrink_model()  # compiling may have sharded the variables
         by_pass, amax_by_pass, read = self._run(program, inputs, counters)
         self._scaling.observe(amax_by_pass)
         if updated := read[UPDATE_COUNT][0] > self.state.updates:
@@ -67,7 +68,6 @@ class GraphEngine:
             self._variables.count_batches(len(feed.shares))
             statistics = [variable for variable in self._variables if variable.is_statistic]
             self._mirror.write_model([*program.updates.variables, *statistics])
-        self._mirror.shrink_model()
         return StepOutcome(_weighted(by_pass, feed.shares), read[GRADIENT_NORM][0], updated)
 
     def evaluate(self, batch: GlobalBatch) -> StepOutcome:

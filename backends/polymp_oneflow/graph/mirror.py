@@ -37,14 +37,15 @@ class Mirror:
         for variable in self._variables:
             tensor, stored = variable.model_tensor, variable.stored
             if variable in self._shards and tensor.shape == (numel(stored),):
-                copy_(stored, tensor.reshape(stored.shape))
+                if numel(stored):
+                    copy_(stored, tensor.reshape(stored.shape))
             elif not (tensor.shape == variable.shape or self._is_freed(variable)):
                 misfits.append(variable)
-            elif variable.is_resharded:
+            elif variable.is_resharded and self._job.mesh.tp_size > 1:
                 own = tensor if self._lives_here(variable) else _zeros_like(variable)
                 assign_(variable.value, self._variables.spread_like(variable, own))
             elif self._lives_here(variable):
-                copy_(stored, tensor)
+                copy_(stored, self._own_part(variable) if variable.is_resharded else tensor)
         return misfits
 
     def write_model(self, changed: list[Variable]) -> None:
@@ -80,7 +81,7 @@ class Mirror:
             if variable.model_tensor.shape == variable.shape:
                 tensors.copy_(variable.model_tensor, values)
             else:
-                tensors.set_storage_(variable.model_tensor, values)
+                _replace_values(variable.model_tensor, values)
         for variable in self._shards | self._freed:
             walking.unmark_sharded(variable.slot.owner)
         self._shards, self._freed = set(), set()
@@ -114,19 +115,34 @@ class Mirror:
     def _lives_here(self, variable: Variable) -> bool:
         return variable.stages[0] == self._job.mesh.pp_rank
 
+    def _own_part(self, variable: Variable) -> flow.Tensor:
+        """Cut this data rank's shard from the model's tensor. `to_global` would broadcast it."""
+        mesh, tensor = self._job.mesh, variable.model_tensor
+        dim = next(at for at in range(tensor.ndim) if variable.value.sbp[0] == flow.sbp.split(at))
+        size, extra = divmod(tensor.shape[dim], mesh.dp_size)
+        start = size * mesh.dp_rank + min(extra, mesh.dp_rank)
+        with flow.no_grad():
+            return tensor.narrow(dim, start, size + (mesh.dp_rank < extra)).clone()
+
     def _is_freed(self, variable: Variable) -> bool:
         return variable in self._freed and not numel(variable.tensor)
 
     def _keep_shard(self, variable: Variable) -> None:
         """An elementwise change to the parameter, such as `clamp_`, then still takes effect."""
         walking.mark_sharded(variable.slot.owner)
-        backend().tensors.set_storage_(variable.tensor, variable.stored.reshape(-1))
+        stored = variable.stored
+        _replace_values(variable.tensor, stored.reshape(numel(stored)))
         self._shards.add(variable)
 
     def _free(self, variable: Variable) -> None:
         if not self._is_freed(variable):
             release(variable.slot)
             self._freed.add(variable)
+
+
+def _replace_values(tensor: flow.Tensor, values: flow.Tensor) -> None:
+    tensors = backend().tensors
+    tensors.set_storage_(tensor, tensors.cast(values, tensors.dtype(tensor)))
 
 
 def _zeros_like(variable: Variable) -> flow.Tensor:

@@ -17,7 +17,7 @@ from polymp.native.patching import Patches
 from polymp.numerics.policy import precision_context
 from polymp.parallel.pipeline import CALL_ONCE
 from polymp.support.tree import tree_leaves, tree_map
-from polymp_oneflow.graph.checks import Writes
+from polymp_oneflow.graph.checks import Writes, restoring_attributes
 from polymp_oneflow.graph.layout import Layout
 from polymp_oneflow.graph.variables import Variable, Variables
 
@@ -70,6 +70,7 @@ class Trace:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "(?s).* is called in a nn.Graph, but not registered")
+            stack.enter_context(restoring_attributes(job.model, self._layout.is_global))
             stack.enter_context(patching.substituted(placed))
             stack.enter_context(
                 Patches(job.model, self._patch_stages, job.casting.patch, self._patch_recomputed)

@@ -204,6 +204,10 @@ class Variables:
         key = f"{len(self._by_id)}_" + re.sub(r"\W", "_", slot.name, flags=re.ASCII)
         stages = self._job.stages.holders(model_tensor)
         local, mesh = detached(model_tensor).contiguous(), self._layout.mesh
+        # OneFlow aborts when it broadcasts half precision, so several ranks hold a float32 copy.
+        widened = self._layout.is_global and backend().tensors.dtype(local) in HALF_DTYPES
+        if widened:
+            local = backend().tensors.cast(local, "float32")
         tp_dim = slot.split.dim if slot.split else None
         shape, flattened, ranks = tuple(local.shape), False, mesh.dp_size * mesh.tp_size
         shards_twice = self._job.zero and slot.is_parameter and min(mesh.dp_size, mesh.tp_size) > 1
@@ -213,7 +217,7 @@ class Variables:
             local = self._padded(local)
         sbp = self._layout.sbp(tp_dim=tp_dim)
         value = self._layout.spread(local, sbp, stages[0])
-        if stages[0] == mesh.pp_rank and not flattened:
+        if stages[0] == mesh.pp_rank and not (flattened or widened):
             model_tensor.data = local_part(value)
         if trainable:
             self.holder.register_parameter(key, flow.nn.Parameter(value))
