@@ -81,6 +81,8 @@ def built(stock):
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
+        if isinstance(layer, nn.Linear) and not layer.weight.numpy().any():
+            nn.init.normal_(layer.weight, std=0.1)  # a head of zeros hides the layers before it
     return model
 
 

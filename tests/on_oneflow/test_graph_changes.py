@@ -133,6 +133,12 @@ def test_a_write_to_a_weight_in_forward_runs_eagerly(write):
     assert losses == [plain(flow.tensor(ONES)).item() for _ in range(2)]
 
 
+def test_an_ignored_output_is_not_taken_for_a_write():
+    model = module(lambda self, x: (x * self.weight, self.weight * 3), weight=[1.0])
+    trainer = polymp.Trainer(model, lambda m, x: ops.mean(m(x)[0]), engine="graph")
+    assert trainer.step(ONES).loss == 1
+
+
 def test_state_in_a_plain_attribute_runs_eagerly():
     def forward(self, x):
         self.memory = self.memory + x.mean()

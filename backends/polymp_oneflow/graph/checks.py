@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import oneflow as flow
@@ -20,6 +22,7 @@ _WRITES = (
     "fill_", "masked_fill", "where", "slice_update", "tensor_scatter_nd", "relu",
 )  # fmt: skip
 _VIEWS = ("cast", "reshape", "narrow", "slice", "transpose", "squeeze", "expand_dims", "identity")
+_LIBRARIES = {"oneflow", "numpy", "google", "polymp", "polymp_oneflow", *sys.stdlib_module_names}
 
 
 class DanglingCast(Exception):
@@ -37,13 +40,16 @@ class Writes:
         self._names: dict[str, str] = {}
         """The model's name for each blob that it was given."""
         self._forward: list[Any] = []
+        self._may_write = True
 
     @contextlib.contextmanager
     def watching(self, slots: Sequence[Slot]) -> Iterator[None]:
         """Refuse a block after which a slot has another value."""
         before = private.producers([slot.tensor for slot in slots])
         self._names = {blob: slot.name for blob, slot in zip(before, slots, strict=True)}
-        yield
+        with _recording_code() as called:
+            yield
+        self._may_write = called is None or any(map(_names_a_write, called))
         self._forward = _user_operators()
         after = private.producers([slot.tensor for slot in slots])
         for old, new in zip(before, after, strict=True):
@@ -54,7 +60,8 @@ class Writes:
         """Refuse a write to a tensor's `.data`, view or cast, given the step's result blobs.
 
         Such a write leaves no mark on the tensor. It shows as elementwise arithmetic that starts
-        from the tensor, and whose result nothing uses, not even the backward pass.
+        from the tensor, and whose result nothing uses, not even the backward pass. So does an
+        output that the loss ignores, and only the names in the model's code tell the two apart.
         """
         used = {*results, *_inputs_of(_user_operators())}
         written: dict[str, str] = {}
@@ -73,7 +80,7 @@ class Writes:
                 aliases[outputs[0]] = aliases[target]
             if is_write or (kind in _VIEWS and target in written):
                 written[outputs[0]] = aliases[target]
-        for blob, origin in written.items():
+        for blob, origin in written.items() if self._may_write else ():
             if blob not in used:
                 raise self._refusal(origin)
 
@@ -134,6 +141,33 @@ def check_for_sbp_collector() -> None:
                 f"The operator {op.name} takes one tensor twice, as in x * x, on which OneFlow "
                 "crashes with sbp_collector. Turn that off, or write x ** 2."
             )
+
+
+@contextlib.contextmanager
+def _recording_code() -> Iterator[set[CodeType] | None]:
+    """Collect the user's functions that a block calls; None if a profiler is in the way."""
+    called: set[CodeType] = set()
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES:
+            called.add(frame.f_code)
+
+    if sys.getprofile():
+        yield None
+        return
+    sys.setprofile(note)
+    try:
+        yield called
+    finally:
+        sys.setprofile(None)
+
+
+def _names_a_write(code: CodeType) -> bool:
+    """Whether it has an in-place method such as `mul_`, or a way to write without autograd."""
+    return any(
+        name in ("data", "detach", "no_grad") or (name.endswith("_") and not name.endswith("__"))
+        for name in code.co_names
+    )
 
 
 def _user_operators() -> list[Any]:

@@ -6,6 +6,7 @@ collector ran it, one rank could wait there while another waits for that rank in
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import weakref
@@ -32,6 +33,13 @@ def destroy_unused(world: Collectives) -> None:
     for index in reversed(range(len(_held))):
         if not any(in_use[index] for in_use in in_use_by_rank):
             del _held[index]
+
+
+@atexit.register
+def _let_go() -> None:
+    """OneFlow aborts at its own exit if a runtime is left. A rank that failed waits for no one."""
+    if not private.requested_exit_code():
+        _held.clear()
 
 
 @contextlib.contextmanager

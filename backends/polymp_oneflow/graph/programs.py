@@ -78,7 +78,8 @@ class Programs:
         lifetime.destroy_unused(self._job.mesh.world_group)
         with _patient_threads(), lifetime.collector_paused():
             program = self._compile(feed, inputs, trains)
-        lifetime.hold(program.graph)
+        if self._job.mesh.world_size > 1:
+            lifetime.hold(program.graph)
         self._compiles[trains] += 1
         if not before.items() <= self._state.layouts().items():
             self.compiled.clear()  # they would go on using a tensor's old memory
