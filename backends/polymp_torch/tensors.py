@@ -18,8 +18,9 @@ class TorchTensors(TorchLikeTensors):
         return tensor.layout == torch.strided and not tensor.is_nested
 
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
-        order = torch.contiguous_format if self.is_dense(tensor) else torch.preserve_format
-        return tensor.detach().clone(memory_format=order)
+        if not self.is_dense(tensor):
+            return tensor.detach().clone()
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
 
     def copy_(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """The source may be a sparse embedding's gradient."""

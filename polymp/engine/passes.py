@@ -16,9 +16,11 @@ from polymp.engine.job import Job, check_differentiable
 from polymp.engine.prediction import PredictFunction
 from polymp.engine.recompute import Recomputation
 from polymp.interfaces.types import Operand, Tensor
+from polymp.native import walking
 from polymp.native.patching import Patches
 from polymp.numerics.policy import precision_context
 from polymp.ops._indices import DeferredIndexChecks
+from polymp.parallel.max_norm import limited_table, merge_rows_
 from polymp.parallel.pipeline import MicroBatch, Pipeline
 from polymp.parallel.zero.stage import ZeroStage
 from polymp.registry import backend
@@ -48,6 +50,9 @@ class Passes:
     def __init__(self, job: Job, zero: ZeroStage, compilation: Compilation) -> None:
         self._job, self._zero, self._compilation = job, zero, compilation
         self._pipeline = Pipeline(job.model, job.stages, job.mesh.pp_group)
+        has_replicas = job.mesh.dp_size > 1 and not zero.shards_weights
+        tables = map(limited_table, walking.distinct_layers(job.model) if has_replicas else ())
+        self._limited_tables = [table for table in tables if table is not None]
         # From the inside out: a weight is gathered before it is cast, a compiled layer includes
         # its casts, and recomputation calls the compiled layer again.
         self._patches = Patches(
@@ -99,6 +104,7 @@ class Passes:
             batches += batches[:1] * (max(len(rank.counts) for rank in batch.ranks) - len(batches))
         with self._zero.running(), self._pipeline.returning_everywhere():
             results = prediction.predict(self._job, function, batches, self._patches)
+        self._merge_limited_tables()
         return results[: len(batch.micro_batches)]
 
     @contextlib.contextmanager
@@ -111,6 +117,11 @@ class Passes:
             checks.collecting(),
         ):
             yield
+        self._merge_limited_tables()
+
+    def _merge_limited_tables(self) -> None:
+        for table in self._limited_tables:
+            merge_rows_(table, self._job.mesh.dp_group)
 
     def _scheduled(
         self,

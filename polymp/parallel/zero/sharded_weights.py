@@ -13,12 +13,13 @@ from typing import Any
 from polymp.distributed.group import share_of
 from polymp.distributed.messages import all_gather_json
 from polymp.errors import SetupError
-from polymp.interfaces.types import Tensor
+from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
 from polymp.native.arrays import is_floating, nbytes, numel
 from polymp.native.patching import Patches
 from polymp.native.replicas import fingerprint
 from polymp.numerics.policy import watching_casts
+from polymp.parallel.max_norm import limited_table, merge_rows_
 from polymp.parallel.stages import Stages
 from polymp.parallel.summation import Summation
 from polymp.parallel.zero.loans import Loans
@@ -78,8 +79,7 @@ class ShardedWeights(ZeroStage):
         for owner in self._owners:
             patches.convert_parameters(owner, self._read, listed=True)
             if walking.is_callable(owner):
-                is_leaf = not backend().modules.children(owner)
-                patches.wrap(owner, functools.partial(self._run_layer, is_leaf), transparent=True)
+                patches.wrap(owner, functools.partial(self._run_layer, owner), transparent=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -157,12 +157,14 @@ class ShardedWeights(ZeroStage):
         return {id(p): range(rank * numel(p), (rank + 1) * numel(p)) for p in self._parameters}
 
     def _run_layer(
-        self, is_leaf: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, layer: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         autograd = backend().autograd
-        packs = is_leaf and not autograd.saving_contexts_nest
+        packs = not (autograd.saving_contexts_nest or backend().modules.children(layer))
         with autograd.saving_with(self._pack) if packs else contextlib.nullcontext():
             result = forward(*args, **kwargs)
+        if (table := limited_table(layer)) is not None:
+            merge_rows_(self._read(table), self._group)
         self._loans.settle()
         return result
 
