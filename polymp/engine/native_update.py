@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from polymp.distributed.messages import all_gather_json
 from polymp.engine.job import Job
-from polymp.errors import SetupError
+from polymp.errors import PolympError, SetupError
 from polymp.interfaces.types import Tensor
-from polymp.native.arrays import numel
+from polymp.native.arrays import numel, to_numpy
 from polymp.optim.adopted import AdoptedOptimizer
 from polymp.optim.weight_groups import OptimizerState
+from polymp.parallel.gradient_norm import squared_norm
 from polymp.parallel.zero.stage import ParameterShard
 from polymp.registry import backend
+
+_ROUNDING = 1e-6  # ranks on unlike CPUs may differ in the last bits
 
 
 def step(
@@ -39,6 +43,10 @@ def step(
     finally:
         for parameter in parameters:
             autograd.set_grad(parameter, None)
+    # Checking after updates 1, 2, 4, 8 and so on costs next to nothing over a run.
+    is_due = native.own_steps.bit_count() == 1
+    if is_due and job.mesh.dp_size > 1 and not native.adapter.is_by_parameter():
+        _check_replicas(job, native, shards)
 
 
 def shards_of_state(
@@ -71,6 +79,18 @@ def hand_over(job: Job, native: AdoptedOptimizer, states: dict[str, OptimizerSta
             moments = [view(each, 0, weight.tensor.shape) for each in state.moments]
             moved[id(weight.tensor)] = OptimizerState(moments, state.updates)
     native.adapter.set_states(job.optimization.moments, moved)
+
+
+def _check_replicas(job: Job, native: AdoptedOptimizer, shards: Sequence[ParameterShard]) -> None:
+    """An unknown optimizer may draw random numbers, which differ between the data ranks."""
+    group, weights = job.mesh.dp_group, [shard.values for shard in shards]
+    gaps = (each - group.broadcast(each) for each in weights)
+    gap, size = (sum(to_numpy(squared_norm([x])).item() for x in each) for each in (gaps, weights))
+    if any(all_gather_json(gap > size * _ROUNDING**2, group)):
+        raise PolympError(
+            f"{native.name} gave the data ranks different weights from the same gradients. If it "
+            "draws random numbers, give it a generator with one seed on all ranks."
+        )
 
 
 def _shard(whole: Tensor, span: range, device: str, copies: bool) -> Tensor:

@@ -47,6 +47,8 @@ class AdoptedOptimizer:
         self._first_settings = self.settings()
         self._state_is_lost = self._is_emptied
         self._has_stepped_itself = False
+        self.own_steps = 0
+        """How often its own `step` has run in this trainer."""
         self.other_algorithm: str | None = None
         """Why polymp's algorithm cannot stand in for it, if that is so."""
 
@@ -88,6 +90,7 @@ class AdoptedOptimizer:
     def step(self, factor: float) -> None:
         """Run its own update."""
         self._has_stepped_itself = True
+        self.own_steps += 1
         self.adapter.step(factor)
 
     def end_step(self, updated: bool) -> None:

@@ -127,6 +127,53 @@ def test_an_overflow_is_skipped_until_the_scale_fits(tapes, optimizer):
     assert (skipped[0], skipped[-1], len(tapes)) == (True, False, 1)
 
 
+def test_each_group_follows_a_schedule_function(tapes):
+    groups = [polymp.ParameterGroup("*norm.weight", lr=0.1, weight_decay=0.5)]
+    optimizer = polymp.AdamW(1e-2, eps=1e-3, groups=groups)
+    trainers = twins(optimizer=optimizer, schedule=lambda updates: updates % 3)
+    for step in range(5):
+        step_alike(trainers, tokens(step))
+    assert [tape.replays for tape in tapes] == [6]
+
+
+def native_twins(kind, **options):
+    """Two trainers whose optimizers have taken a step by themselves, and those optimizers."""
+    polymp.init()
+    first, trainers, optimizers = models.Llama(CONFIG), [], []
+    for model, replay in ((copy.deepcopy(first), True), (first, False)):
+        groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (1, 2)]
+        optimizers.append(optimizer := kind(groups, lr=1e-2, eps=1e-3, **options))
+        models.next_token_loss(model, {k: torch.tensor(v) for k, v in tokens(9).items()}).backward()
+        optimizer.step()
+        trainers.append(
+            polymp.Trainer(model, models.next_token_loss, optimizer=optimizer, replay=replay)
+        )
+    return trainers, optimizers
+
+
+def test_a_native_optimizers_state_rates_and_betas_are_followed(tapes):
+    trainers, optimizers = native_twins(torch.optim.AdamW)
+    for step in range(5):
+        for optimizer in optimizers:
+            optimizer.param_groups[step % 2]["lr"] *= 2
+            optimizer.param_groups[0]["betas"] = (0.9 if step < 3 else 0.5, 0.999)
+        step_alike(trainers, tokens(step))
+    assert [tape.replays for tape in tapes] == [4, 3]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        (torch.optim.AdamW, {"amsgrad": True}, "AdamW runs in Python, since it has amsgrad"),
+        (torch.optim.Adam, {"weight_decay": 0.1}, "adds a penalty"),
+    ],
+)
+def test_an_optimizer_that_needs_python_is_not_replayed(tapes, kind, options, reason):
+    trainers, _ = native_twins(kind, **options)
+    with pytest.raises(polymp.SetupError, match=reason):
+        trainers[0].step(tokens(0))
+
+
 def test_an_id_out_of_range_changes_nothing(tapes):
     trainers = twins(optimizer=polymp.SGD(0.1))
     step_alike(trainers, tokens(0))
