@@ -115,7 +115,7 @@ def test_trainer_finds_a_tied_weight_by_any_name_and_a_skip_holds_the_schedule()
         schedule=lambda updates: asked.append(updates) or polymp.tensor(0.5),
         engine="eager",
     )
-    for value in (np.nan, 1, 1):
+    for value in (np.nan, 1.0, 1.0):
         trainer.step(np.full((1, 1), value))
     assert asked == [0, 0, 1]
     assert_close(first.weight, before - 2)
