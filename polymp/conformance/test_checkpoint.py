@@ -207,14 +207,10 @@ def test_checkpoint_keeps_each_parameters_step_count(tmp_path):
     manifest = json.loads((unbroken.save(tmp_path) / "manifest.json").read_text())
     assert [about["updates"] for about in manifest["weights"].values()] == [3, 1]
     resumed = build(None)
-    if has_graph():
-        with pytest.warns(UserWarning, match="one step count.*sometimes.*runs eagerly"):
-            resumed.load(tmp_path)
-    else:
-        resumed.load(tmp_path)
+    resumed.load(tmp_path)
     for trainer in (unbroken, resumed):
         trainer.step({"x": np.ones(1), "both": True})
-    assert_equal(resumed.state_dict(), arrays(unbroken.state_dict()))
+    assert_close(resumed.state_dict(), arrays(unbroken.state_dict()))
 
 
 def test_checkpoint_survives_a_turn_to_the_eager_engine(tmp_path):

@@ -19,26 +19,21 @@ class MasterWeight:
 
     name: str
     tensor: Tensor
-    decays: bool
     split: Split | None
 
 
 def master_weights(
     model: Module, shapes: Mapping[str, Shape], trained: Collection[int] = ()
 ) -> list[MasterWeight]:
-    """The model's trainable parameters. Half-precision ones become float32, in place.
+    """The model's trainable parameters. Half ones become float32 in place, unlike frozen ones.
 
     `shapes` has each parameter's shape from before any sharding. One without elements, as some
     models keep to mark their device, has nothing to train. `trained` has the `id` of each that
     has trained before, and stays a master weight although it may be frozen now.
     """
     tensors, requires_grad = backend().tensors, backend().autograd.requires_grad
-    exempt: set[int] = set()
-    if not isinstance(shapes, Mapping):  # TRANSITION
-        from polymp.optim.groups import chosen
-
+    if not isinstance(shapes, Mapping):
         walking.check_whole(model, "Build the model again.")
-        exempt = chosen(walking.slots(model), getattr(shapes, "no_decay", ()), "no_decay")
         shapes = {slot.name: slot.tensor.shape for slot in walking.slots(model)}
     parameters = [slot for slot in walking.parameter_slots(model) if math.prod(shapes[slot.name])]
     trainable = [s for s in parameters if requires_grad(s.tensor) or id(s.tensor) in trained]
@@ -48,8 +43,9 @@ def master_weights(
         if (dtype := tensors.dtype(slot.tensor)) not in (*HALF_DTYPES, "float32"):
             raise SetupError(f"{slot.name} is {dtype}, but master weights are float32. Cast it.")
     for slot in parameters:
-        is_half = tensors.dtype(slot.tensor) in HALF_DTYPES
-        if is_half or not tensors.is_contiguous(slot.tensor):
-            copy = tensors.clone(slot.tensor)
-            tensors.set_storage_(slot.tensor, tensors.cast(copy, "float32") if is_half else copy)
-    return [MasterWeight(s.name, s.tensor, id(s.tensor) not in exempt, s.split) for s in trainable]
+        if not tensors.is_contiguous(slot.tensor):
+            tensors.set_storage_(slot.tensor, tensors.clone(slot.tensor))
+    for slot in trainable:
+        if tensors.dtype(slot.tensor) in HALF_DTYPES:
+            tensors.set_storage_(slot.tensor, tensors.cast(tensors.clone(slot.tensor), "float32"))
+    return [MasterWeight(s.name, s.tensor, s.split) for s in trainable]
