@@ -32,16 +32,14 @@ def master_weights(
     has trained before, and stays a master weight although it may be frozen now.
     """
     tensors, requires_grad = backend().tensors, backend().autograd.requires_grad
-    if not isinstance(shapes, Mapping):
-        walking.check_whole(model, "Build the model again.")
-        shapes = {slot.name: slot.tensor.shape for slot in walking.slots(model)}
     parameters = [slot for slot in walking.parameter_slots(model) if math.prod(shapes[slot.name])]
     trainable = [s for s in parameters if requires_grad(s.tensor) or id(s.tensor) in trained]
     if not trainable:
         raise SetupError("The model has no trainable parameters.")
     for slot in trainable:
         if (dtype := tensors.dtype(slot.tensor)) not in (*HALF_DTYPES, "float32"):
-            raise SetupError(f"{slot.name} is {dtype}, but master weights are float32. Cast it.")
+            advice = "Store its real and imaginary parts" if "complex" in dtype else "Cast it"
+            raise SetupError(f"{slot.name} is {dtype}, but master weights are float32. {advice}.")
     for slot in parameters:
         if not tensors.is_contiguous(slot.tensor):
             tensors.set_storage_(slot.tensor, tensors.clone(slot.tensor))
