@@ -48,7 +48,9 @@ class Accumulators:
         state: dict[int, dict[str, Any]] = {}
         for name, kind, value in found:
             if name in indices:
-                state.setdefault(indices[name], {}).setdefault(kind.removeprefix(self._prefix), value)
+                state.setdefault(indices[name], {}).setdefault(
+                    kind.removeprefix(self._prefix), value
+                )
         return state
 
     def replace(self, state: Mapping[int, Mapping[str, Any]], parameters: Sequence[Any]) -> None:
@@ -60,7 +62,9 @@ class Accumulators:
         for index, accumulators in state.items():
             for kind, value in accumulators.items():
                 if (old := held.get(index, {}).get(kind)) is not None:
-                    value = paddle.assign(value, old)  # `use_multi_tensor` has lists of the old ones
+                    value = paddle.assign(
+                        value, old
+                    )  # `use_multi_tensor` has lists of the old ones
                 self._put(parameters[index], kind, value)
 
     def states(

@@ -20,7 +20,12 @@ from polymp.conformance.samples import (
     own_share,
 )
 
-BASE = {"0.weight": normal(6, 5), "0.bias": normal(6), "2.weight": normal(5, 6), "2.bias": normal(5)}
+BASE = {
+    "0.weight": normal(6, 5),
+    "0.bias": normal(6),
+    "2.weight": normal(5, 6),
+    "2.bias": normal(5),
+}
 
 
 def adapted(base=BASE, seed=0, dtype="float32", tp=1, pp=1, engine="eager", **options):
@@ -44,7 +49,9 @@ def step(trainer):
 @each_engine
 def test_checkpoint_leaves_out_frozen_weights_and_checks_them(engine, tmp_path):
     step(trainer := adapted(engine=engine))
-    manifest = json.loads((trainer.save(tmp_path, include_frozen=False) / "manifest.json").read_text())
+    manifest = json.loads(
+        (trainer.save(tmp_path, include_frozen=False) / "manifest.json").read_text()
+    )
     assert manifest["version"] == 2
     assert set(manifest["frozen"]) == {f"0.{name}" for name in BASE}
     assert not [name for name in manifest["tensors"] if "/0." in name]

@@ -98,7 +98,9 @@ def test_trainer_follows_a_native_optimizer_in_its_default_engine(kind):
 
 def check_follows(kind, **options):
     model, plain = twins()
-    (optimizer, scheduler), (reference, its_scheduler) = (scheduled(m, kind) for m in (model, plain))
+    (optimizer, scheduler), (reference, its_scheduler) = (
+        scheduled(m, kind) for m in (model, plain)
+    )
     trainer = Trainer(model, mse, optimizer=optimizer, micro_batch_size=4, **options)
     for number in range(4):
         with warnings.catch_warnings():
@@ -122,7 +124,7 @@ def test_trainer_scales_clips_and_schedules_for_a_native_optimizer(zero):
         engine="eager",
     )  # fmt: skip
     weights = arrays(plain.state_dict())
-    velocities = {name: 0 for name in weights}
+    velocities = dict.fromkeys(weights, 0)
     for number in range(3):
         assert step(trainer).lr == pytest.approx(0.05 / (1 + number))
         polymp.load_weights(plain, weights)
@@ -188,7 +190,9 @@ def test_checkpoint_resumes_a_native_optimizer_and_its_scheduled_rate(name, layo
     """AdamW is saved in polymp's terms, and RMSprop, which polymp has not got, as it is."""
 
     def make(seed):
-        polymp.init(seed=seed, **{layout: polymp.current_mesh().world_size} if layout != "dp" else {})
+        polymp.init(
+            seed=seed, **{layout: polymp.current_mesh().world_size} if layout != "dp" else {}
+        )
         model = mlp_of_even_width()
         plain = copy.deepcopy(model)
         if layout == "tp":
@@ -259,7 +263,9 @@ def test_trainer_runs_an_optimizer_that_polymp_lacks_or_says_why_not(engine):
     optimizer, reference = (native("AdamW", m.parameters(), amsgrad=True) for m in (model, plain))
     refusal = pytest.raises(polymp.SetupError, match="graph cannot run AdamW: it has amsgrad")
     with refusal if engine == "graph" else contextlib.nullcontext():
-        trainer = Trainer(model, mse, optimizer=optimizer, engine="graph" if engine == "graph" else None)
+        trainer = Trainer(
+            model, mse, optimizer=optimizer, engine="graph" if engine == "graph" else None
+        )
         for number in range(3):
             step(trainer)
             plain_step(plain, reference, number)

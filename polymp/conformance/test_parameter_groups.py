@@ -24,7 +24,12 @@ GROUPS = [
     ParameterGroup(["0.weight", "2.bias"], lr=0.2, weight_decay=0.5),
 ]
 # Each setting comes from the first group that has it, and `no_decay` goes before them all.
-EXPECTED = {"0.weight": (0.01, 0.5), "0.bias": (0.01, 0.1), "2.weight": (0.05, 0.1), "2.bias": (0.2, 0)}
+EXPECTED = {
+    "0.weight": (0.01, 0.5),
+    "0.bias": (0.01, 0.1),
+    "2.weight": (0.05, 0.1),
+    "2.bias": (0.2, 0),
+}
 
 
 def factor(updates):
@@ -68,9 +73,17 @@ def check_groups(kind, engine, zero=0, **layout):
     if "tp" in layout:
         polymp.parallelize(model, {"0": "column", "2": "row"})
     own = {"momentum": 0.9} if kind == "SGD" else {"eps": 1e-2}
-    optimizer = getattr(polymp, kind)(0.05, weight_decay=0.1, no_decay="2.bias", groups=GROUPS, **own)
+    optimizer = getattr(polymp, kind)(
+        0.05, weight_decay=0.1, no_decay="2.bias", groups=GROUPS, **own
+    )
     trainer = Trainer(
-        model, mse, optimizer=optimizer, schedule=factor, max_grad_norm=0.2, zero=zero, engine=engine
+        model,
+        mse,
+        optimizer=optimizer,
+        schedule=factor,
+        max_grad_norm=0.2,
+        zero=zero,
+        engine=engine,
     )
     for done in range(4):
         assert trainer.step(own_share(mlp_batch(done))).lr == pytest.approx(0.05 * factor(done))

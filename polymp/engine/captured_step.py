@@ -104,6 +104,8 @@ class CapturedStep:
         return backend().kernels.clamp(limit / (norm + NORM_EPSILON), 0.0, 1.0)
 
 
-def _numbers(batch: GlobalBatch, loss_scale: float, rates: Sequence[float], updates: int, skip: bool) -> Tensor:
+def _numbers(
+    batch: GlobalBatch, loss_scale: float, rates: Sequence[float], updates: int, skip: bool
+) -> Tensor:
     shares = [count / batch.total for count in batch.counts if count]
     return tensor([loss_scale, updates, skip, *shares, *rates], "float64")

@@ -55,7 +55,9 @@ def prepare_load(
 ) -> Callable[[], None]:
     """Read this rank's part of a checkpoint, and return the function that puts it in place."""
     tensors, spans, roles = backend().tensors, zero.spans(), job.optimization.moments
-    own = [slot.tensor for slot in _own_slots(job) if numel(slot.tensor) and source.has(slot.tensor)]
+    own = [
+        slot.tensor for slot in _own_slots(job) if numel(slot.tensor) and source.has(slot.tensor)
+    ]
     weights = [(t, source.read(t, "weight", zero.offset_in_whole(t) or 0, numel(t))) for t in own]
     moments = {
         weight: [source.read(weight.tensor, role, span.start, len(span)) for role in roles]

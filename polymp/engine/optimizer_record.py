@@ -107,14 +107,18 @@ class SavedOptimizer:
     def _is_of_same_class(self) -> bool:
         assert self._native is not None
         same_backend = self._reader.manifest.written_by.get("backend") == backend().name
-        return same_backend and "changed" in self._saved and self._saved["kind"] == self._native.name
+        return (
+            same_backend and "changed" in self._saved and self._saved["kind"] == self._native.name
+        )
 
     def _check_moments(self, roles: set[str]) -> None:
         optimization, manifest = self._job.optimization, self._reader.manifest
         fits = optimization.groups and roles == set(optimization.moments)
         if (manifest.updates or roles) and not fits:
             reason = self._native and self._native.other_algorithm
-            self._refuse(f"does not fit {optimization.optimizer}" + (f": {reason}" if reason else ""))
+            self._refuse(
+                f"does not fit {optimization.optimizer}" + (f": {reason}" if reason else "")
+            )
 
     def _check_native_state(self) -> None:
         mesh, writer = self._job.mesh, self._reader.manifest.written_by
@@ -125,7 +129,9 @@ class SavedOptimizer:
             )
         assert self._native is not None
         same_groups = len(self._saved["groups"]) == len(self._native.settings())
-        if not same_groups or self._saved["parameters"] != _parameter_names(self._job, self._native):
+        if not same_groups or self._saved["parameters"] != _parameter_names(
+            self._job, self._native
+        ):
             self._refuse("had other parameters or groups, or had them in another order")
 
     def _refuse(self, reason: str) -> None:

@@ -106,7 +106,9 @@ def _small_tensors(
 ) -> dict[str, Array]:
     """This rank's random state and, on the first rank, the counters and FP8 records."""
     mesh = job.mesh
-    tensors: dict[str, Array] = {f"random/{mesh.rank}": np.frombuffer(mesh.random.dumps(), np.uint8)}
+    tensors: dict[str, Array] = {
+        f"random/{mesh.rank}": np.frombuffer(mesh.random.dumps(), np.uint8)
+    }
     if mesh.rank == 0:
         for name, layer in entries.carried_counters(each[0] for each in names.values()).items():
             tensors[f"weight/{name}"] = entries.carried(layer)

@@ -14,7 +14,10 @@ def model_with_settings():
     paddle.seed(0)
     first = nn.Linear(5, 8, paddle.ParamAttr(learning_rate=0.5), paddle.ParamAttr(need_clip=False))
     last = nn.Linear(
-        8, 3, paddle.ParamAttr(regularizer=L1Decay(0.05)), paddle.ParamAttr(regularizer=L2Decay(0.7))
+        8,
+        3,
+        paddle.ParamAttr(regularizer=L1Decay(0.05)),
+        paddle.ParamAttr(regularizer=L2Decay(0.7)),
     )
     return nn.Sequential(first, nn.Tanh(), last)
 
@@ -71,7 +74,11 @@ def check(name, is_native, zero=0, **layout):
     expected = plain_steps(plain, NATIVE[name](plain), range(4))
     if "tp" in layout:
         polymp.parallelize(model, {"0": "column", "2": "row"})
-    options = {"optimizer": NATIVE[name](model)} if is_native else {"optimizer": OWN[name], "max_grad_norm": 0.2}
+    options = (
+        {"optimizer": NATIVE[name](model)}
+        if is_native
+        else {"optimizer": OWN[name], "max_grad_norm": 0.2}
+    )
     trainer = polymp.Trainer(model, loss_fn, zero=zero, loss_scale=True, **options)
     for seed in range(4):
         trainer.step(own_share(mlp_batch(seed)))

@@ -116,8 +116,12 @@ class Lookback(optim.SGD):
 
 SHARDED = {
     "AdamW": lambda m: optim.AdamW(m.parameters(), 0.01),
-    "fused, with a tensor as rate": lambda m: optim.AdamW(m.parameters(), torch.tensor(0.01), fused=True),
-    "decoupled Adam": lambda m: optim.Adam(m.parameters(), weight_decay=1, decoupled_weight_decay=True),
+    "fused, with a tensor as rate": lambda m: optim.AdamW(
+        m.parameters(), torch.tensor(0.01), fused=True
+    ),
+    "decoupled Adam": lambda m: optim.Adam(
+        m.parameters(), weight_decay=1, decoupled_weight_decay=True
+    ),
     "momentum": lambda m: optim.SGD(m.parameters(), 0.1, momentum=0.9),
 }
 AS_THEY_ARE = {
@@ -138,7 +142,11 @@ def check_one_cycle(name, folder, zero=0, **layout):
     def make(seed):
         optimizer = (SHARDED | AS_THEY_ARE)[name](model := mlp(seed))
         cycles = name not in ("Adafactor", "Adagrad")
-        return model, optimizer, optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 8, cycle_momentum=cycles)
+        return (
+            model,
+            optimizer,
+            optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 8, cycle_momentum=cycles),
+        )
 
     plain, reference, its_scheduler = make(0)
     model, optimizer, scheduler = make(0)
@@ -179,7 +187,10 @@ def check_refusals():
     optimizer = optim.AdamW((model := mlp()).parameters())
     trainer = polymp.Trainer(model, mse, optimizer=optimizer, zero=1)
     trainer.step(mlp_batch(0))
-    with optimizer.register_step_pre_hook(lambda *_: None), pytest.raises(polymp.SetupError, match="hooks"):
+    with (
+        optimizer.register_step_pre_hook(lambda *_: None),
+        pytest.raises(polymp.SetupError, match="hooks"),
+    ):
         trainer.step(mlp_batch(0))
     assert trainer.steps == 1
     assert not trainer.step(mlp_batch(0)).skipped
