@@ -90,7 +90,7 @@ class Accumulators:
             for parameter in group.parameters:
                 if state := states.get(id(parameter)):
                     for name, moment in zip(moments, state.moments, strict=False):
-                        self._put(parameter, _KINDS[name], moment.clone())
+                        self._put(parameter, _KINDS[name], paddle.clone(moment))
                     for kind, beta in zip(_POWERS, betas, strict=False):
                         power = float(np.float32(beta)) ** (state.updates + 1)
                         self._put(parameter, kind, paddle.full([1], power, "float32", device="cpu"))

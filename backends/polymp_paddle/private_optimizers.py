@@ -163,8 +163,9 @@ class PaddleOptimizer(NativeOptimizer):
         """Set apart the parameters that AdamW's `apply_decay_param_fun` exempts."""
         if (decays := getattr(self.optimizer, "_apply_decay_param_fun", None)) is None:
             return [group]
-        chosen = tuple(each for each in group.parameters if decays(each.name))
-        exempt = tuple(each for each in group.parameters if not decays(each.name))
+        parameters: Sequence[paddle.Tensor] = group.parameters
+        chosen = tuple(each for each in parameters if decays(each.name))
+        exempt = tuple(each for each in parameters if not decays(each.name))
         return [
             replace(group, parameters=chosen),
             replace(group, parameters=exempt, weight_decay=0.0),

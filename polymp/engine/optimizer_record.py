@@ -28,7 +28,7 @@ def describe(job: Job) -> dict[str, Any]:
         settings = {k: v for k, v in vars(optimizer).items() if k != "no_decay"}
         groups = [asdict(group) for group in optimizer.groups]
         return {"kind": type(optimizer).__name__, **settings, "groups": groups}
-    described = {"kind": optimizer.name, "groups": optimizer.settings()}
+    described: dict[str, Any] = {"kind": optimizer.name, "groups": optimizer.settings()}
     described["changed"] = optimizer.changed_settings()
     if optimizer.other_algorithm:
         described["parameters"] = _parameter_names(job, optimizer)

@@ -67,7 +67,7 @@ class Updater:
         There are `settings` for each of the plain groups. Their `step` is how many updates the
         weights have had beyond their present count.
         """
-        updated = []
+        updated: list[OptimizerState] = []
         for index, update, states in self._updates(shards, factors={}):
             counted = replace(settings[index], step=settings[index].step + update.step)
             self._optimization.groups[index].algorithm._apply_on_device(update, counted, compiler)
