@@ -37,7 +37,7 @@ def read(path):
 def recorded(path, layout=None, build=network, **options):
     polymp.init(seed=0, **(layout or {}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("polymp.training.trainer.requested", lambda: path and Destination(path, 2))
+        patch.setattr("polymp.training.stepping.requested", lambda: path and Destination(path, 2))
         trainer = polymp.Trainer(build(), mse, optimizer=polymp.SGD(0.1), **options)
     for step in range(3):
         trainer.step(own_share(mlp_batch(step)))

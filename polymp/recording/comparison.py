@@ -113,6 +113,12 @@ def _notes_on_model(checker: ModelChecker) -> Iterator[str]:
             f"{run}: batch norm keeps a biased running variance, over n and not n - 1. "
             "Exactly that known habit is allowed. It slightly changes results in evaluation mode."
         )
+    if flip := checker.flip:
+        yield (
+            f"In step {flip.step}, rounding flipped a few gradient elements at "
+            f"{flip.place(checker.pairing.runs)}, as it does at a ReLU. The runs drift apart from "
+            "there, so later tensors have wide tolerances. Smaller inputs avoid that."
+        )
     if checker.rearranged:
         yield (
             f"The outputs of {_some(checker.rearranged)} have another shape in each run, so they "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from polymp.native import walking
 from polymp.native.arrays import tensor, to_numpy
 from polymp.native.patching import Patches
 from polymp.recording.activations import Activations
-from polymp.recording.trace import HELD_OFF
+from polymp.recording.trace import HELD_OFF, UNREAD
 from polymp.registry import backend
 from polymp.weights import rules
 
@@ -35,7 +36,7 @@ def without_dropout(model: Module) -> Patches:
             for name in _rates(layer):
                 patches.override(layer, name, 0.0)
             if (stock := _stock_dropout(layer)) and stock["channels"]:
-                patches.wrap(layer, _pass_on)  # OneFlow's refuses a rate of 0
+                patches.wrap(layer, _pass_on)  # OneFlow's raises even at a rate of 0
 
     return Patches(model, zero_rates)
 
@@ -74,7 +75,8 @@ class SharedMasks:
     ) -> Any:  # fmt: skip
         for name, rate in rates.items():
             if rate and layer.training:
-                self._activations.note_dropout(f"{HELD_OFF} {name}", rate, rate)
+                label = f"{HELD_OFF} {name}{'' if _is_read(type(layer), name) else UNREAD}"
+                self._activations.note_dropout(label, rate, rate)
         return forward(*args, **kwargs)
 
     def _run_dropout_layer(
@@ -136,6 +138,17 @@ def _rates(layer: Module) -> dict[str, float]:
         if isinstance(value, float) and _RATE.fullmatch(name)
         if name != "p" or is_dropout
     }
+
+
+def _is_read(layer_type: type, attribute: str) -> bool:
+    """Whether a method of the class, other than its constructor, mentions the attribute."""
+    return any(
+        attribute in method.__code__.co_names
+        for ancestor in layer_type.__mro__
+        for name, member in vars(ancestor).items()
+        if name != "__init__" and inspect.isfunction(member)
+        if inspect.isfunction(method := inspect.unwrap(member))
+    )
 
 
 def _stock_dropout(layer: Module) -> re.Match[str] | None:

@@ -6,9 +6,13 @@ not to those of `polymp.nn`.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from polymp import registry
+from polymp.recording.pairing.weights import WeightPair
 from polymp.recording.sketch import Sketch, norm_of
 from polymp.recording.trace import Layer, Record
 
@@ -33,25 +37,41 @@ def momentum(layer: Layer) -> float | None:
     return 1 - value if has(layer, OLD_MOMENTUM) else value
 
 
-def variance_residue(
-    layer: Layer,
-    module: str,
-    record: Record,
-    unbiased: tuple[Sketch, Sketch],
-    biased: tuple[Sketch, Sketch],
-) -> float:
-    """Return the norm of what the bias leaves unexplained between two running variances.
+class Excuse(NamedTuple):
+    run: str
+    """The run that has the habit."""
+    error: float
+    """The relative error that the habit does not explain."""
 
-    Each is given before and after a step. Both keep the same share of their old value, and add
-    that of the batch, which is n / (n - 1) times as large in the unbiased one. `layer`, `module`
-    and `record` are those of the unbiased one.
+
+def excuse_variance(
+    pair: WeightPair, values: Sequence[tuple[Sketch, Sketch]], records: tuple[Record, Record]
+) -> Excuse | None:
+    """Allow for a running variance that is biased in one run. `values` are from around a step."""
+    layers = [weight.outline.layer(weight.stored.module) for weight in pair.sides]
+    is_biased = [has(layer, BIASED_VARIANCE) for layer in layers]
+    if pair.sides[0].role != "running_var" or is_biased[0] == is_biased[1]:
+        return None
+    side = is_biased.index(False)
+    unbiased, biased = ([both[each] for both in values] for each in (side, 1 - side))
+    sizes = _values_per_channel(pair.modules[side], records[side], unbiased[1].count)
+    residue = _unexplained(unbiased, biased, sizes, momentum(layers[side]))
+    return Excuse(pair.sides[1 - side].outline.name, residue / (unbiased[1].norm or 1.0))
+
+
+def _unexplained(
+    unbiased: list[Sketch], biased: list[Sketch], sizes: list[float], share: float | None
+) -> float:
+    """Return the norm of what the bias does not explain of a step's two new variances.
+
+    Both keep the same part of their old value. To that they add `share` of the batch's, which is
+    n / (n - 1) times as large in the unbiased one.
     """
-    sizes = _values_per_channel(module, record, unbiased[1].count)
     if not sizes or min(sizes) <= 1:
         return np.inf
     low, high = (n / (n - 1) for n in (max(sizes), min(sizes)))
     before, after = (u.sums - low * b.sums for u, b in zip(unbiased, biased, strict=True))
-    if (share := momentum(layer)) is None:
+    if share is None:
         kept = np.clip([before @ after / (before @ before or 1.0)], 0, 1)
     else:  # passes without gradients update the statistics too, but are not in the trace
         kept = (1 - share) ** np.arange(1, _MOST_UPDATES)

@@ -19,6 +19,12 @@ def shown(module: str) -> str:
     return module or "(model)"
 
 
+def contrast(runs: tuple[str, str], first: object, second: object) -> str:
+    """Say "1e-05 in torch and 1e-06 in paddle"."""
+    texts = [f"{each:.4g}" if isinstance(each, float) else each for each in (first, second)]
+    return f"{texts[0]} in {runs[0]} and {texts[1]} in {runs[1]}"
+
+
 @dataclass(frozen=True)
 class Check:
     """The measured difference between two runs in one tensor of one step, and its tolerance."""

@@ -27,6 +27,8 @@ Key: TypeAlias = tuple[Kind, str, str]
 
 HELD_OFF = "held off"
 """How the name of a dropout item begins if only its rate was noted, and nothing was dropped."""
+UNREAD = ", unread"
+"""How that name ends if no method of the layer reads the rate, which may then be unused."""
 
 
 @dataclass(frozen=True)

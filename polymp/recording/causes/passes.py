@@ -47,6 +47,8 @@ def of_output(scene: Scene, match: Match) -> Iterator[str]:
     if (factor := constant_factor(match)) and "norm" not in layers[0].type.lower():
         yield f"a constant factor: the output is {scene.times(factor)}."
     yield from _square_weights(scene, match)
+    if zeros := _zeros(scene, match):
+        yield zeros
     if "norm" in layers[0].type.lower() and match.error() < 10 * GROSS:
         yield "a different epsilon, or a variance over n - 1 in place of n."
     if is_rearranged(match):
@@ -116,7 +118,6 @@ def _masks(scene: Scene) -> Iterator[str]:
 
 def _wrong_input(scene: Scene, given: Match) -> Iterator[str]:
     """Explain a layer's input that differs, although the paired layers before it agree."""
-    items = given.expected, given.actual
     lead = "its input differs already"
     where = f"{_last_agreeing(scene, given)}{_unpaired_before(scene, given)}"
     if is_transposed(given):
@@ -125,13 +126,8 @@ def _wrong_input(scene: Scene, given: Match) -> Iterator[str]:
         yield f"its input has the same values in another order, as after a transposition. {where}"
     if factor := constant_factor(given):
         yield f"a constant factor: its input is {scene.times(factor)}. {where}"
-    zeros = [item.sketch.zeros / max(item.sketch.count, 1) for item in items]
-    if all(item.shape for item in items) and abs(zeros[0] - zeros[1]) > 0.02:
-        yield (
-            f"{lead}, and its share of zeros is {scene.contrast(*(f'{z:.0%}' for z in zeros))}, as "
-            "after another activation, or after a call such as F.dropout, which a recording cannot "
-            f"turn off. {where}"
-        )
+    if zeros := _zeros(scene, given):
+        yield f"{lead}, and {zeros} {where}"
     if _is_out_of_order(scene, given):
         yield (
             f"{lead}. The layers with these weights run in another order; the starting weights may "
@@ -140,6 +136,18 @@ def _wrong_input(scene: Scene, given: Match) -> Iterator[str]:
     if given.error() < GROSS:
         yield f"{lead}, but only slightly, as after an approximation such as GELU's. {where}"
     yield f"{lead}. {where}"
+
+
+def _zeros(scene: Scene, match: Match) -> str:
+    items = match.expected, match.actual
+    shares = [item.sketch.zeros / max(item.sketch.count, 1) for item in items]
+    if not all(item.shape for item in items) or abs(shares[0] - shares[1]) < 0.02:
+        return ""
+    return (
+        f"its share of zeros is {scene.contrast(*(f'{each:.0%}' for each in shares))}. That points "
+        "to another activation, or to a call such as F.dropout, which a recording cannot turn off "
+        "as it does a dropout layer."
+    )
 
 
 def _is_out_of_order(scene: Scene, given: Match) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from polymp.interfaces.types import Array
 from polymp.recording import views
 from polymp.recording.pairing.model import Match, Pairing
+from polymp.recording.result import contrast
 from polymp.recording.sketch import norm_of
 from polymp.recording.trace import Layer, Record
 
@@ -23,16 +24,14 @@ class Scene:
 
     @property
     def runs(self) -> tuple[str, str]:
-        return self.pairing.outlines[0].name, self.pairing.outlines[1].name
+        return self.pairing.runs
 
     def layers(self, match: Match) -> tuple[Layer, Layer]:
         first, second = self.pairing.outlines
         return first.layer(match.expected.module), second.layer(match.actual.module)
 
     def contrast(self, first: object, second: object) -> str:
-        """Say "1e-05 in torch and 1e-06 in paddle"."""
-        texts = [f"{each:.4g}" if isinstance(each, float) else each for each in (first, second)]
-        return f"{texts[0]} in {self.runs[0]} and {texts[1]} in {self.runs[1]}"
+        return contrast(self.runs, first, second)
 
     def times(self, factor: float) -> str:
         digits = 4 + max(-math.floor(math.log10(abs(factor - 1) or 1)) - 1, 0)

@@ -8,12 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
-from polymp.interfaces.types import Array
 from polymp.recording import habits
-from polymp.recording.causes import optimizer_fit
-from polymp.recording.causes.optimizer_fit import Fit
 from polymp.recording.causes.scene import (
     Scene,
     constant_factor,
@@ -21,9 +16,10 @@ from polymp.recording.causes.scene import (
     is_transposed,
     multiple,
 )
+from polymp.recording.checking import optimizer_fit
 from polymp.recording.pairing.model import Match
-from polymp.recording.pairing.weights import Weight, WeightPair
-from polymp.recording.tolerances import EXACT
+from polymp.recording.pairing.weights import WeightPair
+from polymp.recording.tolerances import EXACT, GROSS
 
 
 def of_initial_weight(scene: Scene, match: Match, pair: WeightPair) -> Iterator[str]:
@@ -80,12 +76,16 @@ def of_gradient(scene: Scene, match: Match, pair: WeightPair) -> Iterator[str]:
             f"a constant factor: it is {scene.times(factor)}. If one script clips or scales its "
             "gradients, call recording.step before that."
         )
+    if match.error() < GROSS / 10:
+        yield (
+            "rounding in a long sum whose terms largely cancel, since the difference is small and "
+            "all before it agrees. If so, it shrinks with a smaller batch."
+        )
 
 
 def of_update(scene: Scene, pair: WeightPair) -> Iterator[str]:
-    step = scene.records[0].step
-    histories = [_history(weight) for weight in pair.sides]
-    number = [record.step for record in pair.sides[0].outline.records].index(step)
+    histories = [optimizer_fit.history(weight) for weight in pair.sides]
+    number = pair.sides[0].outline.number_of(scene.records[0])
     if any(len(values) <= number for values, _ in histories):
         return
     first, second = (values[number] - values[number - 1] for values, _ in histories)
@@ -93,8 +93,8 @@ def of_update(scene: Scene, pair: WeightPair) -> Iterator[str]:
         if other.any() and not update.any():
             yield f"{run} does not update it: its optimizer lacks it, or the learning rate is 0."
     fits = [optimizer_fit.fit(*history) for history in histories]
-    if fits[0] and fits[1] and (found := list(_differences(scene, fits[0], fits[1], number))):
-        yield "; ".join(found) + "."
+    if fits[0] and fits[1]:
+        yield from filter(None, [optimizer_fit.difference(scene.runs, fits[0], fits[1], number)])
     if excess := multiple(second - first, first):
         suspect = "the learning rate" if number == 1 else "the schedule"
         factor = scene.times(1 + excess)
@@ -105,36 +105,3 @@ def of_update(scene: Scene, pair: WeightPair) -> Iterator[str]:
     if number == 1:
         yield "a different epsilon, decay, clipping or optimizer, since the gradients agree."
     yield "a different beta or momentum, since the gradients and the first update agree."
-
-
-def _history(weight: Weight) -> tuple[Array, Array]:
-    """Return a weight's sampled elements in each step that has them, and their gradients."""
-    values, gradients = [], []
-    for record in weight.outline.records:
-        if not (item := weight.at(record)):
-            break
-        values.append(item.sketch.samples)
-        gradient = weight.at(record, "weight_grad")
-        gradients.append((gradient.sketch if gradient else item.sketch.zeroed()).samples)
-    return np.array(values), np.array(gradients[1:])
-
-
-def _differences(scene: Scene, first: Fit, second: Fit, number: int) -> Iterator[str]:
-    if first.name != second.name:
-        yield f"the optimizer acts like {scene.contrast(first.name, second.name)}"
-        return
-    for setting, values in first.settings.items():
-        if values.isdisjoint(others := second.settings[setting]):
-            contrast = scene.contrast(_span(values), _span(others))
-            yield f"a different {setting}: the updates fit {first.name} with {contrast}"
-    rates = float(first.rates[number - 1]), float(second.rates[number - 1])
-    if not math.isclose(*rates, rel_tol=2e-4):
-        what = "learning rate" if number == 1 else "schedule: in this step the rate is"
-        yield f"a different {what}{':' * (number == 1)} {scene.contrast(*rates)}"
-    decays = round(first.decay, 3) + 0.0, round(second.decay, 3) + 0.0
-    if not math.isclose(*decays, rel_tol=0.05, abs_tol=1.5e-3):
-        yield f"a different weight decay: {scene.contrast(*decays)}"
-
-
-def _span(values: set[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{each:g}" for each in (min(values), max(values))))

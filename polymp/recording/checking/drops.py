@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from polymp.recording.pairing.model import Match, Pairing
 from polymp.recording.pairing.outline import Call, enclosing
-from polymp.recording.result import Check
+from polymp.recording.result import Check, contrast
 from polymp.recording.tolerances import EXACT, GROSS
-from polymp.recording.trace import HELD_OFF, Item, Record
+from polymp.recording.trace import HELD_OFF, UNREAD, Item, Record
 
 _UNREACHABLE = (
     "A function such as F.dropout cannot be given a mask; use a dropout layer in both runs."
@@ -39,7 +39,7 @@ def mismatches(pairing: Pairing, records: tuple[Record, Record]) -> list[Mismatc
 class _Step:
     def __init__(self, pairing: Pairing, records: tuple[Record, Record]) -> None:
         self._pairing, self._records = pairing, records
-        self._runs = [outline.name for outline in pairing.outlines]
+        self._runs = pairing.runs
         self._drops = [list(self._placed(side)) for side in (0, 1)]
 
     def _placed(self, side: int) -> Iterator[tuple[int, Item]]:
@@ -105,7 +105,8 @@ class _Step:
             f"{self._before(item, side)}, and {self._runs[1 - side]} does not, or with a mask "
             "of another shape."
         )
-        if partner is None and len(self._drops[1 - side]) < len(self._drops[side]):
+        masks = [sum(not i.name.startswith(HELD_OFF) for _, i in each) for each in self._drops]
+        if partner is None and masks[1 - side] < masks[side]:
             cause += f" {_UNREACHABLE}"
         return self._failed(place, modules, "dropout", math.inf, cause)
 
@@ -128,9 +129,8 @@ class _Step:
 
     def _is_only_stored(self, item: Item, side: int) -> bool:
         """Whether a layer may keep a rate only because it made a dropout layer from it."""
-        layer = self._pairing.outlines[side].layer(item.module)
         is_used_inside = item.rate in self._rates_within(item.module, side, held_off=False)
-        return is_used_inside and not layer.framework
+        return is_used_inside and item.name.endswith(UNREAD)
 
     def _rates_within(self, module: str, side: int, held_off: bool) -> list[float]:
         return [
@@ -143,8 +143,7 @@ class _Step:
     def _wrong_rate(
         self, place: int, modules: tuple[str, str], rates: tuple[float, float]
     ) -> Mismatch:
-        both = (f"{rate:g} in {run}" for rate, run in zip(rates, self._runs, strict=True))
-        cause = f"the dropout rate is {' and '.join(both)}."
+        cause = f"the dropout rate is {contrast(self._runs, *rates)}."
         if not all(rates):
             side = rates.index(0)
             if self._rates_within(modules[side], side, held_off=False):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from polymp.recording import habits, tolerances
-from polymp.recording.checking import drops
+from polymp.recording.checking import drops, flips
 from polymp.recording.checking.batches import BatchChecker
 from polymp.recording.checking.guesses import wrong_guesses
 from polymp.recording.checking.updates import History, Measure
@@ -54,12 +54,17 @@ class ModelChecker:
         """The modules with an output that could only be compared by its size."""
         self.biased_variances: dict[str, None] = {}
         """The runs whose batch norms were excused for that habit."""
+        self.flip: Check | None = None
+        """The first gradient that rounding flipped."""
+        self._audit = flips.OptimizerAudit(pairing)
 
     def findings(self, expected: Record, actual: Record) -> Iterator[Finding]:
         self._records = expected, actual
         self._limits = tolerances.for_precisions(
             *(r.setting.get("precision") for r in self._records)
         )
+        if self.flip:
+            self._limits = replace(self._limits, ceiling=flips.CEILING)
         if expected is self.pairing.outlines[0].initial:
             yield from self._initial_weights()
             return
@@ -74,6 +79,11 @@ class ModelChecker:
         yield from self._gradients()
         yield from self._new_weights()
         yield from self._added_weights()
+        number = self.pairing.outlines[0].number_of(expected)
+        for pair, cause in self._audit.differences(number) if self.flip else ():
+            what = f"update of {pair.label}"
+            check = Check(expected.step, "optimizer", pair.modules, what, math.inf, EXACT)
+            yield Finding(check, cause=cause)
 
     def _initial_weights(self) -> Iterator[Finding]:
         for pair in self.pairing.weights:
@@ -136,14 +146,19 @@ class ModelChecker:
                 yield self._check_activation_gradient(match)
 
     def _check_activation_gradient(self, match: Match) -> Finding:
-        readers = match.expected.consumers, match.actual.consumers
-        if not all(readers):
-            what = "input" if match.expected.kind == "input_grad" else "output"
-            what = f"gradient of {what}{match.expected.name}"
-            return self._following("backward", match, what, match.error())
         found = self._following("backward", match, "gradient of the input", match.error())
-        modules = ", ".join(readers[0]), ", ".join(readers[1])
-        return replace(found, check=replace(found.check, modules=modules))
+        check, cause = found.check, ""
+        if all(readers := (match.expected.consumers, match.actual.consumers)):
+            check = replace(check, modules=(", ".join(readers[0]), ", ".join(readers[1])))
+        elif match.expected.kind == "output_grad":
+            check = replace(check, tensor=f"gradient of output{match.expected.name}")
+        if check.failed and not self._override and flips.is_flip(match, check.tolerance):
+            cause = flips.UNEXCUSED
+            if self._audit.is_possible:
+                self.flip = self.flip or check
+                self._limits = replace(self._limits, ceiling=flips.CEILING)
+                check = replace(check, tolerance=flips.CEILING)
+        return Finding(check, match, cause)
 
     def _weight_gradient(self, pair: WeightPair) -> Match | None:
         """A missing gradient counts as zero."""
@@ -177,7 +192,7 @@ class ModelChecker:
         for pair, match in matches:
             history = self.histories[pair]
             if match.expected.kind == "buffer":
-                yield self._following("forward", match, pair.label, self._buffer_error(pair, match))
+                yield self._buffer(pair, match)
             elif history.is_noise:
                 apart = match.expected.sketch.distance(match.actual.sketch)
                 self._drift = max(self._drift, apart / math.sqrt(match.expected.sketch.count or 1))
@@ -212,21 +227,12 @@ class ModelChecker:
         what, error, tolerance = measure
         return self._finding("optimizer", match, f"{what} of {pair.label}", error, tolerance)
 
-    def _buffer_error(self, pair: WeightPair, match: Match) -> float:
-        """Return a buffer's error, less what a habit of one of the frameworks explains."""
+    def _buffer(self, pair: WeightPair, match: Match) -> Finding:
         error = match.error(_FAINT)
-        layers = [weight.outline.layer(weight.stored.module) for weight in pair.sides]
-        is_biased = [habits.has(layer, habits.BIASED_VARIANCE) for layer in layers]
-        if match.expected.name != "running_var" or is_biased[0] == is_biased[1]:
-            return error
-        side = is_biased.index(False)
-        before, now = self.histories[pair].values[-2:]
-        unbiased, biased = ((before[each], now[each]) for each in (side, 1 - side))
-        where = layers[side], pair.modules[side], self._records[side]
-        residue = habits.variance_residue(*where, unbiased, biased) / (now[side].norm or 1.0)
-        if residue < error:
-            self.biased_variances[pair.sides[1 - side].outline.name] = None
-        return min(error, residue)
+        excuse = habits.excuse_variance(pair, self.histories[pair].values[-2:], self._records)
+        if excuse and excuse.error < error:
+            self.biased_variances[excuse.run], error = None, excuse.error
+        return self._following("forward", match, pair.label, error)
 
     def _following(self, phase: Phase, match: Match | None, what: str, error: float) -> Finding:
         """Check a tensor whose tolerance follows the errors upstream, and note its own error."""

@@ -40,6 +40,7 @@ class Pairing:
 
     def __init__(self, reference: Outline, other: Outline, hints: Hints) -> None:
         self.outlines, self.hints = (reference, other), hints
+        self.runs = reference.name, other.name
         self.weights, self.unpaired = self._pair_weights()
         by_name = not any(self.unpaired) and all(each.basis == "name" for each in self.weights)
         self.is_one_model = by_name and reference.outputs.keys() == other.outputs.keys()
@@ -155,7 +156,7 @@ class Pairing:
             names = [list(dict.fromkeys(each.handle for each in group)) for group in groups]
             if (question := tuple(map(tuple, names))) not in asked:
                 asked.add(question)
-                first, second = (outline.name for outline in self.outlines)
+                first, second = self.runs
                 yield (
                     f"Which of {abridged(names[0])} ({first}) is which of {abridged(names[1])} "
                     f"({second})? Answer as in --rename {names[0][0]}={names[1][0]}, and leave out "

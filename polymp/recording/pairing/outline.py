@@ -62,6 +62,10 @@ class Outline:
         item = self._items[record.step].get(key)
         return item and item.seen_as(view)
 
+    def number_of(self, record: Record) -> int:
+        """Count the steps up to a record. Their own numbers start later in a resumed run."""
+        return list(self._items).index(record.step)
+
     def layer(self, module: str) -> Layer:
         return self.layers.get(module, Layer())
 

@@ -7,11 +7,15 @@ some of them reproduce every recorded update, so this also works for an optimize
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from polymp.interfaces.types import Array
+from polymp.recording.pairing.weights import Weight
+from polymp.recording.result import contrast
 
 _MOMENTA = (0, 0.5, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
 _PENALTIES = (0, 1e-5, 5e-5, 1e-4, 5e-4, 1e-3, 5e-3, 1e-2, 5e-2, 0.1)
@@ -82,3 +86,42 @@ def _directions(name: str, candidates: Array, weights: Array, gradients: Array) 
             root = np.sqrt(second / (1 - beta2**step))
             found.append(first / (1 - beta1**step) / (root + epsilon))
     return np.stack(found, axis=1)
+
+
+def history(weight: Weight) -> tuple[Array, Array]:
+    """Return a weight's sampled elements in each step that has them, and their gradients."""
+    values, gradients = [], []
+    for record in weight.outline.records:
+        if not (item := weight.at(record)):
+            break
+        values.append(item.sketch.samples)
+        gradient = weight.at(record, "weight_grad")
+        gradients.append((gradient.sketch if gradient else item.sketch.zeroed()).samples)
+    return np.array(values), np.array(gradients[1:])
+
+
+def difference(runs: tuple[str, str], first: Fit, second: Fit, step: int) -> str:
+    """Say how two runs' optimizers differ in a step, or return an empty text."""
+    found = "; ".join(_differences(runs, first, second, step))
+    return found and f"{found}."
+
+
+def _differences(runs: tuple[str, str], first: Fit, second: Fit, step: int) -> Iterator[str]:
+    if first.name != second.name:
+        yield f"the optimizer acts like {contrast(runs, first.name, second.name)}"
+        return
+    for setting, values in first.settings.items():
+        if values.isdisjoint(others := second.settings[setting]):
+            both = contrast(runs, _span(values), _span(others))
+            yield f"a different {setting}: the updates fit {first.name} with {both}"
+    rates = float(first.rates[step - 1]), float(second.rates[step - 1])
+    if not math.isclose(*rates, rel_tol=2e-4):
+        what = "learning rate" if step == 1 else "schedule: in this step the rate is"
+        yield f"a different {what}{':' * (step == 1)} {contrast(runs, *rates)}"
+    decays = round(first.decay, 3) + 0.0, round(second.decay, 3) + 0.0
+    if not math.isclose(*decays, rel_tol=0.05, abs_tol=1.5e-3):
+        yield f"a different weight decay: {contrast(runs, *decays)}"
+
+
+def _span(values: set[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{each:g}" for each in (min(values), max(values))))
