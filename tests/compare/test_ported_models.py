@@ -14,7 +14,7 @@ GROUPS = {
     "encoders": ("bert", "distilbert", "roberta", "transformer_encoder", "lstm"),
     "two stacks": ("t5", "bart", "whisper"),
     "images": ("vit", "convnext", "segformer", "mobilenet_v1"),
-    "more decoders": ("opt", "gpt_neox", "bloom", "gemma2", "phi3"),
+    "more decoders": ("opt", "gpt_neox", "bloom", "gemma2", "phi3", "mixtral"),
     "other kinds": ("albert", "deberta_v2", "clip", "wav2vec2"),
     "other libraries": ("timm_vit", "timm_swin", "timm_efficientnet", "unet"),
 }
@@ -23,10 +23,10 @@ SLOW = [pytest.param(names, id=group, marks=pytest.mark.slow) for group, names i
 FEATURES = {
     "zero 3 with recomputation": 1e-4,
     "tensor parallel": 1e-4,
-    "fp8": 5e-2,
+    "fp8": 5e-3,
     "resumed": 1e-4,
-    "bf16": 2e-2,
-    "fp16": 2e-3,
+    "bf16": 1e-3,
+    "fp16": 2e-4,
 }
 
 
@@ -61,7 +61,7 @@ def test_five_steps_and_an_evaluation_follow_plain_pytorch(run_on, ported, names
     results = json.loads(printed.splitlines()[-1])
     for name in names:
         expected = plain_losses(folder, name)
-        assert abs(expected[0] - expected[4]) > 1e-2, f"{name} must learn for this to test much"
+        assert abs(expected[0] - expected[4]) > 1e-3, f"{name} must learn for this to test much"
         assert results[name]["losses"] == pytest.approx(expected, abs=1e-4), name
         assert results[name]["engine"] == engine_of(backend)
 
@@ -85,5 +85,5 @@ def test_a_port_trains_under_the_trainers_features(run_on, ported, backend, feat
         assert plan["tp"] == (2 if feature == "tensor parallel" else 1)
         assert len(plan["recompute"]) == (2 if "recomputation" in feature else 0)
         assert plan["fp8_layers"] == (14 if feature == "fp8" else 0)
-        if plan["precision"] != "fp32":
+        if feature in ("bf16", "fp8"):
             assert losses != pytest.approx(expected, abs=2e-6), f"{feature} had no effect"

@@ -125,9 +125,9 @@ def changes_in_place(self, x):
     early = x[:, 1:]
     x[:, 0] = 1.5
     x.transpose(1, 2)[:, 2:4] *= 3
-    offsets = torch.zeros(6)
+    offsets = self.linear.bias.detach().clone()
     offsets.chunk(2)[1].add_(1)
-    x += offsets
+    x += offsets * self.linear.bias.clone().mul_(2)
     x[x > 2] = 0
     return early.relu_(), x
 
@@ -187,6 +187,19 @@ def test_values_and_gradients_are_the_originals_at_a_third_size(case, tmp_path):
 def test_a_hook_on_a_layer_becomes_part_of_it(tmp_path):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True)), torch.randn(5, 3)
     model[0].register_forward_hook(lambda layer, args, result: result * 2 + 1)
-    polymp.save_model(model, tmp_path, (x[:1],))  # one row must not fix the batch's size
+    # One row must not fix the batch's size, nor compiling change the names.
+    polymp.save_model(torch.compile(model), tmp_path, (x[:1],))
     assert ModelFolder(tmp_path).program.signature.inputs["input"].shape == (None, 3)
     assert_close(polymp.load_model(tmp_path)(x), model(x))
+
+
+def test_hooks_that_a_model_installs_as_it_runs_are_taken_off_again(tmp_path):
+    def installing(self, x):
+        if not hasattr(self, "is_hooked"):
+            self.is_hooked = self.inner.register_forward_hook(lambda *_: None)
+        return self.inner(x)
+
+    model = Calling(installing, inner=nn.Tanh())
+    polymp.save_model(model, tmp_path, (torch.randn(2, 6),))
+    assert not hasattr(model, "is_hooked")
+    assert not polymp.backend().modules.has_hooks(model.inner)

@@ -185,9 +185,15 @@ ARCHITECTURES["timm_swin"] = functools.partial(
     from_timm, "swin_tiny_patch4_window7_224", square_images,
     img_size=32, window_size=2, embed_dim=8, depths=(2, 1), num_heads=(2, 4), drop_path_rate=0.0,
 )  # fmt: skip
-ARCHITECTURES["timm_efficientnet"] = functools.partial(
-    from_timm, "test_efficientnet", lambda rows, length: images(rows, 2 * length)
-)
+
+
+@architecture
+def timm_efficientnet():
+    model, batch = from_timm("test_efficientnet", lambda rows, length: images(rows, 2 * length))
+    # A later batch norm cancels these, so Adam would move them by rounding errors alone.
+    for name in "2.0.bn2", "3.0.bn3", "4.0.bn3":
+        model.network.blocks.get_submodule(name).bias.requires_grad_(False)
+    return model, batch
 
 
 class Denoiser(nn.Module):
@@ -219,6 +225,7 @@ def unet():
 
 
 def captioned_images(rows, length):
+    rows = 3  # CLIP's loss calls len() on its logits, which fixes the batch's size
     pixels = square_images(rows, length)["pixel_values"]
     return {"input_ids": ids(rows, length), "pixel_values": pixels, "return_loss": True}
 

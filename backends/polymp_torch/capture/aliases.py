@@ -43,6 +43,8 @@ class Cell:
     source: View | None = None
     changes: int = 0
     """How often the memory had changed when `value` was found."""
+    is_models_own: bool = False
+    """Whether this is a tensor that the model holds, and not a copy that has its value."""
 
     @property
     def base(self) -> Cell:

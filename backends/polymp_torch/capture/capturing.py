@@ -18,6 +18,7 @@ from polymp.porting.models.building import build
 from polymp.porting.models.folder import Capture
 from polymp.porting.models.program import Layer, Program, Signature
 from polymp.porting.models.sample import sample_of
+from polymp_torch.capture import private
 from polymp_torch.capture.assembling import Assembly
 from polymp_torch.capture.conditions import limits
 from polymp_torch.capture.example import Example, Inputs, resized
@@ -38,8 +39,8 @@ def capture_model(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], progress: Progress
 ) -> Capture:
     """Implement `BackendSpec.model_capture`."""
-    example = Example(model, args, kwargs)
-    ModelTensors(model)  # refuses what no folder can hold, before anything slow
+    example = Example(private.uncompiled(model), args, kwargs)
+    ModelTensors(example.model)  # refuses what no folder can hold, before anything slow
     # Export fixes every size of 1, so a batch of one row is captured as two if the model allows.
     rows = {(name, 0): 2 for name, x in example.inputs.items() if x.shape[:1] == (1,)}
     if (next(iter(example.inputs)), 0) in rows:

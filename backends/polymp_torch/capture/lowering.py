@@ -88,8 +88,8 @@ class Lowering:
     def _mark(self, nodes: Sequence[Node], number: int) -> None:
         shapes = [described(node.meta["val"]) for node in nodes]
         if replaced := self._nesting.pass_mark(number, self._read(nodes), shapes):
-            self._cells[nodes[0]] = Cell(replaced, self._cells[nodes[0]].source)
-            self._cells[nodes[0]].changes = self._cells[nodes[0]].base.changes
+            cell = self._cells[nodes[0]]
+            self._cells[nodes[0]] = Cell(replaced, cell.source, cell.base.changes)
 
     def _item(self, items: Cell, index: int) -> Cell:
         def put(item: Any) -> Any:
@@ -123,7 +123,7 @@ class Lowering:
         held = changed.base.value
         if torch.Tag.inplace_view in node.target.tags:  # such as unsqueeze_, which changes no value
             return Cell(self._computed(node))
-        if not (isinstance(held, Variable) and held.stored and held.stored[0]):
+        if not changed.base.is_models_own:
             changed.write(self._computed(node))
         elif (name, held.dtype, held.shape, node.args[1:]) == ("add", "int64", (), (1,)):
             counting = Operation(INCREMENT, (held,), {}, (), has_effect=True)

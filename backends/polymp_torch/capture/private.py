@@ -50,6 +50,11 @@ def guards_of(example: torch.Tensor) -> Iterator[Guard]:
         yield Guard(shapes.replace(check.expr), "", "")
 
 
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """`torch.compile` has no public way back to the module that it wraps."""
+    return getattr(model, "_orig_mod", model)
+
+
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Fake tensors have no addresses to compare."""
     return torch._C._is_alias_of(first, second)

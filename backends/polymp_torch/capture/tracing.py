@@ -47,7 +47,8 @@ def trace_of(
     root = Call(model, "", list(zip(input_names, inputs, strict=True)))
     symbols = {s for x in inputs for size in x.shape for s in getattr(size, "free_symbols", ())}
     lowering = Lowering(Nesting(root, exported.marks, stock), symbols)
-    root.results = list(lowering.run(exported.module, [Cell(each) for each in variables]))
+    cells = [Cell(each, is_models_own=each.stored is not None) for each in variables]
+    root.results = list(lowering.run(exported.module, cells))
     root.keep(_needed(root, lowering.unknown_sizes).__contains__)
     # Decompositions add guards too, so these are read last.
     guards = private.guards_of(placeholders[-1].meta["val"])
