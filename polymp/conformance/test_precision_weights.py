@@ -10,6 +10,7 @@ from polymp.conformance.samples import (
     arrays,
     assert_close,
     assert_equal,
+    each_engine,
     framework,
     grad,
     module,
@@ -196,3 +197,40 @@ def test_precision_advances_half_statistics():
     means = next(v for name, v in model.state_dict().items() if name.endswith("_mean"))
     assert ops.dtype(means) == "bfloat16"
     assert_equal(means, rounded(np.float32([0.2, 0.4]), "bf16"))
+
+
+def trained(stored, **options):
+    """The state after two steps, and the dtypes that the frozen base then has."""
+    model = adapted(stored)
+    model.base[4] = nn.Identity()  # a graph cannot keep statistics
+    trainer = polymp.Trainer(
+        model, lambda m, ids: ops.mean(m(ids) ** 2), optimizer=polymp.SGD(1e-3), **options
+    )
+    for _ in range(2):
+        assert not trainer.step(np.array([1, 5, 2])).skipped
+    state = trainer.state_dict()
+    assert {ops.dtype(each) for each in state.values()} == {"float32"}
+    return arrays(state), {ops.dtype(each) for each in model.base.parameters()}
+
+
+def assert_trains_as_in_fp32(**options):
+    (state, dtypes), (expected, _) = trained("bfloat16", **options), trained("float32", **options)
+    assert dtypes == {"bfloat16"}
+    assert_close(state, expected)
+    assert not np.array_equal(state["adapter.bias"], to_numpy(adapted("float32").adapter.bias))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "fp8"])
+def test_trainer_trains_an_adapter_over_frozen_bf16_weights(precision):
+    assert_trains_as_in_fp32(precision=precision, loss_scale=False, engine="eager")
+
+
+@each_engine
+def test_trainer_recomputes_frozen_bf16_layers(engine):
+    assert_trains_as_in_fp32(precision="bf16", recompute="base", engine=engine)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8"])
+def test_trainer_shards_frozen_bf16_weights(precision):
+    assert_trains_as_in_fp32(precision=precision, zero=3, engine="eager")

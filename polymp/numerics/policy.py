@@ -61,6 +61,8 @@ class Policy:
         dtype = tensors.dtype(value)
         if dtype not in FLOAT_DTYPES or (dtype == self.dtype and not self.emulated):
             return value
+        if self.emulated and not tensors.is_dense(value):  # not every framework can round those
+            return value
         if self.emulated:  # a CPU may have no cast from one half precision to the other
             wide = tensors.cast(value, "float32") if dtype in HALF_DTYPES else value
             result = backend().kernels.round_to(wide, self.dtype)

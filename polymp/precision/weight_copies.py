@@ -109,10 +109,10 @@ class WeightCopies:
             return
         writes, is_compiled = autograd.write_count(copy), is_inside_compiled_layer()
         # Comparing values takes time, so it is kept for where a write could go uncounted.
-        is_suspect = not reader.is_known and (is_likely or (reader, id(layer)) not in self._seen)
+        is_first = not is_compiled and (reader, id(layer)) not in self._seen
+        is_suspect = not reader.is_known and (is_likely or is_first)
         is_uncounted = writes is None and (is_likely or not autograd.requires_grad(copy))
-        compares = (is_suspect or is_uncounted) and not is_compiled
-        first_values = tensors.clone(copy) if compares else None
+        first_values = tensors.clone(copy) if is_suspect or is_uncounted else None
         own = walking.real_parameter_table(layer).values()
         is_stand_in = is_compiled or not any(weight is each for each in own)
         copies = self._watched.setdefault(_STAND_INS if is_stand_in else id(weight), [])
@@ -140,10 +140,8 @@ class WeightCopies:
             weight = upcast(copy.weight)
             now = tensors.cast(now, tensors.dtype(weight))
             tensors.copy_(copy.weight, backend().kernels.where(changed, now, weight))
-        copy.writes, copy.first_values = (
-            autograd.write_count(copy.tensor),
-            tensors.clone(copy.tensor),
-        )
+        copy.writes = autograd.write_count(copy.tensor)
+        copy.first_values = tensors.clone(copy.tensor)
 
     def _note_writer(self, copy: _Copy) -> None:
         code = copy.reader.code

@@ -214,3 +214,18 @@ def test_a_wrapper_gives_each_samples_gradient_under_vmap(emulate):
 
     found = torch.vmap(torch.func.grad(loss), (None, 0))(dict(wrapped.named_parameters()), x)
     assert found["module.factor"].equal(x)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_compiled_layer_converts_its_frozen_bf16_weights(precision):
+    block = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).bfloat16().requires_grad_(False)
+    plain, x = nn.Sequential(nn.Linear(4, 4), block), torch.randn(3, 4)
+    model, options = copy.deepcopy(plain), {"precision": precision, "optimizer": polymp.SGD(0.1)}
+    for each, compiled in (plain.float(), False), (model, model[1]):
+        trainer = polymp.Trainer(
+            each, lambda m, x: m(x)[:, 0].mean(), compile=compiled, loss_scale=False, **options
+        )
+        trainer.step(x)
+    assert trainer.plan()["compiled"]
+    assert model[1][0].weight.dtype == torch.bfloat16
+    torch.testing.assert_close(trainer.state_dict(), plain.state_dict(), atol=1e-3, rtol=0)
