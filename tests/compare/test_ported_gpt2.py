@@ -26,9 +26,9 @@ print(json.dumps([ids[0].tolist(), [loss.item() for loss in losses]]))
 """
 LOSS_IN_TRANSFORMERS = """
 import json, sys, torch, transformers
-config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+transformers.AutoConfig.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[3])
 ids = torch.tensor([json.loads(sys.argv[2])])
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[3], config=config)
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[3])
 print(model(ids, labels=ids).loss.item())
 """
 
