@@ -40,6 +40,8 @@ class OneFlowTensors(TorchLikeTensors):
     def from_numpy(self, array: Array, device: str) -> flow.Tensor:
         if array.dtype.name not in self.dtypes:
             raise SetupError(f"OneFlow has no {array.dtype.name} tensors; use int32.")
+        if not array.size:  # as a constant in a graph of several ranks, it would crash the process
+            return self.full(array.shape, 0, array.dtype.name, device)
         return flow.tensor(array, dtype=self.dtypes[array.dtype.name], **destination(device))
 
     def full(self, shape: Shape, value: float, dtype: str, device: str) -> flow.Tensor:

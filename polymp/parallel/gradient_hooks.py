@@ -21,7 +21,9 @@ Hook: TypeAlias = Callable[[int, int], None]
 def watch_gradients(buckets: Sequence[Bucket], before: Hook, after: Hook) -> None:
     """Call the hooks around each accumulation of a member's gradient, even if it is frozen now.
 
-    Both must be bound methods. The calls end when their object is garbage-collected.
+    Both must be bound methods. The calls end when their object is garbage-collected. OneFlow also
+    drops a tensor's hooks when it is frozen or its `.data` is replaced, so after a pass the caller
+    must look for gradients that were not reported.
     """
     autograd = backend().autograd
     # Weak, since not every framework can remove a hook.

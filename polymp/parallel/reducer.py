@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from polymp.errors import PolympError
 from polymp.interfaces.runtime import Wait
 from polymp.interfaces.types import Tensor
+from polymp.native.arrays import to_numpy
 from polymp.native.buckets import Bucket
 from polymp.parallel.gradient_hooks import (
     LateGradients,
@@ -15,6 +16,7 @@ from polymp.parallel.gradient_hooks import (
     true_anywhere,
     watch_gradients,
 )
+from polymp.parallel.gradient_norm import squared_norm
 from polymp.parallel.summation import Summation
 from polymp.registry import backend
 
@@ -121,7 +123,7 @@ class GradientReducer:
         self._gradient_counts = [[0] * len(bucket.members) for bucket in self.buckets]
         self._pass_counts = [[0] * len(bucket.members) for bucket in self.buckets]
         """The user's own passes, without those that reentrant checkpointing nests inside them."""
-        self._awaited, self._late = awaited_members(self.buckets), LateGradients(self.buckets)
+        self._awaited, self._late = list[set[int]](), LateGradients(self.buckets)
 
     def _before_gradient(self, number: int, index: int) -> None:
         """Keep the framework from adding to memory that is on its way, or has another shape."""
@@ -152,6 +154,8 @@ class GradientReducer:
         if self._hook_moves(number, index):
             self._move_in(number, index, first=count == 1)
         if count == self._passes and self._summation.group.size > 1:
+            # Found only now, since weights may be unfrozen between `begin` and the passes.
+            self._awaited = self._awaited or awaited_members(self.buckets)
             self._awaited[number].discard(index)
             while len(self._waits) < len(self.buckets) and not self._awaited[len(self._waits)]:
                 self._send_next()
@@ -176,6 +180,10 @@ class GradientReducer:
         else:
             tensors.zero_(gradient)
 
+    def _holds_gradient(self, memory: Tensor) -> bool:
+        """After `zero`, even a parameter that was not used has a `.grad`, of zeros."""
+        return self._moves_gradients or bool(to_numpy(squared_norm([memory])).any())
+
     def _send_next(self) -> None:
         tensors, number = backend().tensors, len(self._waits)
         for index, parameter in enumerate(self.buckets[number].members):
@@ -185,7 +193,11 @@ class GradientReducer:
             # After an optimizer's own zero_grad(), `.grad` may be None or lie outside the bucket.
             if gradient is None or not self.fits(number, index):
                 tensors.zero_(memory)
-            elif not tensors.same_memory(gradient, memory):
+                continue
+            if not tensors.same_memory(gradient, memory):
                 tensors.copy_(memory, gradient)
+            # A gradient that no hook has reported: see `watch_gradients`.
+            if not self._gradient_counts[number][index] and self._holds_gradient(memory):
+                self._gradient_counts[number][index] = 1
         sizes = self.buckets[number].sizes
         self._waits.append(self._summation.start_(self.flats[number], sizes, self._divisor))

@@ -52,8 +52,12 @@ class ShardedGradients(ZeroStage):
         self._missing = awaited_members(self._buckets)
         self._sent, self._counts = 0, counts
         run()
-        self._missing = []
         self._spent.free()
+        unreported = [(number, i) for number, each in enumerate(self._missing) for i in each]
+        for number, index in unreported:  # see `watch_gradients`
+            self._on_gradient(number, index)
+            self._spent.free()
+        self._missing = []
         while self._sent < len(self._buckets):
             self._send_next()
 
