@@ -17,7 +17,7 @@ from polymp.support.frames import module_of, outwards
 
 # Code that has one of these, or an in-place operator such as `mul_`, needs the parameter itself.
 _TELLING_NAMES = frozenset({
-    "data", "set_value", "assign", "setattr", "max_norm", "_max_norm", "materialize",  # to change it
+    "data", "set_value", "assign", "setattr", "max_norm", "_max_norm", "materialize",  # to write
     "grad", "sparse", "_sparse", "Parameter",  # for its gradient or its class
     "view_as_complex", "as_complex",  # since bf16 has no complex dtype
 })  # fmt: skip
