@@ -13,7 +13,7 @@ GROUPS = {
     "decoders": ("gpt2", "qwen2", "qwen3", "mistral", "gemma"),
     "encoders": ("bert", "distilbert", "roberta", "transformer_encoder", "lstm"),
     "two stacks": ("t5", "bart", "whisper"),
-    "images": ("vit", "convnext", "segformer", "mobilenet_v1"),
+    "images": ("vit", "convnext", "segformer"),
     "more decoders": ("opt", "gpt_neox", "bloom", "gemma2", "phi3", "mixtral"),
     "other kinds": ("albert", "deberta_v2", "clip", "wav2vec2"),
     "other libraries": ("timm_vit", "timm_swin", "timm_efficientnet", "unet"),

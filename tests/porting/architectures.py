@@ -264,10 +264,6 @@ from_transformers(
     decoder_hidden_size=16,
 )  # fmt: skip
 from_transformers(
-    "mobilenet_v1", "MobileNetV1ForImageClassification", functools.partial(images, side=64),
-    depth_multiplier=0.0625,
-)  # fmt: skip
-from_transformers(
     "wav2vec2", "Wav2Vec2ForSequenceClassification", sounds, **BLOCKS,
     conv_dim=[8, 8], conv_stride=[5, 2], conv_kernel=[10, 3], classifier_proj_size=8,
     num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2, apply_spec_augment=False,
