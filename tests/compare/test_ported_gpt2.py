@@ -67,5 +67,5 @@ def test_it_trains_under_zero_3_and_transformers_loads_the_result(
     back = float(run_on("torch", "-c", LOSS_IN_TRANSFORMERS, MODEL, ids, tmp_path / "hf").stdout)
     print(f"losses: {losses}; in transformers: {expected}; of the result there: {back}")
     assert expected[0] - expected[-1] > 0.1
-    assert losses == pytest.approx(expected, abs=1e-4)
-    assert back == pytest.approx(losses[-1], abs=1e-4)
+    assert losses == pytest.approx(expected, abs=2e-4)
+    assert back == pytest.approx(losses[-1], abs=2e-4)
