@@ -10,6 +10,8 @@ import oneflow as flow
 
 from polymp import ops
 from polymp.base.modules import TorchLikeModules
+from polymp.distributed.mesh import current_mesh
+from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.modules import StandIn
 from polymp.interfaces.types import Module
 from polymp.ops.products import checked_ids
@@ -29,6 +31,8 @@ class OneFlowModules(TorchLikeModules):
             return StandIn(functools.partial(_drop, layer, dims))
         if type(layer) is flow.nn.Embedding:
             return StandIn(functools.partial(_embed, layer))
+        if type(layer) in (flow.nn.RNN, flow.nn.GRU, flow.nn.LSTM):
+            return StandIn(_recur)
         return None
 
 
@@ -37,6 +41,15 @@ def _embed(
 ) -> flow.Tensor:
     """Check the ids first, since one out of range would abort the process."""
     return forward(checked_ids(indices, layer.num_embeddings))
+
+
+def _recur(forward: Callable[..., Any], input: Any, hx: Any = None) -> Any:
+    if hx is None and flow.is_tensor(input) and input.is_global and current_mesh().dp_size > 1:
+        raise NotCompilable(
+            "In a graph, OneFlow's recurrent layers split their first state over the data ranks "
+            "by layers and not by rows."
+        )
+    return forward(input, hx)
 
 
 def _drop(

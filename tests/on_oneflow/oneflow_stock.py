@@ -1,10 +1,12 @@
 """Small models from flowvision and from OneFlow itself, and the checks that each must pass."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import oneflow as flow
+import pytest
 from flowvision.models import (
     conv_mixer,
     convnext,
@@ -41,6 +43,7 @@ class Stock:
     build: Callable[[], nn.Module]
     recompute: object
     row_shape: tuple[int, ...] = (3, 16, 16)
+    engine_on_two_ranks: str = "graph"
 
 
 MODELS = {
@@ -70,8 +73,8 @@ MODELS = {
         lambda: MobileNetV2(CLASSES, 0.25, [[2, 32, 1, 1], [2, 32, 1, 2]]),
         InvertedResidual,
     ),
-    "lstm": Stock(lambda: Recurrent(nn.LSTM), "rnn", (3, 6)),
-    "gru": Stock(lambda: Recurrent(nn.GRU, bidirectional=True), "rnn", (3, 6)),
+    "lstm": Stock(lambda: Recurrent(nn.LSTM), "rnn", (3, 6), "eager"),
+    "gru": Stock(lambda: Recurrent(nn.GRU, bidirectional=True), "rnn", (3, 6), "eager"),
 }
 
 
@@ -120,8 +123,10 @@ def trained(stock, batches, **options):
     trainer = polymp.Trainer(
         built(stock), loss_fn, optimizer=polymp.SGD(**SGD), **layout, **options
     )
-    results = [trainer.step(own_share(batch)) for batch in batches]
-    assert trainer.plan()["engine"] == "graph"
+    engine = "graph" if alone else stock.engine_on_two_ranks
+    with pytest.warns(match="runs eagerly") if engine == "eager" else contextlib.nullcontext():
+        results = [trainer.step(own_share(batch)) for batch in batches]
+    assert trainer.plan()["engine"] == engine
     assert not any(result.skipped for result in results)
     return trainer, [result.loss for result in results]
 
