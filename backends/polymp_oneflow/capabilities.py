@@ -19,8 +19,8 @@ def capabilities(device: str) -> Capabilities:
         ),
         "graph": Capability(
             "limited",
-            "nn.Graph. A model that reads tensor values in Python, changes a buffer or calls "
-            "OneFlow's functional dropout runs eagerly.",
+            "nn.Graph. A model that reads tensor values in Python, changes its weights or "
+            "buffers in forward, or calls OneFlow's functional dropout runs eagerly.",
         ),
         "compile": Capability("limited", "The whole model, as the graph."),
         "replay": Capability("unsupported", "Its graph runs the step without Python already."),
