@@ -14,6 +14,7 @@ from oneflow.nn import functional
 from polymp import ops
 from polymp.ops._checks import resized
 from polymp.ops.tensors import filled_like, positions
+from polymp_oneflow.private_kernels import index_select
 
 
 def _extreme(name: str, x: Tensor, dims: list[int], keepdim: bool) -> Tensor | None:
@@ -73,7 +74,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "conv_transpose": _conv_transpose,
     "cumsum": flow.cumsum,
     "extreme": _extreme,
-    "index_select": lambda x, dim, index: flow._C.gather(x, index, axis=dim),
+    "index_select": index_select,
     "scatter_add": _scatter_add,
     "writers": _writers,
 }
