@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Convolution, pooling, resizing and recurrence in NumPy, written from their definitions."""
 
 import math

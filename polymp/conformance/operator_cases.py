@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Calls of the operators, as data. An array among the arguments stands for a tensor.
 
 Most first operands have two rows, so that two data ranks can split them.

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """What the operators of `operator_cases` mean, in NumPy and for the arguments used there."""
 
 import math
