@@ -14,6 +14,7 @@ from typing import IO, TypeAlias
 
 import numpy as np
 
+from polymp.data.sources import Source
 from polymp.data.text import default_text, text_pieces
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
@@ -56,7 +57,8 @@ class Corpus:
         elif source.suffix.lower() == ".npy":
             return _from_npy(source, vocabulary)
         else:
-            name, pieces = str(source), text_pieces(source)
+            found = Source.find(source)
+            name, pieces = found.name, text_pieces(found.records(), found.name)
         return _from_text(name, pieces, encoder(), vocabulary)
 
     def hand_down(self) -> int:

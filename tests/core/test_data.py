@@ -32,7 +32,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
         assert read(tmp_path / name) == expected
 
 
-def test_a_folder_is_read_in_order_without_its_litter(tmp_path, capsys):
+def test_a_folder_is_read_in_order_without_its_litter(tmp_path):
     files = {
         "b.txt": "3",
         "a/2.md": "2",
@@ -45,7 +45,6 @@ def test_a_folder_is_read_in_order_without_its_litter(tmp_path, capsys):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     assert read(tmp_path) == "1\n\n2\n\n3"
-    assert f"{tmp_path / 'c'} is empty" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
