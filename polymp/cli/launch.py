@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Protocol
 
 import typer
 
 from polymp import registry
-from polymp.data.corpus import Corpus
 from polymp.distributed import environment
 from polymp.distributed.shared_memory.transport import chosen_transport
 from polymp.errors import SetupError, check_integer
 from polymp.launch import supervisor
 from polymp.launch.cluster import Cluster
+
+
+class Inheritance(Protocol):
+    """An open file that a command passes to the ranks that it starts, such as its tokens."""
+
+    def hand_down(self) -> int:
+        """Return the file descriptor that every rank inherits."""
 
 
 def launch(
@@ -60,9 +66,13 @@ def ranks_here(count: int) -> int:
     return environment.local_world_size() if environment.world_size() > 1 else count
 
 
-def become_ranks(count: int, corpus: Corpus) -> None:
-    """Run this same command as `count` ranks and exit. Return if alone, or already a rank."""
+def become_ranks(count: int, *handed_down: Inheritance) -> None:
+    """Run this same command as `count` ranks and exit. Return if alone, or already a rank.
+
+    What is handed down stays open here too, so a lock on it holds until the ranks have ended.
+    """
     check_start()
     if count > 1 and environment.world_size() == 1:
         command = [sys.executable, "-m", "polymp", *sys.argv[1:]]
-        raise typer.Exit(supervisor.launch(command, count, pass_fd=corpus.hand_down()))
+        descriptors = [each.hand_down() for each in handed_down]
+        raise typer.Exit(supervisor.launch(command, count, shared_fds=descriptors))

@@ -15,10 +15,9 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import TypeVar
 
@@ -98,8 +97,8 @@ class Stalls(contextlib.ExitStack):
         """Return the variable that tells the local rank `index` where its file is."""
         return {_VARIABLE: f"/proc/{os.getpid()}/fd/{self._files[index].fileno()}"}
 
-    def check(self, ranks: Sequence[subprocess.Popen[bytes]], first_rank: int) -> None:
-        """Once a rank has given up waiting, name those that are not waiting themselves."""
+    def check(self, ranks: Sequence[subprocess.Popen[bytes]], first_rank: int) -> Iterator[str]:
+        """Once a rank has given up waiting, yield a notice on each that is not waiting itself."""
         if self._is_reported or not any(map(self._stack, range(len(ranks)))):
             return
         self._since = self._since or time.monotonic()
@@ -118,8 +117,8 @@ class Stalls(contextlib.ExitStack):
                 self.culprit = first_rank + index
                 main_thread = stack.rpartition("(most recent call first):")[2].rstrip()
                 where = f"It is here, innermost call first:{main_thread}" if stack else ""
-                notice = f"polymp: rank {self.culprit} has stalled, and the others give up."
-                print(notice, where or "It does not answer.", file=sys.stderr, flush=True)
+                notice = f"rank {self.culprit} has stalled, and the others give up."
+                yield f"{notice} {where or 'It does not answer.'}"
 
     def _is_waiting(self, index: int) -> bool:
         text = self._read(index)

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -27,21 +26,18 @@ _ONE_NODE = Cluster()
 
 
 def launch(
-    command: Sequence[str], nproc: int, cluster: Cluster = _ONE_NODE, pass_fd: int | None = None
+    command: Sequence[str], nproc: int, cluster: Cluster = _ONE_NODE, shared_fds: Sequence[int] = ()
 ) -> int:
     """Run a command as `nproc` ranks, and return the run's exit code.
 
-    When a rank fails, the launcher names it on standard error and ends the others. Ctrl-C and
-    SIGTERM are passed on, so that the ranks can save; a second one ends them. Every rank inherits
-    the file descriptor `pass_fd`.
+    When a rank fails, the launcher names it on standard error and ends the others. Ctrl-C,
+    SIGTERM and SIGHUP are passed on, so that the ranks can save; a further Ctrl-C or SIGTERM ends
+    them. Every rank inherits the file descriptors `shared_fds`.
     """
-    descriptors, first_rank = (
-        [] if pass_fd is None else [pass_fd] * nproc,
-        cluster.node_rank * nproc,
-    )
+    first_rank = cluster.node_rank * nproc
     with (
         Stalls(nproc) as stalls,
-        started_ranks([command] * nproc, descriptors, None, cluster, stalls) as ranks,
+        started_ranks([command] * nproc, (), None, cluster, stalls, shared_fds) as ranks,
         _passing_signals_to(ranks) as passed_signals,
     ):
         while True:
@@ -51,7 +47,8 @@ def launch(
                 break
             if None not in codes:
                 return 0
-            stalls.check(ranks, first_rank)
+            for notice in stalls.check(ranks, first_rank):
+                _say(notice)
             time.sleep(_POLL_SECONDS)
         # Blame a killed rank before one that raised, and an aborted one last: an abort is often
         # only the effect of another rank's end.
@@ -62,7 +59,7 @@ def launch(
     how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
     if stalls.culprit is not None and stalls.culprit != rank:
         rank, how = stalls.culprit, "stalled"
-    print(f"polymp: rank {rank} {how}, so the run has ended.", file=sys.stderr)
+    _say(f"rank {rank} {how}, so the run has ended.")
     return 2 if code == 2 else 1
 
 
@@ -73,8 +70,12 @@ def started_ranks(
     output: IO[bytes] | None = None,
     cluster: Cluster = _ONE_NODE,
     stalls: Stalls | None = None,
+    shared_fds: Sequence[int] = (),
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """Start one rank for each command. No rank, and no child of one, outlives the block."""
+    """Start one rank for each command. No rank, and no child of one, outlives the block.
+
+    A rank inherits its own entry of `pass_fds`, and all of `shared_fds`.
+    """
     check_integer("nproc", len(commands))
     ranks: list[subprocess.Popen[bytes]] = []
     waits_for_rank_zero = registry.selected().rank_zero_first
@@ -90,7 +91,7 @@ def started_ranks(
                     stdin=None if index == 0 else subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    pass_fds=pass_fds[index : index + 1],
+                    pass_fds=[*pass_fds[index : index + 1], *shared_fds],
                     start_new_session=True,
                 )
                 ranks.append(process)
@@ -139,24 +140,35 @@ def _signal_groups(ranks: Sequence[subprocess.Popen[bytes]], number: int) -> Non
             os.killpg(rank.pid, number)
 
 
+def _say(notice: str) -> None:
+    """Write to standard error, if it is still open.
+
+    `print` would keep the text in its buffer, and failing to flush that changes the exit code.
+    """
+    with contextlib.suppress(OSError):
+        os.write(2, f"polymp: {notice}\n".encode(errors="backslashreplace"))
+
+
 def _signal_name(number: int) -> str:
     return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")
 
 
 @contextlib.contextmanager
 def _passing_signals_to(ranks: Sequence[subprocess.Popen[bytes]]) -> Iterator[list[int]]:
-    """Forward the first SIGINT or SIGTERM and note it in the yielded list. Exit on a second."""
+    """Forward the first signal to stop, and note it in the yielded list. Exit on a second."""
     passed: list[int] = []
 
     def receive(number: int, frame: Any) -> None:
-        if passed:
+        if not passed:
+            passed.append(number)
+            _signal_groups(ranks, number)
+        elif number != signal.SIGHUP:  # a closed terminal sends two: the shell's and the kernel's
             raise SystemExit(128 + number)
-        passed.append(number)
-        _signal_groups(ranks, number)
 
-    previous = {
-        number: signal.signal(number, receive) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, receive) for number in numbers}
     try:
         yield passed
     finally:
