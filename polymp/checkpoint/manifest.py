@@ -17,6 +17,7 @@ NAME = "manifest.json"
 FORMAT, VERSION = "polymp-checkpoint", 2
 NATIVE_STATE = "optimizer"
 """Begins the names of the tensors of an optimizer that only its own framework can run."""
+_ADVICE = " Name an earlier checkpoint."
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,12 @@ class Manifest:
     def read(folder: Path) -> Manifest:
         """Read a checkpoint's manifest, and refuse one that is damaged or of another version."""
         path = folder / NAME
-        content = storage.read_json(path)
+        try:
+            content = storage.read_json(path)
+        except SetupError as error:
+            if isinstance(error.__cause__, (FileNotFoundError, ValueError)):
+                raise DamagedCheckpoint(f"{error}{_ADVICE}") from error
+            raise
         if content.get("format") != FORMAT:
             raise SetupError(f"{path} is not the manifest of a polymp checkpoint.")
         if content.get("version") not in range(1, VERSION + 1):
@@ -130,9 +136,16 @@ class Manifest:
                 raise ValueError(f"{name} has an unknown dtype or file")
 
 
-def damaged(path: Path, reason: str) -> SetupError:
-    """Build the error for a checkpoint's file that cannot be trusted."""
-    return SetupError(f"{path} is damaged: {reason}. Name an earlier checkpoint.")
+class DamagedCheckpoint(SetupError):
+    """A checkpoint's file cannot be trusted, so that only an earlier checkpoint can help."""
+
+    @property
+    def fault(self) -> str:
+        return str(self).removesuffix(_ADVICE)
+
+
+def damaged(path: Path, reason: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"{path} is damaged: {reason}.{_ADVICE}")
 
 
 def _tensor(content: dict[str, Any]) -> StoredTensor:

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from polymp.checkpoint.manifest import NAME, Manifest, Part, damaged
+from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.native.arrays import numpy_dtype
 from polymp.support import storage
@@ -41,6 +42,8 @@ class CheckpointReader:
             if part.file not in self._files:
                 self._files[part.file] = safe_open(path, "numpy")
             values: Array = self._files[part.file].get_tensor(part.key)
+        except PermissionError as error:
+            raise SetupError(f"Cannot read {path}: {storage.reason_of(error)}.") from error
         except (OSError, SafetensorError, TypeError, ValueError) as error:
             raise damaged(path, storage.reason_of(error)) from error
         if (checksum(values), list(values.shape), values.dtype) != (part.crc32, part.shape, dtype):

@@ -4,10 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
-from polymp.cli import compare, conformance, convert, doctor, evaluate, launch, port, record, train
+from polymp._version import __version__
+from polymp.cli import (
+    compare,
+    conformance,
+    convert,
+    doctor,
+    evaluate,
+    generate,
+    launch,
+    port,
+    record,
+    train,
+)
 from polymp.errors import PolympError, SetupError
 
 app = typer.Typer(
@@ -19,6 +32,7 @@ app = typer.Typer(
 )
 app.command("train")(train.train)
 app.command("eval")(evaluate.evaluate)
+app.command("generate")(generate.generate)
 app.command("launch", context_settings={"allow_interspersed_args": False})(launch.launch)
 app.command("convert")(convert.convert)
 app.command("port")(port.port)
@@ -26,6 +40,21 @@ app.command("record", context_settings={"allow_interspersed_args": False})(recor
 app.command("compare", cls=compare.Command)(compare.compare)
 app.command("conformance")(conformance.conformance)
 app.command("doctor")(doctor.doctor)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"polymp {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

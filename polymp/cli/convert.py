@@ -12,6 +12,7 @@ import polymp
 from polymp.cli import factories
 from polymp.errors import SetupError
 from polymp.models import export, hub
+from polymp.models.families import FAMILIES
 from polymp.native import walking
 from polymp.porting import files
 from polymp.porting.convert import entries_of
@@ -80,7 +81,9 @@ def convert(
     else:
         config, report = _llama_config(file, source), WeightReport()
         if exports and config is None:
-            raise SetupError(f"--to hf needs a Llama, but {source} does not describe one.")
+            raise SetupError(
+                f"--to hf needs a model of {', '.join(FAMILIES)}, but {source} describes none."
+            )
         kinds = dict.fromkeys(linear or (), "linear") | dict.fromkeys(keep or (), "plain")
         if config and not file.kinds:
             has_head = any(name.endswith("lm_head.weight") for name in file.tensors)
@@ -112,7 +115,7 @@ def _llama_config(file: files.WeightFile, source: Path) -> dict[str, Any] | None
     config = file.model.get("config")
     if config is None and (source / "config.json").is_file():
         config = storage.read_json(source / "config.json")
-    is_llama = isinstance(config, dict) and config.get("model_type") in ("llama", "mistral")
+    is_llama = isinstance(config, dict) and str(config.get("model_type")) in FAMILIES
     return config if is_llama else None
 
 

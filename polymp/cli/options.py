@@ -9,11 +9,13 @@ from typing import Annotated
 
 import typer
 
+from polymp.data.corpus import CHAT_LENGTH
 from polymp.errors import SetupError
 
-DATA = 'A text, JSON Lines with "text", a folder of those, or token ids in a .npy file.'
+DATA = "Chats or text: JSON Lines, JSON, CSV, Parquet, plain text, a folder of those, or .npy ids."
+SEQ_LEN = f"Tokens per sequence. Without this flag, chats are cut at {CHAT_LENGTH}."
 
-Model = Annotated[str, typer.Option(help='"tiny", a Hugging Face folder, or a hub id.')]
+Model = Annotated[str, typer.Option(help='"tiny", a Hugging Face folder, a run, or a hub id.')]
 Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp8.")]
 Nproc = Annotated[
     int | None, typer.Option(help="How many ranks to start.", show_default="as the layout needs")

@@ -3,43 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from polymp.cli.tensorboard import Scalars
-from polymp.support.listing import abridged
+from polymp.cli.logs import JsonLog, Log, TensorBoardLog
+from polymp.support.listing import abridged, printable
+from polymp.support.storage import reason_of
 from polymp.training.results import StepResult
 
 _LINES_WITHOUT_A_TERMINAL = 10
 
 
-def _open_log(log: Path, first: int) -> IO[str]:
-    """A resumed run adds to the log. A kill may have cut the last line short."""
-    is_cut = first > 1 and log.is_file() and log.read_bytes()[-1:] not in (b"", b"\n")
-    file = log.open("a" if first > 1 else "w", buffering=1)
-    file.write("\n" * is_cut)
-    return file
-
-
 class Report(contextlib.ExitStack):
-    def __init__(
-        self, first: int, steps: int, log: Path | None, tensorboard: Path | None, silent: bool
-    ) -> None:
+    """Notices, progress and logs. A log that cannot be written is given up, and the run goes on."""
+
+    def __init__(self, steps: int, silent: bool) -> None:
         super().__init__()
-        self._first, self._steps, self._silent = first, steps, silent
+        self._first, self._steps, self._silent = 1, steps, silent
         self._console = Console(stderr=True, quiet=silent, soft_wrap=True, highlight=False)
-        self._log: IO[str] | None = None
-        if log and not silent:
-            self._log = self.enter_context(_open_log(log, first))
-        self._scalars: Scalars | None = None
-        if tensorboard and not silent:
-            self._scalars = self.enter_context(contextlib.closing(Scalars(tensorboard, first)))
+        self._logs: dict[str, Log] = {}
+        self.failures: list[str] = []
+        """A sentence for each log that was given up."""
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -47,18 +37,24 @@ class Report(contextlib.ExitStack):
             console=self._console,
             disable=silent or not self._console.is_terminal,
         )
-        self._task = self._bar.add_task("first step", total=steps, completed=first - 1)
+        self._first_loss, self._seconds, self._tokens = math.nan, 0.0, 0.0
+        self._val_losses: dict[int, float] = {}
+
+    def begin(self, first: int, log: Path | None, tensorboard: Path | None) -> None:
+        """Open the logs and show the progress, for a run whose next step is `first`."""
+        self._first = first
+        self._open("--log", JsonLog, log)
+        self._open("--tensorboard", TensorBoardLog, tensorboard)
+        self._task = self._bar.add_task("first step", total=self._steps, completed=first - 1)
         if not self._bar.disable:
             self.enter_context(self._bar)
             self._console.show_cursor()  # a rank that is killed could not bring it back
-        self._first_loss = math.nan
-        self._seconds = 0.0
 
     def notice(self, text: str) -> None:
-        self._console.print(text, markup=False)
+        self._console.print(printable(text), markup=False, emoji=False)
 
     def plan(self, plan: dict[str, Any]) -> None:
-        self._write({"plan": plan})
+        self._tell_logs(lambda log: log.plan(plan))
         layout = ", ".join(f"{key} {plan[key]}" for key in ("dp", "tp", "pp", "zero"))
         layout += ", sequence parallel" if plan["sequence_parallel"] else ""
         support = "".join(f"; {feature} {level}" for feature, level in plan["support"].items())
@@ -78,31 +74,74 @@ class Report(contextlib.ExitStack):
             self.notice(f"Compiled: {abridged(plan['compiled'], 3)}{replayed}")
         self.notice(f"Rank 0 holds {held}")
 
-    def step(self, step: int, result: StepResult, seconds: float) -> None:
+    def validating(self) -> None:
+        self._bar.update(self._task, description="validating")
+
+    def initial_validation(self, loss: float) -> None:
+        """Report the validation loss of the weights that the run starts from."""
+        self._val_losses[0] = loss
+        self._tell_logs(lambda log: log.initial_validation(loss))
+        self.notice(f"0/{self._steps}  val loss {loss:.4f}")
+        self._bar.update(self._task, description="first step")
+
+    def step(self, step: int, result: StepResult, seconds: float, val_loss: float | None) -> None:
         fields = ("loss", "lr", "grad_norm", "loss_scale", "skipped")
-        values = {name: getattr(result, name) for name in fields}
-        # JSON has no infinity or NaN.
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self._write({"step": step, **finite, "seconds": seconds})
-        if self._scalars:
-            self._scalars.write(step, {**values, "seconds": seconds})
+        values = {name: getattr(result, name) for name in fields} | {"seconds": seconds}
+        if val_loss is not None:
+            values["val_loss"] = self._val_losses[step] = val_loss
+        self._tell_logs(lambda log: log.step(step, values))
+        self._show(step, result, seconds)
+
+    def _show(self, step: int, result: StepResult, seconds: float) -> None:
         if step == self._first:
             self._first_loss = result.loss
-        # The first step may include compiling, so it does not enter the average.
-        self._seconds = seconds if step <= self._first + 1 else 0.9 * self._seconds + 0.1 * seconds
+        # The first step may include compiling, so it does not enter the averages.
+        share = 1.0 if step <= self._first + 1 else 0.1
+        self._seconds += share * (seconds - self._seconds)
+        self._tokens += share * (result.count - self._tokens)
         left = timedelta(seconds=round(self._seconds * (self._steps - step)))
-        status = (
-            f"loss {result.loss:.4f}  {result.count / self._seconds:,.0f} tokens/s  {left} left"
-        )
+        losses, pace = f"loss {result.loss:.4f}", f"{self._tokens / self._seconds:,.0f} tokens/s"
+        validated = list(self._val_losses.items())
+        latest = f"  val loss {validated[-1][1]:.4f}" if validated else ""
+        status = f"{losses}{latest}  {pace}  {left} left"
         self._bar.update(self._task, completed=step, description=status)
-        if self._bar.disable and step % math.ceil(self._steps / _LINES_WITHOUT_A_TERMINAL) == 0:
+        is_due = step % math.ceil(self._steps / _LINES_WITHOUT_A_TERMINAL) == 0
+        if step in self._val_losses:
             self.notice(f"{step}/{self._steps}  {status}")
+        elif self._bar.disable and is_due:
+            self.notice(f"{step}/{self._steps}  {losses}  {pace}  {left} left")
         if step == self._steps and not self._silent:
             if not self._bar.disable:
                 self._bar.stop()
-            start = f"{self._first_loss:.4f} at step {self._first}"
-            print(f"loss {start}, {result.loss:.4f} at step {step}")
+            print(_summary("loss", [(self._first, self._first_loss), (step, result.loss)]))
+            if validated:
+                print(_summary("val loss", validated[:1] + validated[1:][-1:]))
 
-    def _write(self, record: dict[str, Any]) -> None:
-        if self._log:
-            print(json.dumps(record), file=self._log)
+    def _open(self, flag: str, kind: type[Log], path: Path | None) -> None:
+        with self._writing(flag):
+            if path and not self._silent:
+                self._logs[flag] = log = kind(path, self._first)
+                self.callback(_close, log)
+
+    def _tell_logs(self, tell: Callable[[Log], None]) -> None:
+        for flag, log in list(self._logs.items()):
+            with self._writing(flag):
+                tell(log)
+
+    @contextlib.contextmanager
+    def _writing(self, flag: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._logs.pop(flag, None)
+            self.failures.append(failure := f"{flag} cannot be written: {reason_of(error)}.")
+            self.notice(f"Warning: {failure} The run goes on without it.")
+
+
+def _close(log: Log) -> None:
+    with contextlib.suppress(OSError):  # each write is flushed, so that failure is known already
+        log.close()
+
+
+def _summary(name: str, losses: list[tuple[int, float]]) -> str:
+    return f"{name} " + ", ".join(f"{loss:.4f} at step {step}" for step, loss in losses)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -12,22 +11,33 @@ import typer
 
 import polymp
 from polymp import models, registry
-from polymp.checkpoint.manifest import Manifest
 from polymp.cli import options
-from polymp.cli.checkpoints import REMEMBERED, Saver, check_saving, recall_flags
+from polymp.cli.checkpoints import Saver, check_one_run, check_saving
+from polymp.cli.inputs import Inputs, given_length
 from polymp.cli.launch import become_ranks, count_ranks, ranks_here
 from polymp.cli.report import Report
-from polymp.data.corpus import Corpus
-from polymp.data.windows import TrainingWindows
+from polymp.cli.resuming import REMEMBERED, Resume, recall_flags
+from polymp.cli.run_lock import locked
+from polymp.cli.streams import surviving_lost_streams
+from polymp.cli.training_loop import TrainingLoop
+from polymp.data import batches
+from polymp.data.corpus import CHAT_LENGTH
+from polymp.distributed import environment
 from polymp.distributed.mesh import check_device, check_layout
 from polymp.distributed.messages import check_same
-from polymp.errors import SetupError, check_choice, check_integer, check_number, import_extra
-from polymp.models.hub import ModelFiles
+from polymp.errors import (
+    PolympError,
+    SetupError,
+    check_choice,
+    check_integer,
+    check_number,
+    import_extra,
+)
 from polymp.models.memory import Footprint, is_surely_cpu
 from polymp.numerics.policy import PRECISIONS
 
 # Nodes may be given different flags. The trainer compares its own settings.
-_ON_EVERY_RANK = ("steps", "batch", "seq_len", "seed", "save_every")
+_ON_EVERY_RANK = ("steps", "batch", "seq_len", "seed", "save_every", "eval_every")
 
 
 def train(
@@ -35,13 +45,20 @@ def train(
     data: Annotated[
         Path | None, typer.Option(help=options.DATA, show_default="Python's help topics")
     ] = None,
+    val_data: Annotated[
+        Path | None, typer.Option(help="Data of the same kinds, for the validation loss.")
+    ] = None,
+    eval_every: Annotated[
+        int | None,
+        typer.Option(help="Steps between validations.", show_default="at the start and the end"),
+    ] = None,
     model: options.Model = "tiny",
     steps: Annotated[int, typer.Option(help="The step to end on.")] = 100,
     batch: Annotated[int, typer.Option(help="Sequences per step, over all ranks.")] = 12,
     micro_batch: Annotated[
         int | None, typer.Option(help="Sequences per rank and pass.", show_default="one pass")
     ] = None,
-    seq_len: Annotated[int, typer.Option(help="Tokens per sequence.")] = 64,
+    seq_len: Annotated[int, typer.Option(help=options.SEQ_LEN)] = 64,
     lr: Annotated[
         float | None,
         typer.Option(help="AdamW's rate.", show_default="1e-3; 2e-5 for pretrained weights"),
@@ -96,7 +113,7 @@ def train(
         ),
     ] = None,
 ) -> None:
-    """Train or fine-tune a Llama-family model on a text."""
+    """Train or fine-tune a Llama, Mistral or Qwen on chats or a text."""
     ranks = count_ranks(nproc, default=tp * pp)
     check_layout(ranks, tp, pp, sp)
     check_integer("--steps", steps)
@@ -114,37 +131,66 @@ def train(
     for feature, wanted in features.items():
         if wanted:
             registry.require(feature, device or "cpu")
-    if sp and seq_len % tp:
-        raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
     if precision != "fp8" and fp8_scaling == (context.default_map or {}).get("fp8_scaling"):
         fp8_scaling = None
     if fp8_scaling and precision != "fp8":
         raise SetupError(f"--fp8-scaling needs --precision fp8, but that is {precision}.")
     recipe = polymp.FP8(fp8_scaling) if fp8_scaling else None  # type: ignore[arg-type]
     rate_schedule = _schedule(schedule, warmup, steps)
-    options.check_output("--log", log, [data])
+    if eval_every is not None:
+        check_integer("--eval-every", eval_every)
+        if val_data is None:
+            raise SetupError("--eval-every needs --val-data, the data to validate on.")
+    options.check_output("--log", log, [data, val_data])
     if tensorboard:
         import_extra("tensorboard", "tensorboard")
         options.check_folder("--tensorboard", tensorboard)
-    resumed_step = Manifest.read(resume).step if resume else 0
-    if steps < resumed_step:
-        raise SetupError(f"--steps is {steps}, but {resume} is at step {resumed_step} already.")
-    check_saving(out, save_every, keep, resume)
-    files = ModelFiles.find(model, with_weights=resume is None)
+    check_saving(out, save_every, keep)
+    context.with_resource(surviving_lost_streams())
+    context.with_resource(locked(out, is_first_rank=environment.rank() == 0))
+    resumed = Resume(resume) if resume else None
+    if resumed and steps < (reached := resumed.manifest.step):
+        raise SetupError(f"--steps is {steps}, but {resumed.path} is at step {reached} already.")
+    if out:
+        check_one_run(out, resumed.latest if resumed else None)
+
+    inputs = Inputs(model, with_weights=resume is None)
+    files, dp = inputs.files, ranks // (tp * pp)
+    if resumed:
+        resumed.check_same_model(inputs)
     lr = (2e-5 if files.weights else 1e-3) if lr is None else lr
     files.config.check_tensor_parallel(tp)
     files.config.check_pipeline(pp)
-    dp = ranks // (tp * pp)
-    if is_surely_cpu(device):
-        tokens_a_pass = min(micro_batch or batch, batch // dp) * seq_len
-        Footprint(ranks_here(ranks), dp, tp, pp, zero, True, tokens_a_pass).check(files.config)
-    corpus = Corpus.read(data, files.encoder, files.config.vocab_size)
-    windows = TrainingWindows(corpus.tokens, seq_len, seed, corpus.name)
-    become_ranks(ranks, corpus)
+
+    def check_memory(length: int) -> None:
+        if is_surely_cpu(device):
+            tokens_a_pass = min(micro_batch or batch, batch // dp) * length
+            Footprint(ranks_here(ranks), dp, tp, pp, zero, True, tokens_a_pass).check(files.config)
+
+    check_memory(1)  # before reading the data, which may take long
+    outputs, chat_length = [log, tensorboard, out], given_length(context) or CHAT_LENGTH
+    corpora = {"Text": inputs.read(data, chat_length, [*outputs, val_data])}
+    if val_data:
+        corpora["Validation"] = inputs.read(val_data, chat_length, [*outputs, data])
+    if sp and seq_len % tp and any(corpus.bounds is None for corpus in corpora.values()):
+        raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
+    shape = seq_len, tp if sp else 1
+    training = batches.for_training(corpora["Text"], *shape)
+    validation = batches.for_evaluation(corpora["Validation"], *shape) if val_data else None
+    check_memory(training.longest)
+    become_ranks(ranks, *corpora.values())
 
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
     shared = {f"--{name}".replace("_", "-"): context.params[name] for name in _ON_EVERY_RANK}
-    check_same(mesh.world_group, {**shared, "the text's sha256": corpus.digest, "--out": bool(out)})
+    digests = {"the text's sha256": (digest := corpora["Text"].digest)}
+    digests["the validation data's sha256"] = corpora["Validation"].digest if val_data else ""
+    check_same(mesh.world_group, {**shared, **digests, "--out": bool(out)})
+    report = context.with_resource(Report(steps, silent=mesh.rank > 0))
+    for notice in inputs.notices if model != "tiny" else ():
+        report.notice(notice)
+    for role, corpus in corpora.items():
+        for notice in (f"{role}: {corpus}", *corpus.notices):
+            report.notice(notice)
     with mesh.random.without_initial_weights() if resume else contextlib.nullcontext():
         llama = models.load_llama(files)
     trainer = polymp.Trainer(
@@ -164,35 +210,26 @@ def train(
         auto_parallel=auto_parallel,
         engine=engine,  # type: ignore[arg-type]
     )
-    resolved = {"data": data and str(data.resolve()), "model": files.source or model, "lr": lr}
-    flags = {name: context.params[name] for name in REMEMBERED} | resolved
-    digest = corpus.digest
-    before = trainer.load(resume).extra if resume else {}
-    seen, first = before.get("sequences", trainer.steps * batch), trainer.steps + 1
+    before = resumed.load(trainer, out, report.notice) if resumed else {}
+    if before.get("text", digest) != digest:
+        report.notice(f"The run so far had another text, with sha256 {before['text']}.")
+    if trainer.steps >= steps:
+        report.notice("That is the last step. Raise --steps to train on.")
+    flags = {name: context.params[name] for name in REMEMBERED}
+    flags |= {
+        name: str(Path(flags[name]).resolve()) for name in ("data", "val_data") if flags[name]
+    }
+    flags |= {"model": inputs.lasting_name, "lr": lr, "seq_len": given_length(context)}
+    extra = {"flags": flags, "text": digest, "tokenizer": inputs.tokenizer.digest}
     saver = Saver(out, save_every, keep, steps) if out else None
-    with Report(first, steps, log, tensorboard, silent=mesh.rank > 0) as report:
-        report.notice(f"Text: {corpus.name}, {len(corpus.tokens):,} tokens, sha256 {digest}")
-        if resume:
-            report.notice(f"Resumed from step {trainer.steps}: {resume}")
-        if before.get("text", digest) != digest:
-            report.notice(f"The run so far had another text, with sha256 {before['text']}.")
-        if first > steps:
-            report.notice("That is the last step. Raise --steps to train on.")
-        for step in range(first, steps + 1):
-            started = time.perf_counter()
-            result = trainer.step(windows.batch(seen, batch, mesh.dp_rank, mesh.dp_size))
-            seen += batch
-            report.step(step, result, time.perf_counter() - started)
-            if step == first:
-                report.plan(trainer.plan())
-            extra = {"flags": flags, "text": digest, "sequences": seen}
-            if saver and (path := saver.after_step(trainer, extra)):
-                report.notice(f"Saved step {step}: {path}")
-                if saver.stopped_by:
-                    break
+    report.begin(trainer.steps + 1, log, tensorboard)
+    loop = TrainingLoop(trainer, training, validation, saver, batch, seed, steps, eval_every)
+    loop.run(report, before.get("sequences", trainer.steps * batch), extra)
     if saver and trainer.steps < steps:
         mesh.world_group.barrier()  # so that rank 0 has had its say
         raise typer.Exit(128 + saver.stopped_by)
+    if report.failures:
+        raise PolympError(f"The run has reached its last step, but {' '.join(report.failures)}")
 
 
 def _schedule(kind: str, warmup: int, steps: int) -> polymp.Schedule:

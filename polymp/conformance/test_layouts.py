@@ -4,6 +4,7 @@ Its graphs on four ranks or in low precision compile slowly, and are marked `slo
 two layers goes through a few such layouts in seconds.
 """
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -89,10 +90,10 @@ def batch(step, length):
 
 
 @functools.cache
-def one_process(length):
+def one_process(length, config):
     """Without the trainer or any collective: the framework's gradients, and NumPy's update."""
     polymp.init(seed=0)
-    model, update, history = models.Llama(CONFIG), ref.adamw(eps=EPS), []
+    model, update, history = models.Llama(config), ref.adamw(eps=EPS), []
     weights = dict(model.named_parameters())
     states = {name: {} for name in weights}
     for step in range(STEPS + 1):
@@ -109,12 +110,12 @@ def one_process(length):
     return np.array(history), arrays(model.state_dict())
 
 
-def check(setting, engine, length=6, **options):
-    history, weights = one_process(length)
+def check(setting, engine, length=6, config=CONFIG, **options):
+    history, weights = one_process(length, config)
     tp = 2 if setting.tensor else 1
     polymp.init(seed=0, tp=tp, pp=setting.pp, sequence_parallel=setting.tensor == "sp")
     trainer = polymp.Trainer(
-        models.Llama(CONFIG),
+        models.Llama(config),
         models.next_token_loss,
         optimizer=polymp.AdamW(RATE, eps=EPS),
         max_grad_norm=MAX_NORM,
@@ -155,6 +156,29 @@ def on_their_ranks_and_each_engine(settings):
 @on_their_ranks_and_each_engine(ALONE + every_pair())
 def test_trainer_layout_matches_one_process(setting, engine):
     check(setting, engine)
+
+
+def family_case(family, setting, engine):
+    is_quick = engine == "eager" or (family, setting.tensor) == ("qwen3", "sp")
+    name, marks = f"{family}-{setting.ranks}ranks-{setting}-{engine}", [pytest.mark.slow_graph]
+    return pytest.param(setting.ranks, family, setting, engine, id=name, marks=marks * (not is_quick))
+
+
+FAMILY_LAYOUTS = [
+    ("qwen3", Setting(tensor="sp")),
+    ("qwen3", Setting("bf16", zero=3, tensor="tp", recompute=True)),
+    ("qwen2", Setting(tensor="tp", pp=2)),
+    ("mistral", Setting(zero=2, accumulate=True)),
+]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "family", "setting", "engine"),
+    [family_case(*case, engine) for case in FAMILY_LAYOUTS for engine in engines()],
+)
+def test_trainer_layout_of_another_family_matches_one_process(family, setting, engine):
+    settings = {"model_type": family, "sliding_window": 3, "mlp_bias": False}
+    check(setting, engine, config=dataclasses.replace(CONFIG, **settings))
 
 
 SMALL = [

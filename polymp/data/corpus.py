@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import array
+import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 
+from polymp.data.chats import ChatEncoder
+from polymp.data.conversations import Conversation, is_chat
+from polymp.data.records import Record
 from polymp.data.sources import Source
 from polymp.data.text import default_text, text_pieces
+from polymp.data.tokenizer import Tokenizer
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.support.storage import reason_of
 
-Encode: TypeAlias = Callable[[str], Array]
-
-_HANDED_DOWN = "POLYMP_CORPUS"
+CHAT_LENGTH = 1024
+_HANDED_DOWN = "POLYMP_CORPORA"
 _BLOCK = 2**18
 _CONTEXT = 256
 # Where a block of text may end: before a space between words, which no tokenizer merges across, or
@@ -32,54 +38,87 @@ _CUTS = re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\S)")
 
 @dataclass(frozen=True)
 class Corpus:
-    """A text's token ids, mapped from `file`. Messages call it `name`."""
+    """The token ids of a text or of chats, mapped from `file`. Messages call it `name`."""
 
     name: str
     tokens: Array
+    """A text's ids. For chats, a row of (token, target) for each position."""
     digest: str
-    """A hash of the text with plain line ends, or of a `.npy` file's ids."""
+    """A hash of the text with plain line ends, of the messages, or of a `.npy` file's ids."""
     file: IO[bytes]
+    count: int
+    """How many tokens a text has, or the chats' answers."""
+    bounds: Array | None = None
+    """For chats, where in `tokens` each begins, and where the last ends."""
+    notices: list[str] = field(default_factory=list)
+    """What a run should say of the files and records that were read, cut or left out."""
 
     @staticmethod
-    def read(source: Path | str | None, encoder: Callable[[], Encode], vocabulary: int) -> Corpus:
+    def read(
+        source: Path | str | None,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        chat_length: int = CHAT_LENGTH,
+        own_outputs: Iterable[Path] = (),
+    ) -> Corpus:
         """Tokenize a file or folder, a string, or by default Python's help topics.
 
-        A `.npy` file already holds ids. A rank whose launcher called `hand_down` maps the
-        launcher's tokens instead. `encoder` loads the tokenizer, and is called only if needed.
+        A `.npy` file already holds ids. A folder is read without `own_outputs`. A rank whose
+        launcher called `hand_down` maps the launcher's tokens instead, in the same order.
         """
-        if described := os.environ.pop(_HANDED_DOWN, None):
-            name, digest, descriptor, dtype, offset, count = json.loads(described)
-            file = os.fdopen(descriptor, "rb")
-            return Corpus(name, np.memmap(file, dtype, "r", offset, (count,)), digest, file)
+        if handed_down := json.loads(os.environ.pop(_HANDED_DOWN, "[]")):
+            if handed_down[1:]:
+                os.environ[_HANDED_DOWN] = json.dumps(handed_down[1:])
+            return _inherited(handed_down[0])
         if not isinstance(source, Path):
             name = "Python's help topics" if source is None else "The text"
-            pieces: Iterable[str] = [default_text() if source is None else source]
-        elif source.suffix.lower() == ".npy":
+            pieces = [default_text() if source is None else source]
+            return _from_text(name, pieces, tokenizer, vocabulary)
+        if source.suffix.lower() == ".npy":
             return _from_npy(source, vocabulary)
+        found = Source.find(source, own_outputs)
+        records = found.records()
+        first = list(itertools.islice(records, 1))
+        records, has_chats = itertools.chain(first, records), any(map(is_chat, first))
+        if has_chats and not isinstance(first[0].field("text"), str):
+            encoder = ChatEncoder(tokenizer, chat_length)
+            corpus = _from_chats(found.name, records, encoder, vocabulary)
         else:
-            found = Source.find(source)
-            name, pieces = found.name, text_pieces(found.records(), found.name)
-        return _from_text(name, pieces, encoder(), vocabulary)
+            corpus = _from_text(found.name, text_pieces(records, found.name), tokenizer, vocabulary)
+            if has_chats:
+                corpus.notices.append('The records have a "text", so their chats are not read.')
+        return replace(corpus, notices=[*found.notices(), *corpus.notices])
+
+    def __str__(self) -> str:
+        chats = (
+            "" if self.bounds is None else f"{len(self.bounds) - 1:,} chats, whose answers have "
+        )
+        return f"{self.name}, {chats}{self.count:,} tokens, sha256 {self.digest}"
 
     def hand_down(self) -> int:
         """Return a file descriptor through which child ranks will `read` these same tokens."""
-        assert isinstance(self.tokens, np.memmap)
-        layout = self.tokens.dtype.str, self.tokens.offset, len(self.tokens)
-        os.environ[_HANDED_DOWN] = json.dumps([self.name, self.digest, self.file.fileno(), *layout])
+        described = vars(self) | {"file": self.file.fileno()}
+        for name, mapped in vars(self).items():
+            if isinstance(mapped, np.memmap):
+                described[name] = mapped.dtype.str, "r", mapped.offset, mapped.shape
+        earlier = json.loads(os.environ.get(_HANDED_DOWN, "[]"))
+        os.environ[_HANDED_DOWN] = json.dumps([*earlier, described])
         return self.file.fileno()
 
 
-def _from_text(name: str, pieces: Iterable[str], encode: Encode, vocabulary: int) -> Corpus:
-    digest, dtype, context = hashlib.sha256(), np.min_scalar_type(vocabulary - 1), ""
+def _inherited(described: dict[str, Any]) -> Corpus:
+    file = described["file"] = os.fdopen(described["file"], "rb")
+    for name in filter(described.get, ("tokens", "bounds")):
+        dtype, mode, offset, shape = described[name]
+        described[name] = np.memmap(file, dtype, mode, offset, tuple(shape))
+    return Corpus(**described)
+
+
+@contextlib.contextmanager
+def _token_file(name: str) -> Iterator[IO[bytes]]:
+    """Yield an unnamed file to fill, which stays open for as long as its corpus lives."""
     try:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the corpus
-        for block in _blocks(pieces):
-            digest.update(block.encode())
-            # Encode after the text before it, since a tokenizer may treat a text's start specially.
-            ids = encode(context + block)[len(encode(context)) :]
-            _check_ids(name, ids, vocabulary)
-            file.write(ids.astype(dtype).tobytes())
-            context = block[-_CONTEXT:]
+        yield (file := tempfile.TemporaryFile())  # noqa: SIM115
         file.flush()
     except OSError as error:
         raise SetupError(
@@ -88,9 +127,43 @@ def _from_text(name: str, pieces: Iterable[str], encode: Encode, vocabulary: int
         ) from error
     except UnicodeEncodeError as error:
         raise SetupError(f"{name} is not valid Unicode: {error.reason}.") from error
+
+
+def _from_chats(
+    name: str, records: Iterable[Record], encoder: ChatEncoder, vocabulary: int
+) -> Corpus:
+    digest, bounds = hashlib.sha256(), array.array("q", [0])
+    with _token_file(name) as file:
+        for chat in map(Conversation.of, records):
+            if (rows := encoder.encode(chat)) is not None:
+                content = chat.messages, chat.counted, chat.tools
+                digest.update(json.dumps(content, sort_keys=True, default=str).encode())
+                _check_ids(chat.where, rows[rows >= 0], vocabulary)
+                file.write(rows.astype(np.int32).tobytes())
+                bounds.append(bounds[-1] + len(rows))
+        file.write(bounds)
+    if not bounds[-1]:
+        raise SetupError(f"{name} has no chat to learn from. {' '.join(encoder.notices())}")
+    tokens = np.memmap(file, np.int32, "r", 0, (bounds[-1], 2))
+    mapped_bounds = np.memmap(file, np.int64, "r", tokens.nbytes)
+    counted, notices = encoder.counted_tokens, encoder.notices()
+    return Corpus(name, tokens, digest.hexdigest()[:16], file, counted, mapped_bounds, notices)
+
+
+def _from_text(name: str, pieces: Iterable[str], tokenizer: Tokenizer, vocabulary: int) -> Corpus:
+    digest, dtype, context = hashlib.sha256(), np.min_scalar_type(vocabulary - 1), ""
+    with _token_file(name) as file:
+        for block in _blocks(pieces):
+            digest.update(block.encode())
+            # Encode after the text before it, since a tokenizer may treat a text's start specially.
+            ids = tokenizer.encode(context + block)[len(tokenizer.encode(context)) :]
+            _check_ids(name, ids, vocabulary)
+            file.write(ids.astype(dtype).tobytes())
+            context = block[-_CONTEXT:]
     if not file.tell():
         raise SetupError(f"{name} is empty.")
-    return Corpus(name, np.memmap(file, dtype, "r"), digest.hexdigest()[:16], file)
+    tokens = np.memmap(file, dtype, "r")
+    return Corpus(name, tokens, digest.hexdigest()[:16], file, len(tokens))
 
 
 def _blocks(pieces: Iterable[str]) -> Iterator[str]:
@@ -120,7 +193,7 @@ def _from_npy(path: Path, vocabulary: int) -> Corpus:
     for start in range(0, len(tokens), _BLOCK):
         _check_ids(str(path), tokens[start : start + _BLOCK], vocabulary)
         digest.update(tokens[start : start + _BLOCK].astype("<u4").tobytes())
-    return Corpus(str(path), tokens, digest.hexdigest()[:16], path.open("rb"))
+    return Corpus(str(path), tokens, digest.hexdigest()[:16], path.open("rb"), len(tokens))
 
 
 def _check_ids(name: str, ids: Array, vocabulary: int) -> None:

@@ -60,7 +60,8 @@ def failing_together(group: Collectives) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        all_gather_json([type(error).__name__, str(error)], group)
+        names = (kind.__name__ for kind in type(error).__mro__)
+        all_gather_json([next(filter(_ERRORS_BY_NAME.get, names), None), str(error)], group)
         raise
     for rank, failure in enumerate(all_gather_json(None, group)):
         if failure:

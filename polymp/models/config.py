@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,29 +11,26 @@ import numpy as np
 
 from polymp.errors import SetupError, check_choice, check_integer, check_number
 from polymp.interfaces.types import Array
+from polymp.models import rotary
+from polymp.models.families import family_of
 from polymp.native.splits import check_divisible
-
-_REQUIRED_ROPE_SETTINGS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
 
 # Settings that change what the model computes, with the values that are implemented.
 _IMPLEMENTED = {
-    "model_type": ("llama", "mistral"),
     "hidden_act": ("silu", "swish"),
-    "sliding_window": (None,),
     "rope_interleaved": (False, None),
     "partial_rotary_factor": (1, None),
     "quantization_config": (None,),
     "auto_map": (None,),
 }
+_SLIDING = "sliding_attention"
 
 
 @dataclass(frozen=True)
 class LlamaConfig:
     """The sizes and settings of a Llama, under the names of Hugging Face's `config.json`.
+
+    Mistral, Qwen2 and Qwen3 are Llamas too, with another `model_type`.
 
     Args:
         vocab_size: The number of tokens in the vocabulary.
@@ -56,6 +52,10 @@ class LlamaConfig:
         pad_token_id: A row of the embedding that starts as zeros, and that lookups do not train.
         initializer_range: The standard deviation of the embedding's initial values. Linear layers
             start as `nn.Linear` does.
+        model_type: The family: "llama", "mistral", "qwen2" or "qwen3".
+        sliding_window: How many tokens a query sees, its own included; by default all before it.
+        max_window_layers: How many of the first layers see all tokens nonetheless.
+        layer_types: In place of that, "full_attention" or "sliding_attention" for each layer.
 
     Raises:
         SetupError: A setting has the wrong type or is out of range, the key-value heads do not
@@ -84,12 +84,17 @@ class LlamaConfig:
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
     initializer_range: float = 0.02
+    model_type: str = "llama"
+    sliding_window: int | None = None
+    max_window_layers: int = 0
+    layer_types: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
+        least = {"pad_token_id": -1, "max_window_layers": 0}
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type == "int" or (field.type == "int | None" and value is not None):
-                check_integer(field.name, value, -1 if field.name == "pad_token_id" else 1)
+                check_integer(field.name, value, least.get(field.name, 1))
             elif field.type == "float":
                 check_number(field.name, value)
             elif field.type == "bool":
@@ -101,11 +106,8 @@ class LlamaConfig:
             )
         if self.head_width % 2 or not self.head_width:
             raise SetupError(f"Rotary positions need an even head width, not {self.head_width}.")
-        check_number("rope_theta", self.rope_theta, bounds="()")
-        if self._rope_type not in _REQUIRED_ROPE_SETTINGS:
-            raise _not_implemented("rope_scaling", self._rope_type, list(_REQUIRED_ROPE_SETTINGS))
-        for name in _REQUIRED_ROPE_SETTINGS[self._rope_type]:
-            check_number(f"rope_scaling's {name}", self._rope_settings.get(name), bounds="()")
+        rotary.check(self.rope_theta, self.rope_scaling)
+        self._check_family()
 
     @staticmethod
     def tiny() -> LlamaConfig:
@@ -117,14 +119,14 @@ class LlamaConfig:
 
     @staticmethod
     def from_dict(settings: Mapping[str, Any]) -> LlamaConfig:
-        """Make a config from the contents of a Llama's or Mistral's `config.json`.
+        """Make a config from the contents of a `config.json`, read as transformers reads it.
 
         Args:
             settings: The parsed file. Keys that polymp does not know are ignored.
 
         Raises:
             SetupError: A size is missing, a value is invalid, or the file asks for a feature that
-                is not implemented, such as a sliding window. The message names the key.
+                is not implemented, such as quantization. The message names the key.
 
         Example:
             >>> from polymp.models import LlamaConfig
@@ -132,13 +134,17 @@ class LlamaConfig:
             >>> LlamaConfig.from_dict({**settings, "num_hidden_layers": 6}).num_hidden_layers
             6
         """
-        rope = settings.get("rope_parameters") or {}  # transformers 5 nests the rotary settings
-        if not isinstance(rope, Mapping):
-            raise SetupError(f"rope_parameters is {rope!r}; it must be an object.")
-        merged = {**settings, **rope, "rope_scaling": settings.get("rope_scaling") or rope or None}
+        family = family_of(settings.get("model_type", "llama"))
+        merged = {**family.defaults, **settings, **rotary.settings_in(settings)}
+        merged = {name: value for name, value in merged.items() if name not in family.ignores}
+        if family.window_switch and not merged.get(family.window_switch):
+            merged["sliding_window"] = None
         for name, allowed in _IMPLEMENTED.items():
             if merged.get(name, allowed[0]) not in allowed:
-                raise _not_implemented(name, merged[name], list(allowed))
+                raise SetupError(
+                    f"The config sets {name} to {merged[name]!r}; polymp implements only "
+                    f"{list(allowed)}."
+                )
         fields = dataclasses.fields(LlamaConfig)
         needed = [field.name for field in fields if field.default is dataclasses.MISSING]
         if missing := [name for name in needed if merged.get(name) is None]:
@@ -152,8 +158,18 @@ class LlamaConfig:
             original: The `config.json` that this config was read from, or `{}` if there is none.
                 It is complete already, so its settings are returned in place of this config's.
         """
-        kind = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+        family = family_of(self.model_type)
+        kind = {"architectures": [family.architecture], "model_type": self.model_type}
         own = {name: value for name, value in vars(self).items() if value is not None}
+        if not self.max_window_layers:
+            del own["max_window_layers"]
+        if self.rope_scaling and "rope_theta" in self.rope_scaling:  # where it would win
+            own["rope_scaling"] = {**self.rope_scaling, "rope_theta": self.rope_theta}
+        # Left out, these would take the family's defaults.
+        filled = {"num_key_value_heads": self.key_value_heads, "head_dim": self.head_width}
+        own |= {name: filled.get(name, getattr(self, name)) for name in family.defaults}
+        if family.window_switch:
+            own[family.window_switch] = self.sliding_window is not None
         return {**kind, **(original or own)}
 
     @property
@@ -182,29 +198,54 @@ class LlamaConfig:
 
     def rotary_frequencies(self) -> Array:
         """Return the angle per position, in radians, for each pair of a head's features."""
-        exponents = np.arange(0, self.head_width, 2) / self.head_width
-        frequencies: Array = float(self.rope_theta) ** -exponents
-        if self._rope_type == "linear":
-            frequencies /= self._rope_settings["factor"]
-        elif self._rope_type == "llama3":
-            factor, low, high, length = (
-                self._rope_settings[name] for name in _REQUIRED_ROPE_SETTINGS["llama3"]
+        return rotary.frequencies(self.head_width, self.rope_theta, self.rope_scaling)
+
+    def _check_family(self) -> None:
+        for name in family_of(self.model_type).ignores:
+            if getattr(self, name):
+                raise SetupError(f"{name} is set, but a {self.model_type} model has no such thing.")
+        if self.model_type == "llama" and self.sliding_window is not None:
+            raise SetupError(
+                f"sliding_window is {self.sliding_window}, but a llama model has none. A Llama "
+                'with a window has the model_type "mistral".'
             )
-            # High frequencies stay, low ones are divided by the factor, and those between blend.
-            kept = np.clip((length * frequencies / (2 * math.pi) - low) / (high - low), 0, 1)
-            frequencies *= kept + (1 - kept) / factor
-        return frequencies.astype(np.float32)
-
-    @property
-    def _rope_settings(self) -> Mapping[str, Any]:
-        if not isinstance(self.rope_scaling or {}, Mapping):
-            raise SetupError(f"rope_scaling is {self.rope_scaling!r}; it must be an object.")
-        return self.rope_scaling or {}
-
-    @property
-    def _rope_type(self) -> str:
-        return str(self._rope_settings.get("rope_type", self._rope_settings.get("type", "default")))
+        kinds, count = self.layer_types, self.num_hidden_layers
+        if kinds is not None and not (
+            isinstance(kinds, Sequence)
+            and len(kinds) == count
+            and all(kind in ("full_attention", _SLIDING) for kind in kinds)
+        ):
+            raise SetupError(
+                f'layer_types is {kinds!r}; it must say "full_attention" or "{_SLIDING}" for each '
+                f"of the {count} layers."
+            )
 
 
-def _not_implemented(name: str, value: object, allowed: list[Any]) -> SetupError:
-    return SetupError(f"The config sets {name} to {value!r}; polymp implements only {allowed}.")
+def window_of(config: LlamaConfig, layer: int) -> int | None:
+    """Return how many tokens a query of that layer sees, its own included; None for all."""
+    if config.layer_types is None:
+        return config.sliding_window if layer >= config.max_window_layers else None
+    return config.sliding_window if config.layer_types[layer] == _SLIDING else None
+
+
+def differences(first: LlamaConfig, second: LlamaConfig) -> list[str]:
+    """Describe the settings that make two models compute other things from the same weights."""
+    ours, theirs = _meaning(first), _meaning(second)
+    found = [f"{k} {ours[k]}, not {theirs[k]}" for k in ours if ours[k] != theirs[k]]
+    is_rotated_alike = np.array_equal(first.rotary_frequencies(), second.rotary_frequencies())
+    return found or ([] if is_rotated_alike else ["another rope_scaling"])
+
+
+def _meaning(config: LlamaConfig) -> dict[str, Any]:
+    plain = (
+        "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+        "num_attention_heads", "rms_norm_eps", "rope_theta", "tie_word_embeddings",
+    )  # fmt: skip
+    windows = {layer: window_of(config, layer) for layer in range(config.num_hidden_layers)}
+    return {
+        **{name: getattr(config, name) for name in plain},
+        "num_key_value_heads": config.key_value_heads,
+        "head_dim": config.head_width,
+        "sliding_window": max(filter(None, windows.values()), default=None),
+        "a window in the layers": [layer for layer, window in windows.items() if window],
+    }

@@ -42,6 +42,13 @@ def export_llama(
         write_safetensors(draft / "model.safetensors", weights, {})
         settings = {**config, "dtype": dtype, "torch_dtype": dtype}
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        for name in COMPANION_FILES:
-            if original and (original / name).is_file():
-                shutil.copyfile(original / name, draft / name)
+        if original:
+            _copy_companions(original, draft)
+
+
+def _copy_companions(original: Path, folder: Path) -> None:
+    for pattern in COMPANION_FILES:
+        for file in filter(Path.is_file, original.glob(pattern)):
+            copy = folder / file.relative_to(original)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)

@@ -1,18 +1,15 @@
-"""The files of a Hugging Face model, in a folder or on the hub."""
+"""The files of a language model: in a Hugging Face folder, on the hub, or of a training run."""
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from polymp.errors import SetupError, import_extra
-from polymp.interfaces.types import Array
+from polymp.checkpoint import folders
+from polymp.checkpoint.manifest import Manifest
+from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
 from polymp.porting import hub
 from polymp.porting.files import weight_files
@@ -20,11 +17,16 @@ from polymp.support.storage import read_json
 
 # What a model needs beside its config and weights, and an export therefore carries over.
 COMPANION_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "generation_config.json",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "tokenizer.model*", "vocab.json", "merges.txt", "tekken.json", "chat_template.jinja",
+    "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json",
 )  # fmt: skip
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-_UNSUPPORTED_WEIGHT_FILES = ("*.gguf", "*.h5", "*.msgpack", "*.onnx")
+_UNSUPPORTED_WEIGHT_FILES = ("*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.npz", "*/*.safetensors")
+_UNFINISHED_FILES = (
+    "*.safetensors?*", "*.bin?*", "*.part", "*.partial", "*.crdownload", "*.download",
+    ".cache/huggingface/download/*.incomplete",
+)  # fmt: skip
 _MAX_CONFIG_BYTES = 2**20
 
 
@@ -34,57 +36,41 @@ class ModelFiles:
 
     config: LlamaConfig
     weights: tuple[Path, ...] = ()
-    """The safetensors files. Without any, the model starts from random weights."""
-    tokenizer: Path | None = None
-    """The `tokenizer.json`. Without one, tokens are UTF-8 bytes."""
+    """The weight files, or one checkpoint. Without any, the model starts from random weights."""
+    folder: Path | None = None
+    """The local folder of `source`, which has the tokenizer if there is one."""
     source: str | None = None
-    """The folder's absolute path or the hub id; None for "tiny"."""
+    """The folder's absolute path or the hub id; None for "tiny". For a run, where it started."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The whole `config.json`, with the keys that `config` does not have."""
 
     @staticmethod
     def find(source: str | os.PathLike[str], with_weights: bool = True) -> ModelFiles:
-        """Locate and check the files of "tiny", a folder or a hub id, downloading if needed."""
+        """Locate and check the files of "tiny", a folder, a run or a hub id, downloading them."""
         if source == "tiny":
             return ModelFiles(LlamaConfig.tiny())
         folder, is_local = model_folder(source, with_weights), Path(source).expanduser().is_dir()
+        if is_local and folders.holds_checkpoint(folder) and not _has_own_weights(folder):
+            return _of_checkpoint(folders.find(folder), with_weights)
         settings = read_json(folder / "config.json", _MAX_CONFIG_BYTES)
         config = LlamaConfig.from_dict(settings)
         weights = tuple(weight_files(folder)) if with_weights else ()
-        if (
-            with_weights
-            and not weights
-            and (not is_local or any(any(folder.glob(each)) for each in _UNSUPPORTED_WEIGHT_FILES))
-        ):
-            raise SetupError(f"{source} has no safetensors weights.")
-        tokenizer = folder / "tokenizer.json"
-        if not tokenizer.exists() and any(folder.glob("tokenizer*")):
+        if with_weights and not weights:
+            _check_meant_to_be_fresh(source, folder, is_local)
+        if not (folder / "tokenizer.json").exists() and any(folder.glob("tokenizer*")):
             raise SetupError(
                 f"{source} has a tokenizer, but not as the tokenizer.json polymp reads."
             )
-        where = str(folder.resolve() if is_local else source)
         return ModelFiles(
-            config, weights, tokenizer if tokenizer.exists() else None, where, settings
+            config, weights, folder, str(folder.resolve() if is_local else source), settings
         )
 
-    def encoder(self) -> Callable[[str], Array]:
-        """Return a function from a text to its token ids, which adds no special tokens."""
-        if self.tokenizer is None:
-            return lambda text: np.frombuffer(text.encode(), np.uint8)
-        tokenizer = _read_tokenizer(self.tokenizer)
-        return lambda text: np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
-
-
-def _read_tokenizer(path: Path) -> Any:
-    reader = import_extra("tokenizers", "hub").Tokenizer
-    # The file may ask for padding or truncation, which would silently cut a long text.
-    settings = {**read_json(path), "padding": None, "truncation": None}
-    try:
-        tokenizer = reader.from_str(json.dumps(settings))
-        # The tokenizers library has `compile` from its version 1.0 on.
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    except Exception as error:  # the library raises nothing more specific
-        raise SetupError(f"Cannot read {path}: {error}") from error
+    def end_tokens(self) -> set[int]:
+        """The ids that end a text, by the model's generation config or else its config."""
+        path = self.folder / "generation_config.json" if self.folder else None
+        settings = read_json(path, _MAX_CONFIG_BYTES) if path and path.is_file() else {}
+        ids = settings.get("eos_token_id", self.settings.get("eos_token_id"))
+        return {each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}
 
 
 def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
@@ -99,3 +85,47 @@ def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
     return hub.download(
         name, ["config.json", *COMPANION_FILES, *(_WEIGHT_FILES if with_weights else ())]
     )
+
+
+def _has_own_weights(folder: Path) -> bool:
+    """Whether a folder is a model's, although a run may have saved its checkpoints there too."""
+    return (folder / "config.json").exists() and bool(
+        weight_files(folder) or not folders.checkpoints(folder)
+    )
+
+
+def _of_checkpoint(checkpoint: Path, with_weights: bool) -> ModelFiles:
+    """A checkpoint has the config and weights. The tokenizer stays where the run started from."""
+    described = Manifest.read(checkpoint).model
+    if not isinstance(settings := described.get("config"), dict):
+        raise SetupError(
+            f"{checkpoint} is the checkpoint of another model than polymp's Llama. Load it into "
+            "that model with Trainer.load or polymp.load_weights."
+        )
+    source = described.get("source")
+    try:
+        folder = model_folder(source, with_weights=False) if source else None
+    except SetupError as error:
+        raise SetupError(
+            f"{checkpoint} needs the tokenizer of {source}, which its run started from. {error} "
+            "Put that back, or export the run with `polymp convert --to hf` and add the tokenizer."
+        ) from error
+    weights = (checkpoint,) if with_weights else ()
+    return ModelFiles(LlamaConfig.from_dict(settings), weights, folder, source, settings)
+
+
+def _check_meant_to_be_fresh(source: object, folder: Path, is_local: bool) -> None:
+    """Refuse a folder whose weights only failed to arrive, or are in a form that is not read."""
+
+    def first(patterns: tuple[str, ...]) -> Path | None:
+        found = (file for pattern in patterns for file in sorted(folder.glob(pattern)))
+        return next((f for f in found if not folders.holds_checkpoint(f.parent)), None)
+
+    if unfinished := first(_UNFINISHED_FILES):
+        raise SetupError(
+            f"{source} has no weights, but {unfinished.relative_to(folder)}, which looks like an "
+            "unfinished download. Download the model again."
+        )
+    if (other := first(_UNSUPPORTED_WEIGHT_FILES)) or not is_local:
+        only = f", only {other.relative_to(folder)}" if other else ""
+        raise SetupError(f"{source} has no safetensors weights beside its config{only}.")

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polymp
 from polymp import Tensor, nn, ops
 from polymp.interfaces.compiler import replayable
-from polymp.models.config import LlamaConfig
+from polymp.models.cache import KeyValueCache
+from polymp.models.config import LlamaConfig, window_of
+from polymp.models.families import family_of
 from polymp.native.patching import is_wrapped
 from polymp.nn.vocabulary import IGNORED, returning_loss
+from polymp.numerics.policy import downcast
 
 
 class Rotary(nn.Module):
@@ -22,36 +25,59 @@ class Rotary(nn.Module):
         frequencies = polymp.tensor(config.rotary_frequencies())
         self.register_buffer("inv_freq", frequencies, persistent=False)
 
-    def forward(self, *heads: Tensor) -> list[Tensor]:
+    def forward(self, *heads: Tensor, start: int = 0) -> list[Tensor]:
         """Rotate each `[batch, heads, length, width]` tensor by position, in float32."""
         positions = ops.arange(heads[0].shape[2], "float32")
+        positions = positions + start if start else positions
         angles = ops.unsqueeze(positions, 1) * ops.unsqueeze(self.inv_freq, 0)
         cos, sin = ops.cos(angles), ops.sin(angles)
         return [ops.rotary(x, cos, sin) for x in heads]
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, window: int | None) -> None:
         super().__init__()
         self.head_width, self.dropout = config.head_width, config.attention_dropout
-        hidden, bias = config.hidden_size, config.attention_bias
+        self.window, family = window, family_of(config.model_type)
+        hidden, bias = config.hidden_size, config.attention_bias or family.query_key_value_bias
         queries = config.num_attention_heads * config.head_width
         keys = config.key_value_heads * config.head_width
         self.q_proj = nn.ColumnParallelLinear(hidden, queries, bias)
         self.k_proj = nn.ColumnParallelLinear(hidden, keys, bias)
         self.v_proj = nn.ColumnParallelLinear(hidden, keys, bias)
-        self.o_proj = nn.RowParallelLinear(queries, hidden, bias)
+        self.o_proj = nn.RowParallelLinear(queries, hidden, config.attention_bias)
+        self.normalizes_heads = family.query_key_norm
+        if self.normalizes_heads:
+            # Each tensor rank has other heads, so these weights' gradients are summed over the
+            # ranks, just as they are when each has other positions.
+            self.q_norm = nn.RMSNorm(self.head_width, config.rms_norm_eps, sequence_parallel=True)
+            self.k_norm = nn.RMSNorm(self.head_width, config.rms_norm_eps, sequence_parallel=True)
         self.rotary_emb = Rotary(config)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Any:
         query, key, value = (
             ops.transpose(ops.reshape(part, (*part.shape[:2], -1, self.head_width)), 1, 2)
             for part in nn.apply_columns(x, [self.q_proj, self.k_proj, self.v_proj])
         )
-        query, key = self.rotary_emb(query, key)
+        if self.normalizes_heads:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if cache is None:
+            query, key = self.rotary_emb(query, key)
+        else:
+            query, key = self.rotary_emb(query, key, start=cache.position)
+            key, value = cache.extend(downcast(key), value, self.window)
+        mask, causal = _visible(query.shape[2], key.shape[2], self.window)
         dropout = self.dropout if self.training else 0.0
-        heads = ops.attention(query, key, value, causal=True, dropout=dropout)
+        heads = ops.attention(query, key, value, mask, causal=causal, dropout=dropout)
         return self.o_proj(ops.flatten(ops.transpose(heads, 1, 2), 2))
+
+
+def _visible(queries: int, keys: int, window: int | None) -> tuple[Tensor | None, bool]:
+    """Return attention's `mask` and `causal`, for queries at the last of the keys' positions."""
+    if (window is None or keys <= window) and queries in (1, keys):
+        return None, queries == keys  # without a mask, the fastest kernels can run
+    behind = ops.unsqueeze(ops.arange(queries) + (keys - queries), 1) - ops.arange(keys)
+    return ops.logical_and(behind >= 0, behind < (window or keys)), False
 
 
 class MLP(nn.Module):
@@ -68,17 +94,17 @@ class MLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, window: int | None) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config)
+        self.self_attn = SelfAttention(config, window)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *cache: KeyValueCache) -> Tensor:
         # The residual stream is float32, so native and emulated precision round in the same places.
         x = ops.astype(x, "float32")
-        x = x + ops.astype(self.self_attn(self.input_layernorm(x)), "float32")
+        x = x + ops.astype(self.self_attn(self.input_layernorm(x), *cache), "float32")
         return x + ops.astype(self.mlp(self.post_attention_layernorm(x)), "float32")
 
 
@@ -91,21 +117,24 @@ class Decoder(nn.Module):
             config.pad_token_id,
             init_std=config.initializer_range,
         )
-        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, window_of(config, n)) for n in range(config.num_hidden_layers)
+        )
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, ids: Tensor) -> Any:
+    def forward(self, ids: Tensor, caches: Sequence[KeyValueCache] = ()) -> Any:
+        """With a cache for each layer, `ids` follow the tokens of the earlier calls."""
         x = self.embed_tokens(ids)
-        for layer in self.layers:
-            x = layer(x)
+        for number, layer in enumerate(self.layers):
+            x = layer(x, caches[number]) if caches else layer(x)
         return self.norm(x)
 
 
 class Llama(nn.Module):
     """A Llama with fresh weights, which maps `[batch, length]` token ids to logits.
 
-    Under tensor parallel, each rank gets its shard of the classes. `load_llama` reads pretrained
-    weights.
+    The config's `model_type` makes it a Mistral, Qwen2 or Qwen3. Under tensor parallel, each rank
+    gets its shard of the classes. `load_llama` reads pretrained weights.
 
     Args:
         config: The model's sizes.

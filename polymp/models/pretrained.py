@@ -14,14 +14,15 @@ from polymp.porting.load import load_file
 
 
 def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
-    """Build a Llama with float32 weights from a Hugging Face folder or hub id.
+    """Build a Llama with float32 weights from a Hugging Face folder, a hub id or a run.
 
     Under tensor parallel, each rank reads only its own shards of the weights.
 
     Args:
-        source: A folder with a `config.json` and safetensors weights, or a hub id such as
-            "HuggingFaceTB/SmolLM2-135M". A folder with only the config, or the name "tiny", gives a
-            model with fresh random weights.
+        source: A folder with a `config.json` and safetensors weights, a run's folder or one of its
+            checkpoints, or a hub id such as "HuggingFaceTB/SmolLM2-135M", which may end in
+            "@REVISION". Mistral, Qwen2 and Qwen3 load too. A folder with only the config, or the
+            name "tiny", gives a model with fresh random weights.
 
     Raises:
         SetupError: The model cannot be found or read, it uses a feature that is not implemented,

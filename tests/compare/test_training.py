@@ -8,11 +8,12 @@ import pytest
 RUN = "--steps 20 --seq-len 32"
 SAVE_START = """
 import sys, pathlib, polymp.models, torch
-from polymp.data.windows import TrainingWindows
-from polymp.models.hub import ModelFiles
-tokens = ModelFiles.find("tiny").encoder()(pathlib.Path(sys.argv[1]).read_text("utf-8"))
-windows = TrainingWindows(tokens, 32, 0, "")
-batches = [[*map(torch.tensor, windows.batch(seen, 12).values())] for seen in range(0, 240, 12)]
+from polymp.data.batches import for_training
+from polymp.data.corpus import Corpus
+from polymp.data.tokenizer import Tokenizer
+windows = for_training(Corpus.read(pathlib.Path(sys.argv[1]), Tokenizer(), 256), 32)
+arrays = [windows.training_batch(0, seen, 12).values() for seen in range(0, 240, 12)]
+batches = [[*map(torch.tensor, each)] for each in arrays]
 torch.save((polymp.models.load_llama("tiny").state_dict(), batches), sys.argv[2] + "/start.pt")
 """
 TENSOR_PARALLEL = ["--tp 2", "--tp 2 --sp", "--tp 2 --nproc 4"]

@@ -6,12 +6,12 @@ import tracemalloc
 import numpy as np
 import pytest
 import tokenizers
+from polymp.data.windows import TrainingWindows, evaluation_batches
 
 from polymp import SetupError
 from polymp.data import corpus
 from polymp.data.corpus import Corpus
 from polymp.data.text import default_text
-from polymp.data.windows import TrainingWindows, evaluation_batches
 from polymp.models.hub import ModelFiles
 
 BYTES = ModelFiles.find("tiny").encoder

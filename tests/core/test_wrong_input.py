@@ -22,8 +22,10 @@ CONFIG = {
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "short.txt").write_text("A short text.")
     (tmp_path / "huge").mkdir()
     (tmp_path / "huge" / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": 10**13}))
+    (tmp_path / "chats.jsonl").write_text('{"prompt": "a", "completion": "b"}')
     np.save(tmp_path / "ids.npy", [3, 256])
     return tmp_path
 
@@ -41,7 +43,7 @@ def folder(tmp_path):
         ("train --lr nan", "--lr is nan"),
         ("train --device tpu --nproc 2", "device is 'tpu'"),
         ("train --data {0}/absent.txt", "absent.txt"),
-        ("train --data {0}/config.json --seq-len 999", "needs 1000"),
+        ("train --data {0}/short.txt --seq-len 999", "needs 1000"),
         ("train --data {0}/config.json --log {0}/config.json", "also an input"),
         ("train --log {0}/absent/log", "cannot be written"),
         ("train --model {0} --tp 2", "sizes that work: 1, 3."),
@@ -57,6 +59,12 @@ def folder(tmp_path):
         ("compare {0}/config.json {0}/config.json", "not a trace"),
         ("compare --backends torch", "at least two"),
         ("compare --backends torch,padle", "Did you mean 'paddle'"),
+        ("train --eval-every 2", "needs --val-data"),
+        ("train --val-data {0}/absent.txt --out {0}/new/run", "absent.txt"),
+        ("train --data {0}/chats.jsonl", "tiny has no tokenizer.json"),
+        ("generate --model tiny --prompt a --system b", "needs a model with a chat template"),
+        ("generate --model tiny --prompt a --temperature -1", "--temperature is -1"),
+        ("generate --model tiny --prompt a --precision fp8", "one of fp32, bf16, fp16"),
         ("eval", "either --text or --data"),
         ("eval --text a", "at least 2"),
         ("launch {0}/absent.py", "not a file"),
@@ -80,6 +88,7 @@ def test_wrong_input(folder, arguments, message, monkeypatch, capsys):
     assert end.value.code == 2
     assert message in line
     assert json.loads((folder / "config.json").read_text()) == CONFIG
+    assert not (folder / "new").exists()
 
 
 @pytest.mark.parametrize("variable", ["POLYMP_TRANSPORT", "WORLD_SIZE"])

@@ -1,5 +1,6 @@
 """Checkpoints that transformers wrote, against transformers."""
 
+import itertools
 import json
 
 import pytest
@@ -9,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import polymp
 from polymp import models
+from polymp.models import generation
+from polymp.models.export import export_llama
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -20,8 +23,17 @@ LLAMA3 = {
 }
 
 
-def saved_model(folder, dtype=torch.float32, shard_size="1GB", **settings):
-    config = transformers.LlamaConfig(
+WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+FAMILIES = [
+    {"family": "qwen2", **WINDOW},
+    {"family": "qwen3", "head_dim": 16, "attention_bias": True},
+    {"family": "mistral", "sliding_window": 5},
+]
+
+
+def saved_model(folder, dtype=torch.float32, shard_size="1GB", family="llama", **settings):
+    config = transformers.AutoConfig.for_model(
+        family,
         vocab_size=37,
         hidden_size=32,
         intermediate_size=40,
@@ -32,10 +44,20 @@ def saved_model(folder, dtype=torch.float32, shard_size="1GB", **settings):
         **settings,
     )
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(
-        folder, max_shard_size=shard_size
-    )
-    return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for vector in (each for each in model.parameters() if each.ndim == 1):
+        vector.data += 0.1 * torch.randn_like(vector)  # or else biases and norms would do nothing
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return loaded(folder)
+
+
+def loaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def change_config(folder, without=(), **changes):
+    settings = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: settings[k] for k in settings.keys() - without}))
 
 
 @pytest.mark.parametrize(
@@ -46,8 +68,9 @@ def saved_model(folder, dtype=torch.float32, shard_size="1GB", **settings):
         {"attention_bias": True, "mlp_bias": True, "head_dim": 16},
         {"rope_parameters": LLAMA3},
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+        *FAMILIES,
     ],
-    ids=lambda settings: next(iter(settings)),
+    ids=lambda settings: settings.get("family") or next(iter(settings)),
 )
 def test_logits_and_gradients_match(tmp_path, settings):
     theirs, ours = saved_model(tmp_path, **settings), models.load_llama(tmp_path)
@@ -60,6 +83,60 @@ def test_logits_and_gradients_match(tmp_path, settings):
     torch.testing.assert_close(*gradients, atol=6e-6, rtol=6e-6)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "default", "rope_theta": 20.0}}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": LLAMA3}),
+        ("llama", {"rope_theta": 20.0, "rope_parameters": {"rope_type": "default"}}),
+        ("llama", {"rope_theta": 20.0, "rope_parameters": LLAMA3}),
+        ("llama", {"rope_parameters": LLAMA3, "original_max_position_embeddings": 16}),
+        ("qwen2", {"sliding_window": 5, "max_window_layers": 0, "without": ["layer_types"]}),
+        ("qwen2", {**WINDOW, "attention_bias": True, "without": ["layer_types"]}),
+        ("qwen3", {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("qwen3", {"without": ["head_dim"]}),
+        ("mistral", {"sliding_window": 1, "mlp_bias": True}),
+    ],
+)
+def test_a_config_means_what_it_does_in_transformers(tmp_path, family, changes):
+    saved_model(tmp_path, family=family)
+    change_config(tmp_path, **changes)
+    ids = torch.arange(37)[None]
+    expected = loaded(tmp_path)(ids).logits
+    torch.testing.assert_close(models.load_llama(tmp_path)(ids), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, *FAMILIES], ids=lambda each: each.get("family"))
+def test_generating_with_the_cache_gives_transformers_tokens(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr(generation, "_PROMPT_PART", 7)
+    theirs, prompt = saved_model(tmp_path, eos_token_id=None, **settings), list(range(3, 20))
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=30)[0, len(prompt) :]
+    model, lengths = models.load_llama(tmp_path), []
+    model.model.norm.register_forward_hook(lambda _, x, __: lengths.append(x[0].shape[1]))
+    tokens = itertools.islice(generation.Generator(model).tokens(prompt), 30)
+    assert list(tokens) == expected.tolist()
+    assert lengths == [7, 7, 3, *[1] * 29]
+
+
+def test_a_temperature_draws_from_the_softmax(tmp_path):
+    logits = saved_model(tmp_path)(torch.tensor([[3, 4]])).logits[0, -1].detach()
+    generator = generation.Generator(models.load_llama(tmp_path))
+    draws = torch.tensor([next(generator.tokens([3, 4], 0.5, seed)) for seed in range(500)])
+    shares = draws.bincount(minlength=37) / 500
+    torch.testing.assert_close(shares, (logits / 0.5).softmax(0), atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_model_made_from_its_config_is_the_same_in_transformers(tmp_path, family, window):
+    config = models.LlamaConfig(37, 32, 40, 2, 4, model_type=family, sliding_window=window)
+    model, ids = models.Llama(config), torch.arange(37)[None]
+    arrays = {name: each.numpy() for name, each in model.state_dict().items()}
+    export_llama(tmp_path, arrays, config.to_dict({}), None, overwrite=False)
+    torch.testing.assert_close(loaded(tmp_path)(ids).logits, model(ids), atol=1e-5, rtol=0)
+    assert models.load_llama(tmp_path)(ids).equal(model(ids))
+
+
 def test_either_name_of_a_tied_weight_loads(tmp_path):
     theirs = saved_model(tmp_path, tie_word_embeddings=True)
     weights = load_file(tmp_path / "model.safetensors")
@@ -70,9 +147,7 @@ def test_either_name_of_a_tied_weight_loads(tmp_path):
 
 def test_weights_that_do_not_fit_are_all_listed(tmp_path):
     saved_model(tmp_path, tie_word_embeddings=True)
-    path = tmp_path / "config.json"
-    changes = {"tie_word_embeddings": False, "num_hidden_layers": 1, "vocab_size": 38}
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+    change_config(tmp_path, tie_word_embeddings=False, num_hidden_layers=1, vocab_size=38)
     listed = r"(?s)missing: lm_head.*unexpected: model\.layers\.1.*\(37, 32\), not \(38, 32\)"
     with pytest.raises(polymp.SetupError, match=listed):
         models.load_llama(tmp_path)
@@ -107,6 +182,8 @@ def test_a_stock_model_runs_in_bf16(tmp_path, emulate):
 def test_an_exported_checkpoint_loads_in_transformers(run, tmp_path, pretrained):
     saved_model(tmp_path / "start", tie_word_embeddings=True)
     (tmp_path / "start" / "generation_config.json").write_text('{"top_k": 7, "do_sample": true}')
+    (tmp_path / "start" / "tokenizer.json").write_text("{}")
+    (tmp_path / "start" / "tokenizer.model").write_bytes(b"pieces")
     model = models.load_llama(tmp_path / "start" if pretrained else "tiny")
     trainer, ids = polymp.Trainer(model, models.next_token_loss), torch.arange(36).reshape(2, 18)
     trainer.step({"tokens": ids, "targets": ids})
@@ -115,6 +192,7 @@ def test_an_exported_checkpoint_loads_in_transformers(run, tmp_path, pretrained)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(theirs(ids).logits, model(ids), atol=4e-5, rtol=4e-5)
     assert (theirs.generation_config.top_k == 7) == pretrained
+    assert (tmp_path / "out" / "tokenizer.model").exists() == pretrained
 
 
 def test_the_llamas_loss_has_a_second_derivative_and_shows_a_global_hook_its_logits():

@@ -13,6 +13,7 @@ import numpy as np
 
 from polymp.errors import SetupError, import_extra
 from polymp.interfaces.types import Array
+from polymp.porting import hub
 from polymp.support import listing
 
 # These sizes are unlike each other and unlike a picture's three channels, so that the capture
@@ -36,7 +37,7 @@ def load(source: str) -> Any:
         source = str(folder)
         if not (folder / "config.json").is_file():
             raise SetupError(f"{source} has no config.json of transformers. {_WAY_OUT}")
-    elif folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
+    elif folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", source):
         raise SetupError(f"The model {source!r} is not a folder, a hub id or FILE.py:FUNCTION.")
     transformers = import_extra("transformers", "transformers")
     if not sys.stderr.isatty():
@@ -76,14 +77,15 @@ def example_for(model: Any) -> Example:
 
 
 def _loaded(kind: Any, source: str, **options: Any) -> Any:
+    name, revision = (source, None) if Path(source).is_dir() else hub.split_revision(source)
     try:
-        return kind.from_pretrained(source, **options)
+        return kind.from_pretrained(name, revision=revision or "main", **options)
     except Exception as error:  # transformers passes on the errors of many libraries
         if "trust_remote_code" in str(error):
             raise SetupError(
                 f"{source} needs code of its own, which is not run. {_WAY_OUT}"
             ) from None
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        reason = hub.reason_for(error, source)
         raise SetupError(f"transformers cannot load {source}: {reason}") from error
 
 

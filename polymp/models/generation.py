@@ -1,0 +1,61 @@
+"""Generating tokens with a Llama, one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import polymp
+from polymp import ops
+from polymp.errors import NonFiniteError
+from polymp.interfaces.types import Array
+from polymp.models.cache import KeyValueCache
+from polymp.native import walking
+from polymp.numerics.policy import Policy, precision_context
+
+if TYPE_CHECKING:  # importing it would load the framework
+    from polymp.models.llama import Llama
+
+# A long prompt goes in by parts, so that attention's scores stay small.
+_PROMPT_PART = 1024
+
+
+class Generator:
+    """Takes over a model on one rank: it is put in evaluation mode, and its matrices are cast."""
+
+    def __init__(self, model: Llama, precision: str = "fp32") -> None:
+        policy = Policy.resolve(precision, None, polymp.current_mesh().device)
+        self._model, self._policy = model, policy if policy.is_half else None
+        model.eval()
+        if policy.is_half and not policy.emulated:  # once, and not again for each token
+            tensors = polymp.backend().tensors
+            for slot in walking.parameter_slots(model):
+                if slot.tensor.ndim == 2:
+                    tensors.set_storage_(slot.tensor, policy.downcast(ops.detach(slot.tensor)))
+
+    def tokens(self, prompt: Sequence[int], temperature: float = 0, seed: int = 0) -> Iterator[int]:
+        """Yield the tokens that follow the prompt, without end. Temperature 0 is greedy.
+
+        NumPy does the drawing, so that a seed gives the same text on every backend.
+        """
+        caches = [KeyValueCache() for _ in self._model.model.layers]
+        random, unread = np.random.default_rng(seed), prompt
+        while True:
+            for start in range(0, len(unread), _PROMPT_PART):
+                scores = self._next_logits(unread[start : start + _PROMPT_PART], caches)
+            if temperature:  # the largest score after Gumbel noise is a draw from the softmax
+                scores = scores + temperature * random.gumbel(size=scores.shape)
+            unread = [int(scores.argmax())]
+            yield unread[0]
+
+    def _next_logits(self, ids: Sequence[int], caches: list[KeyValueCache]) -> Array:
+        with polymp.backend().autograd.no_grad(), precision_context(self._policy):
+            hidden = self._model.model(polymp.tensor([list(ids)]), caches)
+            logits = self._model.lm_head(ops.narrow(hidden, 1, len(ids) - 1, 1))
+        scores = polymp.to_numpy(ops.astype(logits, "float32")).reshape(-1)
+        if not np.isfinite(scores).all():
+            dtype = self._policy.dtype if self._policy else "float32"
+            raise NonFiniteError(f"The model's logits are not finite in {dtype}.")
+        return scores

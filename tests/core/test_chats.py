@@ -1,0 +1,222 @@
+"""Chats: their text, which of their tokens count, and their batches."""
+
+import csv
+import itertools
+import json
+
+import numpy as np
+import pytest
+import transformers
+from chat_model import CHATS, TEMPLATE, write_chat_model, write_lines
+
+from polymp import SetupError
+from polymp.data import batches, sandbox
+from polymp.data.corpus import Corpus
+from polymp.data.tokenizer import Tokenizer
+
+
+def turns(*texts):
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+CHAT = [SYSTEM, *turns("Say: It is blue.", " It is blue. ", "Und? 😀", "Grün 😀")]
+# Each template has one of the habits of published ones, and the texts that should count.
+TEMPLATES = {
+    "plain turns": (TEMPLATE, [" It is blue. <done>", "Grün 😀<done>"]),
+    "trims, and pads the end token": (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content | trim }} {{ eos_token }}"
+        "{% else %}[{{ m.content }}]\n{% endif %}{% endfor %}",
+        ["It is blue. <end>", "Grün 😀 <end>"],
+    ),
+    "moves the system message to the last question": (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}<turn>"
+        "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}<turn>"
+        "{% else %}{{ m.content }}<end>{% endif %}{% endfor %}",
+        [" It is blue. <end>", "Grün 😀<end>"],
+    ),
+    "adds to the last answer only": (
+        "{% for m in messages %}<turn>{{ '(no thoughts)\\n' if loop.last }}{{ m.content }}<done>\n"
+        "{% endfor %}<end>",
+        [" It is blue. <done>", "Grün 😀<done>"],
+    ),
+    "marks the answers, and has no special token": (
+        "{% for m in messages %}{% if m.role == 'assistant' %}A:\n{% generation %}"
+        "{{ m.content | trim }}{% endgeneration %}{{ '\\n' }}{% continue %}{% endif %}"
+        "Q: {{ m.content | tojson }}\n{% endfor %}",
+        ["It is blue.\n", "Grün 😀\n"],
+    ),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(records, template=TEMPLATE, length=1024):
+        tokenizer = Tokenizer(write_chat_model(tmp_path / "model", template))
+        is_path = not isinstance(records, list)
+        path = records if is_path else write_lines(tmp_path / "chats.jsonl", records)
+        return Corpus.read(path, tokenizer, 320, length)
+
+    return read
+
+
+def their_tokenizer(tmp_path):
+    return transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "model")
+
+
+def counted(corpus, tmp_path):
+    runs = itertools.groupby(corpus.tokens[:, 1].tolist(), lambda target: target >= 0)
+    return [their_tokenizer(tmp_path).decode(list(ids)) for counts, ids in runs if counts]
+
+
+@pytest.mark.parametrize("habit", TEMPLATES)
+def test_only_the_answers_count_in_the_tokens_that_transformers_makes(read, tmp_path, habit):
+    template, answers = TEMPLATES[habit]
+    corpus = read([{"messages": CHAT}], template)
+    expected = their_tokenizer(tmp_path).apply_chat_template(CHAT)["input_ids"]
+    tokens, targets = corpus.tokens.T
+    assert tokens.tolist() == expected[: len(tokens)]
+    assert (targets == expected[1 : len(tokens) + 1])[targets >= 0].all()
+    assert counted(corpus, tmp_path) == answers
+    assert corpus.count == (targets >= 0).sum()
+
+
+def test_a_tool_call_counts_and_its_result_does_not(read, tmp_path):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<turn>{{ m.content }}"
+        "{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}<end>{% else %}<done>{% endif %}"
+        "{% endfor %}"
+    )
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "<é>", "a": 1}]}
+    result = {"role": "tool", "content": "blue", "tool_calls": None}
+    messages = [*turns("Sky?"), call, result, {"role": "assistant", "content": "Blue."}]
+    corpus = read([{"messages": messages, "tools": [{"name": "look"}]}], template)
+    assert counted(corpus, tmp_path) == ['[{"name": "<é>", "a": 1}]<end>', "Blue.<done>"]
+    assert their_tokenizer(tmp_path).decode(corpus.tokens[:, 0]).startswith('[{"name": "look"}]')
+
+
+def test_every_spelling_of_a_chat_gives_the_same_tokens(read, tmp_path):
+    question, answer = turns(*CHATS[0].values())
+    parts = {"Role": "Assistant", "Content": [{"type": "text", "text": answer["content"]}]}
+    spellings = [
+        CHATS[0],
+        {"Messages": [question, answer], "id": 3},
+        {"messages": [question, parts, *turns("Thanks.")]},
+        {"messages": json.dumps([question, answer])},
+        {"prompt": [question], "completion": [answer]},
+    ]
+    corpus = read(spellings)
+    first, *others = np.split(corpus.tokens, len(spellings))
+    assert all(np.array_equal(first, each) for each in others)
+    with (tmp_path / "chats.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["Prompt", "Completion"], CHATS[0].values()])
+    assert np.array_equal(read(tmp_path / "chats.csv").tokens, first)
+
+
+def test_answers_in_the_prompt_or_of_weight_0_do_not_count(read, tmp_path):
+    unweighted = turns("a", "b", "c", "d")
+    unweighted[1]["weight"] = 0
+    records = [{"prompt": turns("a", "b", "c"), "completion": "e"}, {"messages": unweighted}]
+    assert counted(read(records), tmp_path) == ["e<done>", "d<done>"]
+
+
+def test_a_record_with_a_text_stays_a_text(read):
+    corpus = read([{"text": "Hello", **CHATS[0]}])
+    assert corpus.bounds is None
+    assert "their chats are not read" in corpus.notices[-1]
+
+
+def test_what_is_cut_or_dropped_is_counted_and_placed(read, tmp_path):
+    whole = len(read([CHATS[0]]).tokens)
+    assert read([CHATS[0]], length=whole).notices[-1] == "No chat was cut or dropped."
+    long_question = {"prompt": "snow " * 99, "completion": "No."}
+    records = [CHATS[0], {"messages": turns("a")}, CHATS[3], long_question, CHATS[3]]
+    corpus = read(records, length=whole)
+    assert np.diff(corpus.bounds).tolist() == [whole] * 3
+    path = tmp_path / "chats.jsonl"
+    assert corpus.notices[-4:-1] == [
+        f"1 chat was dropped for having no answer, first {path}, line 2.",
+        f"2 chats were cut to {whole} tokens, first {path}, line 3.",
+        f"1 chat was dropped for having no answer within {whole} tokens, first {path}, line 4.",
+    ]
+    with pytest.raises(SetupError, match="no chat to learn from.*--seq-len"):
+        read(records, length=3)
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"text": "Hello"}, "cannot be mixed"),
+        ({"prompt": "a"}, 'nothing under "completion"'),
+        ({"prompt": "a", "completion": 4}, '4 under "completion"'),
+        ({"messages": "Hello"}, "must be a list"),
+        ({"messages": [{"from": "human", "value": "a"}]}, 'message 1, .*"role"'),
+        ({"messages": [*turns("a"), {"role": "gpt", "content": "b"}]}, "message 2, .*'gpt'"),
+        ({"messages": turns("a", None)}, 'None under "content"'),
+        ({"messages": turns([{"type": "image"}], "b")}, "must be text"),
+        ({"messages": turns("a", "\ud83d")}, "not valid Unicode"),
+        ({"messages": turns(*"ab" * 501)}, "limit of 1,000 messages"),
+        ({"messages": CHAT}, "No system messages"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_record_is_named_by_file_and_line(read, record, cause):
+    strict = "{{ raise_exception('No system messages') if messages[0].role == 'system' }}"
+    with pytest.raises(SetupError, match=rf"chats\.jsonl, line 2\b.*{cause}"):
+        read([CHATS[0], record], strict + TEMPLATE)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "has no chat template"),
+        ("{% for %}", "is not valid"),
+        ("{{ messages[0].content }}", "leaves out message 2"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{{ 'a' * 10**10 }}", "more than 67,108,864 characters"),
+        ("{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}", "ran"),
+    ],
+)
+def test_a_template_stays_in_its_sandbox(read, template, cause, monkeypatch):
+    monkeypatch.setattr(sandbox, "SECONDS", 0.5)
+    with pytest.raises(SetupError, match=cause):
+        read(CHATS, template)
+
+
+def test_the_template_is_found_wherever_transformers_saves_it(read, tmp_path):
+    expected = read(CHATS).tokens
+    named = [{"name": "rag", "template": "?"}, {"name": "default", "template": TEMPLATE}]
+    assert np.array_equal(read(CHATS, named).tokens, expected)
+    saved_on_windows = TEMPLATE.replace("\n", "\r\n").encode("utf-8-sig")
+    (tmp_path / "model" / "chat_template.jinja").write_bytes(saved_on_windows)
+    assert np.array_equal(read(CHATS, "stale").tokens, expected)
+
+
+def test_a_row_holds_one_chat_and_batches_have_few_shapes(read):
+    corpus = read([{"prompt": "snow " * size, "completion": str(size)} for size in range(0, 200, 5)])
+    chats, expected = batches.for_training(corpus, 64, 3), np.split(corpus.tokens, corpus.bounds[1:-1])
+
+    def rows_of(found):
+        pairs = [np.stack(row, 1) for each in found for row in zip(*each.values(), strict=True)]
+        ends = [np.flatnonzero(row[:, 1] >= 0).max(initial=-1) + 1 for row in pairs]
+        return sorted(row[:end].tolist() for row, end in zip(pairs, ends, strict=True) if end)
+
+    epoch = [chats.training_batch(0, at, 2, rank, 2) for at in range(0, 40, 2) for rank in (0, 1)]
+    evaluation = [each for rank in (0, 1) for each in chats.evaluation_batches(6, rank, 2)]
+    assert rows_of(epoch) == rows_of(evaluation) == sorted(each.tolist() for each in expected)
+    lengths = [each["tokens"].shape[1] for each in epoch]
+    assert lengths[::2] == lengths[1::2]
+    assert 1 < len(set(lengths)) <= 4
+    assert all(length % 3 == 0 for length in lengths)
+
+
+def test_streamed_text_has_whole_characters(tmp_path):
+    text = "It is grün 😀, � and 白."
+    for tokenizer in (Tokenizer(), Tokenizer(write_chat_model(tmp_path))):
+        ids = tokenizer.encode(text).tolist()
+        pieces = list(tokenizer.stream(ids[1:], after=ids[:1]))
+        assert tokenizer.decode(ids[:1]) + "".join(pieces) == text
+        assert "😀" in pieces
