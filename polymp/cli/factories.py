@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.machinery
 import sys
 import types
 from pathlib import Path
@@ -23,7 +22,7 @@ def call(factory: str, setting: str) -> Any:
     # The module stays registered, since tracing and `inspect` look its classes up there.
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = path
-    importlib.machinery.SourceFileLoader(_MODULE, path).exec_module(module)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     if not callable(function := getattr(module, name, None)):
         raise SetupError(f"{path} defines no function {name!r}.")
     return function()

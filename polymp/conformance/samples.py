@@ -21,6 +21,16 @@ def native_layer(name, *arguments, **options):
     return layer
 
 
+def native_optimizer(name, parameters, lr=0.05, **options):
+    """An optimizer by PyTorch's name and arguments, under either of the frameworks' APIs."""
+    if hasattr(framework(), "optimizer"):
+        name = "Momentum" if "momentum" in options else name.replace("prop", "Prop")
+        if "nesterov" in options:
+            options["use_nesterov"] = options.pop("nesterov")
+        return getattr(framework().optimizer, name)(lr, parameters=list(parameters), **options)
+    return getattr(framework().optim, name)(list(parameters), lr, **options)
+
+
 def native_sgd(parameters, lr, weight_decay=0.0):
     if hasattr(framework(), "optimizer"):
         return framework().optimizer.SGD(lr, list(parameters), weight_decay)

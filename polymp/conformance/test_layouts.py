@@ -161,7 +161,9 @@ def test_trainer_layout_matches_one_process(setting, engine):
 def family_case(family, setting, engine):
     is_quick = engine == "eager" or (family, setting.tensor) == ("qwen3", "sp")
     name, marks = f"{family}-{setting.ranks}ranks-{setting}-{engine}", [pytest.mark.slow_graph]
-    return pytest.param(setting.ranks, family, setting, engine, id=name, marks=marks * (not is_quick))
+    return pytest.param(
+        setting.ranks, family, setting, engine, id=name, marks=marks * (not is_quick)
+    )
 
 
 FAMILY_LAYOUTS = [

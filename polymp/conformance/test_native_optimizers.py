@@ -18,20 +18,11 @@ from polymp.conformance.samples import (
     mlp_batch,
     module,
     mse,
+    native_optimizer,
     own_share,
 )
 
 TOLERANCE = 2e-5
-
-
-def native(name, parameters, lr=0.05, **options):
-    """An optimizer by PyTorch's name and arguments, under either of the frameworks' APIs."""
-    if hasattr(framework(), "optimizer"):
-        name = "Momentum" if "momentum" in options else name.replace("prop", "Prop")
-        if "nesterov" in options:
-            options["use_nesterov"] = options.pop("nesterov")
-        return getattr(framework().optimizer, name)(lr, parameters=list(parameters), **options)
-    return getattr(framework().optim, name)(list(parameters), lr, **options)
 
 
 def halving(make):
@@ -82,7 +73,7 @@ SHARED = {
 
 def scheduled(model, kind):
     name, options = SHARED[kind]
-    return halving(lambda lr: native(name, two_groups(model), lr, **options))
+    return halving(lambda lr: native_optimizer(name, two_groups(model), lr, **options))
 
 
 @pytest.mark.parametrize("kind", SHARED)
@@ -119,7 +110,7 @@ def check_follows(kind, **options):
 def test_trainer_scales_clips_and_schedules_for_a_native_optimizer(zero):
     model, plain = twins()
     trainer = Trainer(
-        model, mse, optimizer=native("SGD", model.parameters(), momentum=0.5), zero=zero,
+        model, mse, optimizer=native_optimizer("SGD", model.parameters(), momentum=0.5), zero=zero,
         schedule=lambda updates: 1 / (1 + updates), max_grad_norm=0.1, loss_scale=True,
         engine="eager",
     )  # fmt: skip
@@ -128,7 +119,7 @@ def test_trainer_scales_clips_and_schedules_for_a_native_optimizer(zero):
     for number in range(3):
         assert step(trainer).lr == pytest.approx(0.05 / (1 + number))
         polymp.load_weights(plain, weights)
-        plain_step(plain, native("SGD", plain.parameters(), 0.0), number)
+        plain_step(plain, native_optimizer("SGD", plain.parameters(), 0.0), number)
         assert polymp.clip_grad_norm(plain, 0.1) > 0.1
         for name, gradient in arrays((n, p.grad) for n, p in plain.named_parameters()).items():
             velocities[name] = 0.5 * velocities[name] + gradient
@@ -166,7 +157,7 @@ def test_trainer_updates_only_what_an_optimizer_has_and_follows_a_new_group(zero
 
     def head_only(model):
         head = [*model.last.parameters(), *model.unused.parameters()]
-        return native("AdamW", [{"params": head}], weight_decay=0.5)
+        return native_optimizer("AdamW", [{"params": head}], weight_decay=0.5)
 
     model, plain = twins(build)
     optimizer, reference = head_only(model), head_only(plain)
@@ -197,11 +188,11 @@ def test_checkpoint_resumes_a_native_optimizer_and_its_scheduled_rate(name, layo
         plain = copy.deepcopy(model)
         if layout == "tp":
             polymp.parallelize(model, {"0": "column", "2": "row"})
-        optimizer, scheduler = halving(lambda lr: native(name, model.parameters(), lr))
+        optimizer, scheduler = halving(lambda lr: native_optimizer(name, model.parameters(), lr))
         return Trainer(model, mse, optimizer=optimizer, engine="eager"), scheduler, plain
 
     trainer, scheduler, plain = make(seed=0)
-    reference, its_scheduler = halving(lambda lr: native(name, plain.parameters(), lr))
+    reference, its_scheduler = halving(lambda lr: native_optimizer(name, plain.parameters(), lr))
     for number in range(5):
         if number == 3:
             trainer.save(tmp_path, extra={"scheduler": scheduler.state_dict()})
@@ -221,11 +212,11 @@ def test_checkpoint_resumes_a_native_optimizer_and_its_scheduled_rate(name, layo
 def test_checkpoint_moves_between_native_and_polymp_optimizers_and_layouts(kind, tmp_path):
     options = {"weight_decay": 0.1} | ({"momentum": 0.8} if kind == "SGD" else {})
     _, plain = twins()
-    reference = native(kind, plain.parameters(), **options)
+    reference = native_optimizer(kind, plain.parameters(), **options)
     for number, (is_native, zero) in enumerate([(1, 0), (0, 2), (1, 3), (1, 0), (1, 1), (0, 0)]):
         model, _ = twins()
         own = getattr(polymp, kind)(0.05, **options)
-        optimizer = native(kind, model.parameters(), **options) if is_native else own
+        optimizer = native_optimizer(kind, model.parameters(), **options) if is_native else own
         trainer = Trainer(model, mse, optimizer=optimizer, zero=zero, engine="eager")
         if number:
             trainer.load(tmp_path)
@@ -238,7 +229,7 @@ def test_checkpoint_moves_between_native_and_polymp_optimizers_and_layouts(kind,
 def test_checkpoint_keeps_an_unscheduled_rate_and_refuses_another_optimizer(tmp_path):
     def trainer_with(name, lr=0.05, order=1):
         model, _ = twins()
-        optimizer = native(name, list(model.parameters())[::order], lr)
+        optimizer = native_optimizer(name, list(model.parameters())[::order], lr)
         return Trainer(model, mse, optimizer=optimizer, engine="eager")
 
     for name in ("AdamW", "RMSprop"):
@@ -260,7 +251,9 @@ def test_checkpoint_keeps_an_unscheduled_rate_and_refuses_another_optimizer(tmp_
 @each_engine
 def test_trainer_runs_an_optimizer_that_polymp_lacks_or_says_why_not(engine):
     model, plain = twins()
-    optimizer, reference = (native("AdamW", m.parameters(), amsgrad=True) for m in (model, plain))
+    optimizer, reference = (
+        native_optimizer("AdamW", m.parameters(), amsgrad=True) for m in (model, plain)
+    )
     refusal = pytest.raises(polymp.SetupError, match="graph cannot run AdamW: it has amsgrad")
     with refusal if engine == "graph" else contextlib.nullcontext():
         trainer = Trainer(
@@ -276,22 +269,22 @@ def test_trainer_runs_an_optimizer_that_polymp_lacks_or_says_why_not(engine):
 def test_trainer_refuses_a_native_optimizer_where_it_would_be_wrong():
     model, _ = twins()
     before = arrays(model.state_dict())
-    rmsprop = native("RMSprop", model.parameters())
+    rmsprop = native_optimizer("RMSprop", model.parameters())
     with pytest.raises(polymp.SetupError, match=r"zero=3.*zero=0 under data or tensor or pipeline"):
         Trainer(model, mse, optimizer=rmsprop, zero=3)
     assert_equal(arrays(model.state_dict()), before)
 
-    subclass = type("Mine", (type(native("AdamW", model.parameters())),), {})
+    subclass = type("Mine", (type(native_optimizer("AdamW", model.parameters())),), {})
     for layout in ("tp", "pp"):
         model, _ = twins(**{layout: 2})
-        optimizer = native("AdamW", model.parameters())
+        optimizer = native_optimizer("AdamW", model.parameters())
         optimizer.__class__ = subclass
         with pytest.raises(polymp.SetupError, match=r"Mine cannot run under.*under data parallel"):
             Trainer(model, mse, optimizer=optimizer)
 
     model, other = twins()
     with pytest.raises(polymp.SetupError, match="4 trainable tensors that are no parameters"):
-        Trainer(model, mse, optimizer=native("AdamW", other.parameters()))
+        Trainer(model, mse, optimizer=native_optimizer("AdamW", other.parameters()))
 
 
 @pytest.mark.ranks(2)
@@ -309,7 +302,7 @@ def test_trainer_notices_a_scheduler_that_only_one_rank_steps():
 @pytest.mark.ranks(2)
 def test_trainer_refuses_an_optimizer_whose_state_another_trainer_holds(tmp_path):
     model, plain = twins()
-    optimizer, reference = (native("AdamW", each.parameters()) for each in (model, plain))
+    optimizer, reference = (native_optimizer("AdamW", each.parameters()) for each in (model, plain))
     step(first := Trainer(model, mse, optimizer=optimizer, zero=1, engine="eager"))
     first.save(tmp_path)
     second = Trainer(model, mse, optimizer=optimizer, engine="eager")

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp.conformance.samples import mse, native_layer
-from polymp.conformance.test_native_optimizers import native
+from polymp.conformance.samples import mse, native_layer, native_optimizer
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2"
 EXPECTED = json.loads((FIXTURE / "expected.json").read_text())
@@ -26,7 +25,7 @@ def resumed_losses(folder, name, **options):
     for parameter in first.parameters():
         polymp.backend().autograd.set_requires_grad(parameter, False)
     model = polymp.nn.Sequential(first, polymp.nn.Tanh(), last)
-    optimizer = native(name, last.parameters(), 0.05, **options)
+    optimizer = native_optimizer(name, last.parameters(), 0.05, **options)
     trainer = polymp.Trainer(model, mse, optimizer=optimizer, engine="eager")
     assert trainer.load(FIXTURE / folder).step == 3
     batch = {key: np.float32(rows) for key, rows in EXPECTED["batch"].items()}

@@ -196,8 +196,13 @@ def test_the_template_is_found_wherever_transformers_saves_it(read, tmp_path):
 
 
 def test_a_row_holds_one_chat_and_batches_have_few_shapes(read):
-    corpus = read([{"prompt": "snow " * size, "completion": str(size)} for size in range(0, 200, 5)])
-    chats, expected = batches.for_training(corpus, 64, 3), np.split(corpus.tokens, corpus.bounds[1:-1])
+    corpus = read(
+        [{"prompt": "snow " * size, "completion": str(size)} for size in range(0, 200, 5)]
+    )
+    chats, expected = (
+        batches.for_training(corpus, 64, 3),
+        np.split(corpus.tokens, corpus.bounds[1:-1]),
+    )
 
     def rows_of(found):
         pairs = [np.stack(row, 1) for each in found for row in zip(*each.values(), strict=True)]

@@ -30,7 +30,10 @@ def finished(run, tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_whose_reader_has_gone_is_saved(tmp_path, ranks):
-    command = [sys.executable, *map(str, [*TRAIN, "--steps", 30, "--nproc", ranks, "--out", tmp_path])]
+    command = [
+        sys.executable,
+        *map(str, [*TRAIN, "--steps", 30, "--nproc", ranks, "--out", tmp_path]),
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             process.stdout.readline()
@@ -89,7 +92,9 @@ def test_damaged_checkpoints_are_set_aside_for_an_older_one(run, finished, tmp_p
 
 def test_a_checkpoint_of_a_newer_polymp_is_not_taken_for_damaged(run, finished, tmp_path):
     out = shutil.copytree(finished / "run", tmp_path / "run")
-    (out / "step-00000003" / "manifest.json").write_text('{"format": "polymp-checkpoint", "version": 99}')
+    (out / "step-00000003" / "manifest.json").write_text(
+        '{"format": "polymp-checkpoint", "version": 99}'
+    )
     assert "Upgrade polymp" in run(*TRAIN, "--resume", out, "--out", out, code=2).stderr
     assert names_in(out) == names_in(finished / "run")
 

@@ -58,8 +58,10 @@ def formula(query, key, value, mask=None, causal=False, dropout=0.0):
     key, value = (each.float().repeat_interleave(2, 1) for each in (key, value))
     scores = query.float() @ key.mT / 8**0.5
     bias = torch.zeros_like(scores)
-    if mask is not None:
-        bias = bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+    if mask is not None and mask.dtype == torch.bool:
+        bias = bias.masked_fill(~mask, -torch.inf)
+    elif mask is not None:
+        bias = (bias + mask).masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
     if causal:
         bias = bias + torch.full(scores.shape[2:], -torch.inf).triu(1)
     attends = (bias > -1e30).any(-1, keepdim=True)

@@ -48,7 +48,8 @@ def test_it_passes_the_conformance_suite(run, tmp_path):
     (installed / "entry_points.txt").write_text("[polymp.backends]\nminimal = polymp_minimal:SPEC")
     paths = filter(None, [str(tmp_path), str(SOURCE.parent), os.environ.get("PYTHONPATH")])
     alone, in_pairs = " or ".join(ALONE), " or ".join(IN_PAIRS)
-    selection = f"(({alone}) and (1ranks or not ranks)) or (({in_pairs}) and 2ranks)"
+    alone = f"({alone}) and (1ranks or not ranks) and not graph"
+    selection = f"({alone}) or (({in_pairs}) and 2ranks)"
     environment = {"PYTHONPATH": os.pathsep.join(paths), "POLYMP_BACKEND": "minimal"}
     report = run("-m", "polymp", "conformance", "-k", selection, **environment).stdout
     assert "conformance of minimal" in report

@@ -57,7 +57,9 @@ def loaded(folder):
 
 def change_config(folder, without=(), **changes):
     settings = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: settings[k] for k in settings.keys() - without}))
+    (folder / "config.json").write_text(
+        json.dumps({k: settings[k] for k in settings.keys() - without})
+    )
 
 
 @pytest.mark.parametrize(

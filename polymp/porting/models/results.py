@@ -14,6 +14,7 @@ class Outputs(dict[str, Any]):
     It stands in for a dict, a dataclass or one of transformers' outputs.
 
     Example:
+        >>> from polymp.porting.models.results import Outputs
         >>> outputs = Outputs(loss=0.5, logits=[1.0, 2.0])
         >>> outputs.loss, outputs["loss"], outputs[0]
         (0.5, 0.5, 0.5)
