@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from polymp.errors import SetupError
+
+DATA_FIELDS = frozenset({"text", "messages", "prompt", "completion"})
+"""The fields that hold a document or a chat."""
+RECORD_CHARACTERS = 2**26
+"""The limit of one line of JSON Lines, and of one line or cell of a table."""
+PIECE_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True)
@@ -20,8 +29,35 @@ class Record:
         """Return the field of this name, in any letter case, or None if there is none."""
         if not isinstance(self.value, dict):
             return None
-        if name in self.value:
-            found: object = self.value[name]
-            return found
-        alike = (each for key, each in self.value.items() if key.strip().lower() == name.lower())
-        return next(alike, None)
+        fields: dict[str, object] = self.value
+        if name in fields:
+            return fields[name]
+        alike = [key for key in fields if folded(key) == folded(name)]
+        if len(alike) > 1:
+            raise SetupError(
+                f'{self.where}, has the fields {alike[:12]}, and any could be "{name}". '
+                "Rename all but one."
+            )
+        return fields[alike[0]] if alike else None
+
+
+def folded(field: str) -> str:
+    """Return a field's name without its letter case and the spaces around it."""
+    return field.strip().lower()
+
+
+def has_data_field(fields: Iterable[str]) -> bool:
+    return not DATA_FIELDS.isdisjoint(map(folded, fields))
+
+
+def check_columns(columns: list[str], name: str) -> None:
+    """Refuse a table that has no column of documents or chats, or has one twice."""
+    if not has_data_field(columns):
+        raise SetupError(
+            f'{name} has no column named "text", "messages", or "prompt" and "completion". '
+            f"Its columns: {[column[:40] for column in columns[:12]]}. "
+            'Name the column of documents "text".'
+        )
+    for column in filter(lambda column: folded(column) in DATA_FIELDS, columns):
+        if columns.count(column) > 1:
+            raise SetupError(f"{name} has several columns named {column!r}. Rename all but one.")

@@ -2,111 +2,74 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
-import io
-import json
+import functools
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
 
+from polymp.data.folders import data_files
+from polymp.data.formats import file_records
 from polymp.data.records import Record
 from polymp.errors import SetupError
-from polymp.support.listing import abridged
-from polymp.support.storage import reason_of
+from polymp.support.listing import abridged, printable
 
 __all__ = ["Record", "Source"]
 
-_PIECE = 2**18
-_LINE_CHARACTERS = 2**26
-_SYSTEM_FILES = {"__MACOSX", "Thumbs.db", "desktop.ini"}
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_NAMES_SHOWN = 6
 
 
 class Source:
-    """The data files of one path. Messages call it `name`."""
+    """The data files of one path, and what was left out of it. Messages call it `name`."""
 
-    def __init__(self, name: str, files: list[Path]) -> None:
-        self.name, self._files = name, files
-        self._empty: list[str] = []
+    def __init__(self, path: Path, files: list[Path], left_out: dict[Path, str]) -> None:
+        self.name = printable(str(path))
+        self._path, self._files, self._left_out = path, files, left_out
+        self._json_as_text: set[Path] = set()
 
     @staticmethod
     def find(path: Path, own_outputs: Iterable[Path] = ()) -> Source:
-        """List the files to read, without those in `own_outputs`."""
-        if not path.is_dir():
-            return Source(str(path), [path])
-        outputs = [each.resolve() for each in own_outputs]
-        files = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.is_file()
-            and not any(map(file.resolve().is_relative_to, outputs))
-            and not any(
-                part[0] == "." or part in _SYSTEM_FILES for part in file.relative_to(path).parts
-            )
-        ]
-        return Source(str(path), files)
+        """List the files to read. Of a folder, the files and folders in `own_outputs` are left out.
+
+        A file that `path` itself names is always read, and is not opened until then.
+        """
+        if not os.path.isdir(path):
+            return Source(path, [path], {})
+        source = Source(path, *data_files(path, own_outputs))
+        if not source._files:
+            state = "holds no data file" if source._left_out else "is empty"
+            raise SetupError(" ".join([f"{source.name} {state}.", *source.notices()]))
+        return source
 
     def records(self) -> Iterator[Record]:
         """Stream the records of every file. A pipe can be read only once."""
         for file in self._files:
             record = None
-            for record in _read(file):
+            for record in file_records(file, functools.partial(self._json_as_text.add, file)):
                 yield record
-            if record is None:
-                self._empty.append(str(file))
+            if record is None and file != self._path:
+                self._left_out[file] = "empty"
 
     def notices(self) -> list[str]:
-        """Say what was read and what was left out. Call this after reading the records."""
-        return [f"Left out as empty: {abridged(self._empty)}."] if self._empty else []
+        """Say what was read, and what was left out and why. Reading the records may add to it."""
+        notices = []
+        read = [file for file in self._files if file not in self._left_out and file != self._path]
+        if read:
+            count = f"{len(read):,} file{'s' * (len(read) > 1)}"
+            notices.append(f"Read {count} of {self.name}: {self._listed(read)}")
+        by_reason: dict[str, list[Path]] = {}
+        for path, reason in sorted(self._left_out.items()):
+            by_reason.setdefault(reason, []).append(path)
+        for reason, paths in by_reason.items():
+            count = f" ({len(paths):,} in all)" * (len(paths) > _NAMES_SHOWN)
+            notices.append(f"Left out {self._listed(paths)}{count}: {reason}.")
+        if self._json_as_text:
+            notices.append(
+                f"Read {self._listed(sorted(self._json_as_text))} as plain text, braces and all. "
+                "JSON records are read only from a file whose name ends in .json or .jsonl."
+            )
+        return notices
 
-
-def _read(path: Path) -> Iterator[Record]:
-    with _opened(path) as file:
-        if path.suffix.lower() in (".jsonl", ".ndjson"):
-            yield from _json_lines(file, path)
-            return
-        for number, piece in enumerate(iter(lambda: file.read(_PIECE), "")):
-            if "\0" in piece:
-                raise SetupError(
-                    f"{path} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
-                    "Save it as UTF-8."
-                )
-            yield Record(str(path), piece, continues=number > 0)
-
-
-def _json_lines(file: TextIO, path: Path) -> Iterator[Record]:
-    for number, line in enumerate(iter(lambda: file.readline(_LINE_CHARACTERS), ""), 1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        if len(line) == _LINE_CHARACTERS:
-            raise SetupError(f"{where}, is past the limit of {_LINE_CHARACTERS:,} characters.")
-        try:
-            yield Record(where, json.loads(line))
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise SetupError(f"{where}, is not valid JSON text: {reason}.") from error
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    """Open a text file in the encoding that its byte-order mark gives, or else as UTF-8."""
-    try:
-        with path.open("rb") as raw:
-            start = raw.peek(4)
-            named = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-            yield io.TextIOWrapper(raw, next(named, "utf-8-sig"))
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {reason_of(error)}.") from error
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end]
-        raise SetupError(
-            f"{path} is not {error.encoding} text, at {near!r}. Save it as UTF-8."
-        ) from error
+    def _listed(self, paths: list[Path]) -> str:
+        shown = paths[: _NAMES_SHOWN + 1]
+        names = [each if each == self._path else each.relative_to(self._path) for each in shown]
+        return abridged([str(name) for name in names], _NAMES_SHOWN)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable, Iterator
 
-from polymp.data.records import Record
+from polymp.data.records import PIECE_CHARACTERS, Record, folded, has_data_field
 from polymp.errors import SetupError
 
 _BETWEEN_DOCUMENTS = "\n\n"
@@ -19,24 +20,50 @@ def default_text() -> str:
 
 def text_pieces(records: Iterable[Record], name: str) -> Iterator[str]:
     """Yield the records' text, with a blank line between documents."""
-    is_first = True
+    is_first, record = True, None
     for record in records:
         if text := _text_of(record):
             if not (is_first or record.continues):
                 yield _BETWEEN_DOCUMENTS
-            yield text
+            for start in range(0, len(text), PIECE_CHARACTERS):
+                yield text[start : start + PIECE_CHARACTERS]
             is_first = False
+    if record is None:
+        raise SetupError(f"{name} is empty: it has no text and no records.")
     if is_first:
-        raise SetupError(f"{name} is empty.")
+        raise SetupError(f'{name} has records, but "text" is empty in all of them.')
 
 
 def _text_of(record: Record) -> str:
     text = record.value if isinstance(record.value, str) else record.field("text")
     if not isinstance(text, str):
-        keys = f" Its keys: {list(record.value)[:12]}." if isinstance(record.value, dict) else ""
-        raise SetupError(f'{record.where}, has no string under "text".{keys}')
+        raise SetupError(f'{record.where}, has no string under "text". {_instead(record)}')
     try:
         text.encode()  # JSON can spell half a surrogate pair, which is no text
     except UnicodeEncodeError as error:
-        raise SetupError(f"{record.where}, is not valid JSON text: {error.reason}.") from error
+        raise SetupError(
+            f"{record.where}, is not valid JSON text: it has half a surrogate pair, "
+            f"{text[error.start]!a}. Delete it."
+        ) from error
     return text
+
+
+def _instead(record: Record) -> str:
+    """Say what a record without a text has, and how to mend it."""
+    if not isinstance(record.value, dict):
+        return f"It is {reprlib.repr(record.value)}. Make each record an object or a string."
+    if "text" in map(folded, record.value):
+        text = record.field("text")
+        return (
+            f"It has {'null' if text is None else reprlib.repr(text)}. Give it one, or delete it."
+        )
+    keys = [key[:40] for key in list(record.value)[:12]]
+    lists = [key for key, value in record.value.items() if _holds_records(value)]
+    if lists:
+        return f"Its keys: {keys}. Make the list under {lists[0][:40]!r} the whole file."
+    return f'Its keys: {keys}. Name the field with the document "text".'
+
+
+def _holds_records(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and has_data_field(first)
