@@ -43,7 +43,7 @@ _SIGNATURES = {
     rb"RIFF....(WAVE|AVI )|ID3[\x02-\x04]|OggS\0|fLaC\0|\0...ftyp": (
         NotText("a sound, a video or an image", "Only text can be trained on.")
     ),
-    rb"PK\x03\x04.*(\[Content_Types\]\.xml|_rels/|docProps/|xl/work|opendocument)|\xd0\xcf\x11\xe0": (
+    rb"PK\x03\x04.*(\[Content_Types\]|_rels/|docProps/|xl/work|opendocument)|\xd0\xcf\x11\xe0": (
         NotText("an office document", "Save a spreadsheet as CSV, and a text as .txt.")
     ),
     rb"PK\x03\x04.*/data\.pkl": NotText("a file of torch.save", "Save token ids as .npy."),

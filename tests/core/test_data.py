@@ -6,15 +6,15 @@ import tracemalloc
 import numpy as np
 import pytest
 import tokenizers
-from polymp.data.windows import TrainingWindows, evaluation_batches
 
 from polymp import SetupError
 from polymp.data import corpus
+from polymp.data.batches import Windows
 from polymp.data.corpus import Corpus
 from polymp.data.text import default_text
-from polymp.models.hub import ModelFiles
+from polymp.data.tokenizer import Tokenizer
 
-BYTES = ModelFiles.find("tiny").encoder
+BYTES = Tokenizer()
 
 
 def read(path):
@@ -83,9 +83,9 @@ def test_tokenizing_in_blocks_changes_no_token(tmp_path, monkeypatch, kind):
     tokenizer.pre_tokenizer = getattr(tokenizers.pre_tokenizers, kind)()
     tokenizer.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=900))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    encoder = ModelFiles(ModelFiles.find("tiny").config, (), tmp_path / "tokenizer.json").encoder
+    saved = Tokenizer(tmp_path)
     monkeypatch.setattr(corpus, "_BLOCK", 700)
-    assert np.array_equal(Corpus.read(text, encoder, 900).tokens, encoder()(text))
+    assert np.array_equal(Corpus.read(text, saved, 900).tokens, saved.encode(text))
 
 
 def test_a_large_corpus_is_not_held_in_memory(tmp_path):
@@ -94,7 +94,7 @@ def test_a_large_corpus_is_not_held_in_memory(tmp_path):
     tracemalloc.start()
     try:
         tokens = Corpus.read(path, BYTES, 256).tokens
-        TrainingWindows(tokens, 4, 0, "").batch(0, 8), next(evaluation_batches(tokens, 4, 0, 2))
+        Windows(tokens, 4).training_batch(0, 0, 8), next(Windows(tokens, 4).evaluation_batches(2))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -103,14 +103,14 @@ def test_a_large_corpus_is_not_held_in_memory(tmp_path):
 
 @pytest.mark.parametrize("count", [1, 2, 10, 64, 65])
 def test_each_epoch_visits_every_window_once(count):
-    epoch = TrainingWindows(np.arange(4 * count + 1), 4, 0, "text").batch(count, count)
+    epoch = Windows(np.arange(4 * count + 1), 4).training_batch(0, count, count)
     assert sorted(epoch["tokens"].flat) == list(range(4 * count))
     assert np.array_equal(epoch["targets"], epoch["tokens"] + 1)
 
 
 def test_data_order_depends_on_the_seed_and_the_step_alone():
     def starts(seed, seen, *share):
-        return TrainingWindows(np.arange(41), 4, seed, "").batch(seen, 10, *share)["tokens"][:, 0]
+        return Windows(np.arange(41), 4).training_batch(seed, seen, 10, *share)["tokens"][:, 0]
 
     assert np.array_equal(np.hstack([starts(0, 5, rank, 3) for rank in range(3)]), starts(0, 5))
     assert len({tuple(starts(seed, seen)) for seed in (0, 1) for seen in (0, 10)}) == 4

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from polymp import SetupError
+from polymp.cli.logs import JsonLog
 from polymp.data.sources import Source
 from polymp.data.text import text_pieces
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
-STEP = {"step": 1, "loss": 5.5, "lr": 1e-05, "grad_norm": None, "skipped": False, "seconds": 0.1}
+STEP = {"loss": 5.5, "lr": 1e-05, "grad_norm": float("inf"), "skipped": False, "seconds": 0.1}
 NOBODY = 65534
 
 
@@ -67,13 +68,15 @@ def test_a_data_set_gives_only_its_data(tmp_path):
 def test_an_earlier_run_is_recognised(tmp_path):
     files = {
         "a.jsonl": json.dumps({"step": 1, "loss": 2.0, "text": "1"}) + "\n",
-        "log.txt": json.dumps(STEP) + "\n",
         "board/events.out.tfevents.1.host": "-",
         "export/config.json": "{}",
         "export/merges.txt": "-",
         "export/model.safetensors": "-",
     }
     fill(tmp_path, files)
+    with contextlib.closing(JsonLog(tmp_path / "log.txt", 1)) as log:
+        log.initial_validation(5.5)
+        log.step(1, STEP)
     shutil.copy(FIXTURES / "trace-v2.jsonl", tmp_path / "trace.jsonl")
     shutil.copytree(next(FIXTURES.rglob("manifest.json")).parent, tmp_path / "run" / "step-1")
     documents, notices = read(tmp_path)
