@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
 from polymp.ops.head_loss import CHUNK_ROWS
+from polymp.support import cgroups
 
 _LAYER_OBJECT_BYTES = 2**15  # for the Python objects of one decoder layer
-_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,6 @@ def is_surely_cpu(device: str | None) -> bool:
 
 
 def _machine_memory() -> int:
-    """The bytes of physical memory, or a container's limit if that is lower."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    """The bytes of physical memory, or a container's or a job's limit if that is lower."""
+    physical: int = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(physical, cgroups.memory_limit() or physical)
