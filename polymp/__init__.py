@@ -1,6 +1,10 @@
 """Mixed-precision and parallel training that works the same on PyTorch, Paddle and OneFlow."""
 
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":  # before the imports below fail on a signal that Windows lacks
+    raise ImportError("polymp supports Linux, and does not run on Windows. Use it under WSL 2.")
 
 from polymp import nn, ops
 from polymp._version import __version__ as __version__
