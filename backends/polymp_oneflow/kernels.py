@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import oneflow as flow
@@ -11,7 +12,7 @@ from oneflow.nn import functional
 
 from polymp.base.kernels import TorchLikeKernels
 from polymp.distributed.mesh import current_mesh
-from polymp.interfaces.kernels import Kernels
+from polymp.interfaces.kernels import Kernels, Pair
 from polymp.interfaces.types import Shape
 from polymp_oneflow import private
 from polymp_oneflow.graph.noise import traced_noise
@@ -39,6 +40,18 @@ class OneFlowKernels(TorchLikeKernels):
             return functional.linear(x.unsqueeze(0), weight, bias).squeeze(0)
         return functional.linear(x, weight, bias)
 
+    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
+        return _widened(lambda table: functional.embedding(ids, table), weight)
+
+    def max_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
+        return _widened(functional.max_pool2d, x, kernel, stride, padding)
+
+    def avg_pool2d(self, x: Tensor, kernel: Pair, stride: Pair, padding: Pair) -> Tensor:
+        return _widened(functional.avg_pool2d, x, kernel, stride, padding)
+
+    def adaptive_avg_pool2d(self, x: Tensor, size: Pair) -> Tensor:
+        return _widened(functional.adaptive_avg_pool2d, x, size)
+
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         return functional.sparse_softmax_cross_entropy(labels, logits)
 
@@ -63,3 +76,10 @@ class OneFlowKernels(TorchLikeKernels):
             whole = [flow.sbp.broadcast if s == flow.sbp.partial_sum else s for s in x.sbp]
             return flow.rand(*x.shape, generator=generator, placement=x.placement, sbp=whole)
         return flow.rand(tuple(x.shape), generator=generator, device=x.device)
+
+
+def _widened(operator: Callable[..., Tensor], x: Tensor, *settings: object) -> Tensor:
+    """Apply an operator that has no bf16 kernel on any device, in float32 if need be."""
+    if x.dtype != flow.bfloat16:
+        return operator(x, *settings)
+    return operator(x.to(flow.float32), *settings).to(flow.bfloat16)
