@@ -1,11 +1,15 @@
 """The OneFlow backend, assembled from its primitives."""
 
+# ruff: noqa: E402 - OneFlow reads its variables while it is imported
 from __future__ import annotations
 
 import os
 
+from polymp_oneflow.launchers import describe_run
+
 # OneFlow reads this at import. At a lower level it logs, for one, a missing GPU as an error.
 os.environ.setdefault("GLOG_minloglevel", "3")
+describe_run()
 
 import oneflow as flow
 

@@ -12,12 +12,14 @@ from types import TracebackType
 from typing import Literal
 
 import oneflow as flow
+from oneflow import sysconfig
 
+from polymp.distributed.exits import exit_at_once
+from polymp.distributed.watchdog import Watchdog
 from polymp.interfaces.runtime import Runtime, Transport, Wait
 from polymp.registry import backend
-from polymp_oneflow import private
+from polymp_oneflow import cards, private
 from polymp_oneflow.randomness import Randomness, State
-from polymp_oneflow.watchdog import Watchdog, exit_at_once
 
 
 class OneFlowTransport(Transport):
@@ -75,12 +77,17 @@ class OneFlowRuntime(Runtime):
     def cuda_devices(self) -> int:
         return flow.cuda.device_count()
 
+    def card_problem(self, index: int) -> str | None:
+        capability = flow.cuda.get_device_capability(index)
+        built_with = sysconfig.get_cuda_version()
+        return cards.missing_kernels(str(flow.__version__), built_with, capability)
+
     def start(self, device: str, timeout: float) -> tuple[int, int]:
         self._randomness.device = device
         if device != "cpu":
             flow.cuda.set_device(device)
         if flow.env.get_world_size() > 1:
-            self.watchdog.start(timeout)
+            self.watchdog.start(flow.env.get_rank(), timeout)
             report = sys.excepthook
 
             def report_and_exit(

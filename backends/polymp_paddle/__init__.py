@@ -44,6 +44,7 @@ SPEC = BackendSpec(
     habits=frozenset({"biased_running_variance", "momentum_of_the_old_value"}),
     rank_environment=rank_environment,
     launcher_variables={
+        "RANK": "PADDLE_TRAINER_ID",
         "WORLD_SIZE": "PADDLE_TRAINERS_NUM",
         "LOCAL_RANK": "PADDLE_LOCAL_RANK",
         "LOCAL_WORLD_SIZE": "PADDLE_LOCAL_SIZE",

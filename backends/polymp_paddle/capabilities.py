@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from polymp.base.capabilities import EAGER_ENGINE
+from polymp.base.capabilities import EAGER_ENGINE, WATCHDOG
 from polymp.interfaces.capabilities import Capabilities, Capability
 
 
@@ -14,13 +14,17 @@ def capabilities(device: str) -> Capabilities:
             "emulated", "Paddle's FP8 matmul needs a GPU, a scale on the host and a half result."
         ),
         "all_reduce": Capability("native", "NCCL, on its own stream."),
-        "timeout": Capability("native", "The process group's own."),
+        "timeout": WATCHDOG,
         **EAGER_ENGINE,
         "compile": Capability(
             "unsupported",
             "paddle.jit.to_static fails on a Llama block in bf16, and is no faster in fp32.",
         ),
     }
+    if device == "cuda":
+        table["fp8_reduce"] = Capability(
+            "limited", "The host packs the bytes, so each bucket is copied there and back."
+        )
     if device == "cpu":
         half = Capability("emulated", "Paddle has no half-precision CPU kernels.")
         table |= {

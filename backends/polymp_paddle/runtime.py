@@ -13,7 +13,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from datetime import timedelta
 from typing import Any, Literal
 
 import paddle
@@ -21,12 +20,14 @@ import paddle.distributed as dist
 
 from polymp.distributed import environment
 from polymp.interfaces.runtime import Runtime, Transport, Wait
-from polymp_paddle import private, rank_environment
+from polymp_paddle import launchers, private
 from polymp_paddle.tensors import place
 
 
 class PaddleTransport(Transport):
     """The transport over one of Paddle's process groups, which cards use as it is."""
+
+    needs_watchdog = True  # Paddle's own time limit for NCCL only writes to its log
 
     # Over gloo, half formats are summed wrongly and an int16 kills the process.
     dtypes = ("float32", "float64", "int64", "int32")
@@ -56,7 +57,16 @@ class PaddleTransport(Transport):
         self._start_in_pair(functools.partial(group.recv, tensor, peer))()
 
     def _start(self, call: Callable[..., Any]) -> Wait:
-        return call(False).wait
+        task = call(False)
+
+        def wait() -> None:
+            # Wait here, since a later call might wait for the card with the watchdog's GIL held.
+            task.wait()
+            started = time.monotonic()
+            while not task.is_completed():
+                time.sleep(min((time.monotonic() - started) / 10, 0.1))
+
+        return wait
 
     def _start_in_pair(self, call: Callable[..., Any]) -> Wait:
         return self._start(call)
@@ -90,6 +100,8 @@ class GlooTransport(PaddleTransport):
 
     Paddle's gloo calls block but release the GIL, so a thread lets them overlap other work.
     """
+
+    needs_watchdog = False
 
     def __init__(
         self, address: tuple[str, int], rank: int, size: int, number: int, timeout: float
@@ -164,18 +176,22 @@ class PaddleRuntime(Runtime):
     def cuda_devices(self) -> int:
         return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 
+    def assigned_card(self) -> int | None:
+        return self._assigned_card
+
+    @functools.cached_property
+    def _assigned_card(self) -> int | None:
+        return launchers.selected_card()  # only once, since `start` overwrites the flag
+
     def start(self, device: str, timeout: float) -> tuple[int, int]:
         self._device, self._timeout = device, timeout
         paddle.set_device(place(device))
-        if environment.world_size() > 1 and "PADDLE_TRAINERS_NUM" not in os.environ:
-            rank, host, port = map(environment.required, ("RANK", "MASTER_ADDR", "MASTER_PORT"))
-            os.environ.update(
-                rank_environment(int(rank), environment.world_size(), host, int(port))
-            )
+        self._card = int(device.partition(":")[2] or 0)
+        launchers.describe_run()
         if dist.get_world_size() > 1 and not dist.is_initialized():
             _end_quietly_on_sigterm()
             os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo" if device == "cpu" else "nccl")
-            os.environ.setdefault("FLAGS_selected_gpus", device.partition(":")[2] or "0")
+            os.environ[launchers.SELECTED_CARDS] = str(self._card)  # Paddle moves to that card
             with (
                 contextlib.redirect_stdout(io.StringIO()),
                 contextlib.redirect_stderr(io.StringIO()),
@@ -186,8 +202,7 @@ class PaddleRuntime(Runtime):
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
         if self._device == "cpu":
             return self._connect_gloo(partition)
-        limit = timedelta(seconds=self._timeout)
-        groups = [dist.new_group(list(ranks), timeout=limit) for ranks in partition]
+        groups = [dist.new_group(list(ranks)) for ranks in partition]
         own = next(group for group in groups if group.is_member())
         return PaddleTransport(own.process_group, len(partition[0]))
 
@@ -195,16 +210,22 @@ class PaddleRuntime(Runtime):
         paddle.seed(seed)
 
     def random_state(self) -> Any:
-        return paddle.get_rng_state()
+        """Take only this rank's generator, of the list that has one for each visible card."""
+        return paddle.get_rng_state(place(self._device))[self._card]
 
     def set_random_state(self, state: Any) -> None:
-        paddle.set_rng_state(state)
+        states = paddle.get_rng_state(place(self._device))
+        states[self._card] = state
+        paddle.set_rng_state(states, place(self._device))
 
     def encode_random_state(self, state: Any) -> list[Any]:
-        return [generator.__getstate__() for generator in state]
+        return [state.__getstate__()]
 
-    def decode_random_state(self, encoded: list[Any]) -> list[Any]:
-        return [private.generator_state(tuple(fields)) for fields in encoded]
+    def decode_random_state(self, encoded: list[Any]) -> Any:
+        """Of an older checkpoint's generators, take the one from which the rank has drawn."""
+        device, seed, offset, engine = max(encoded, key=lambda fields: fields[2])
+        device = device if self._device == "cpu" else self._card
+        return private.generator_state((device, seed, offset, engine))
 
     def _connect_gloo(self, partition: Sequence[Sequence[int]]) -> Transport:
         """Connect each group through a store of its own, which global rank 0 serves."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from polymp.base.capabilities import EAGER_ENGINE
+from polymp.base.capabilities import EAGER_ENGINE, WATCHDOG
 from polymp.interfaces.capabilities import Capabilities, Capability
 
 
@@ -20,6 +20,7 @@ def capabilities(device: str) -> Capabilities:
         "compile": Capability("native", "Inductor."),
     }
     if device == "cuda":
+        table["timeout"] = WATCHDOG
         table["replay"] = Capability("limited", 'At one rank, and never under compile="auto".')
     if device == "cpu":
         table["compile"] = Capability("limited", "Inductor needs a C++ compiler, and gains little.")

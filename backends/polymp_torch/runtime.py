@@ -11,13 +11,15 @@ from typing import Literal
 import torch
 import torch.distributed as dist
 
-from polymp.distributed import environment
+from polymp.distributed import environment, exits
 from polymp.distributed.group import share_of
-from polymp.interfaces.runtime import Runtime, Transport, Wait
+from polymp.interfaces.runtime import Mark, Runtime, Transport, Wait
 from polymp_torch import tracing
 
 _ByPeer = Mapping[int, Sequence[torch.Tensor]]
 _EXCHANGE_TAG = 1  # keeps these messages apart from those of `send`
+# PyTorch's watchdog aborts a rank that waits, so polymp's must first name the one that has stalled.
+_NCCL_GRACE = timedelta(seconds=60)
 
 
 class TorchTransport(Transport):
@@ -48,6 +50,18 @@ class TorchTransport(Transport):
 
     def receive_(self, tensor: torch.Tensor, source: int) -> None:
         dist.recv(tensor, group=self._group, group_src=source)
+
+
+class NcclTransport(TorchTransport):
+    """The transport for cards. A call only queues its work, and the rank waits somewhere later."""
+
+    needs_watchdog = True
+
+    def mark(self) -> Mark | None:
+        if tracing.is_tracing() or torch.cuda.is_current_stream_capturing():
+            return None
+        # Unlike the collective's own handle, an event keeps no tensor alive.
+        return torch.cuda.current_stream().record_event().query
 
 
 class GlooTransport(TorchTransport):
@@ -142,6 +156,9 @@ class TorchRuntime(Runtime):
 
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
         groups = [list(ranks) for ranks in partition]
+        if self._device != "cpu" and not self._shares_card and "nccl" in dist.get_backend():
+            limit = self._timeout + _NCCL_GRACE
+            return NcclTransport(dist.new_subgroups_by_enumeration(groups, limit)[0])
         engine = "gloo" if self._shares_card else None
         own, _ = dist.new_subgroups_by_enumeration(groups, self._timeout, engine)
         if self._device == "cpu":
@@ -179,5 +196,6 @@ def _any_card_is_shared(device: str) -> bool:
 
 
 def _disconnect() -> None:
-    if dist.is_initialized():
+    # Destroying an NCCL group waits for the other ranks, which are waiting for a failed one.
+    if dist.is_initialized() and not (exits.has_failed() and "nccl" in dist.get_backend()):
         dist.destroy_process_group()

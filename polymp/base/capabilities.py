@@ -1,7 +1,10 @@
-"""What every backend gets from the core's eager engine."""
+"""What every backend gets from the core's eager engine, and from its watchdog."""
 
 from polymp.interfaces.capabilities import Capabilities, Capability
 
+WATCHDOG = Capability(
+    "limited", "A wait cannot be interrupted, so the rank reports the cause and exits."
+)
 EAGER_ENGINE: Capabilities = {
     "graph": Capability("unsupported", "It trains through the eager engine."),
     "compile": Capability("unsupported", "The backend has no compiler."),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from polymp import registry
+from polymp.distributed.schedulers import ALONE
 from polymp.errors import SetupError
 from polymp.interfaces.backend import BackendSpec
 
@@ -40,7 +41,7 @@ def probe(spec: BackendSpec) -> list[str]:
     try:
         done = subprocess.run(
             [python_for(spec), "-c", _PROBE],
-            env={**os.environ, "POLYMP_BACKEND": spec.name},
+            env={**os.environ, "POLYMP_BACKEND": spec.name, ALONE: "1"},
             capture_output=True,
             text=True,
             timeout=_PROBE_SECONDS,

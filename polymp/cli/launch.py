@@ -9,7 +9,7 @@ from typing import Annotated, Protocol
 import typer
 
 from polymp import registry
-from polymp.distributed import environment
+from polymp.distributed import environment, schedulers
 from polymp.distributed.shared_memory.transport import chosen_transport
 from polymp.errors import SetupError, check_integer
 from polymp.launch import supervisor
@@ -42,6 +42,12 @@ def launch(
         raise SetupError(f"The script {script} is not a file.")
     command = [sys.executable, *["-m"] * module, script, *(arguments or ())]
     check_start()
+    if nnodes == 1 and (task := schedulers.current_task()) and task.rank == 0:
+        print(
+            f"polymp: {task.launcher} has started {task.size} tasks, and each launches a run of "
+            "its own. To join them, give --nnodes, --node-rank and --master-addr.",
+            file=sys.stderr,
+        )
     raise typer.Exit(supervisor.launch(command, nproc, cluster))
 
 
@@ -55,6 +61,7 @@ def count_ranks(nproc: int | None, default: int) -> int:
     """Return how many ranks a command has, whether it starts them or is already one of them."""
     if nproc is not None:
         check_integer("--nproc", nproc)
+    environment.adopt_task()
     started = environment.world_size()
     if started > 1 and nproc not in (None, started):
         raise SetupError(f"--nproc is {nproc}, but a launcher has already started {started} ranks.")

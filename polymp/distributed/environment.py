@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import sys
-from pathlib import Path
 
+from polymp.distributed import network, schedulers
 from polymp.errors import SetupError
 from polymp.registry import specs
+from polymp.support import cgroups
+
+
+def rank() -> int:
+    return _number("RANK", 0)
 
 
 def world_size() -> int:
@@ -24,23 +28,69 @@ def local_world_size() -> int:
     return _number("LOCAL_WORLD_SIZE", 1)
 
 
+def master_port(name: str = "MASTER_PORT") -> int:
+    port = schedulers.whole_number(name, required(name))
+    if not 0 < port < 2**16:
+        raise SetupError(f"{name} is {port}; it must be from 1 to 65535.")
+    return port
+
+
 def _number(name: str, default: int) -> int:
+    return schedulers.whole_number(name, _value(name) or str(default))
+
+
+def _value(name: str) -> str | None:
     """Read a variable under its usual name, or under the name that a framework's launcher uses."""
     names = [name, *(spec.launcher_variables.get(name, name) for spec in specs().values())]
-    value = next(filter(None, map(os.environ.get, names)), str(default))
-    if not value.strip().isdecimal():
-        raise SetupError(f"{name} is {value!r}; it must be a whole number.")
-    return int(value)
+    return next(filter(None, map(os.environ.get, names)), None)
 
 
 def required(name: str) -> str:
     """Read a variable that a launcher must have set."""
-    if name not in os.environ:
+    if os.environ.get(name):
+        return os.environ[name]
+    if name.startswith("MASTER_") and (task := schedulers.current_task()):
+        meaning = "that node's address" if name == "MASTER_ADDR" else "a free port there"
         raise SetupError(
-            f"This process is one of several ranks, but {name} is not set. "
-            "Start the ranks with `polymp launch`."
+            f"{task.launcher} has started {task.size} tasks, but {name} is not set, so they cannot "
+            f"meet on task 0's node. Set it in every task to {meaning}. For a run in each task, "
+            f"set {schedulers.ALONE}=1."
         )
-    return os.environ[name]
+    raise SetupError(
+        f"This process is one of several ranks, but {name} is not set. "
+        "Start the ranks with `polymp launch`."
+    )
+
+
+def adopt_task() -> None:
+    """Give a task of `srun` or `mpirun` the variables that `polymp launch` gives a rank.
+
+    A launcher that runs inside the task has the last word. A meeting point that cannot be known
+    stays unset, since the script may have joined the ranks itself; `required` refuses it otherwise.
+    """
+    task = schedulers.current_task()
+    if not task or (_value("WORLD_SIZE") and (_value("RANK") or world_size() != task.size)):
+        return
+    spans_nodes = task.local_size < task.size
+    if not (spans_nodes or os.environ.get("MASTER_ADDR")):
+        os.environ["MASTER_ADDR"] = network.LOOPBACK
+    if task.job and not os.environ.get("MASTER_PORT"):
+        port = network.port_for(task.job)
+        if task.rank == 0:
+            network.check_free(port, "Set MASTER_PORT to a free one.")
+        os.environ["MASTER_PORT"] = str(port)
+    host = os.environ.get("MASTER_ADDR")
+    if host and ":" not in host and "GLOO_SOCKET_IFNAME" not in os.environ:  # IPv6 is left to gloo
+        address = network.address_of(host, "MASTER_ADDR")
+        is_usable = not (spans_nodes and network.is_loopback(address))
+        if is_usable and (interface := network.interface_towards(address, "MASTER_ADDR")):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+    os.environ.update(
+        RANK=str(task.rank),
+        WORLD_SIZE=str(task.size),
+        LOCAL_RANK=os.environ.get("LOCAL_RANK") or str(task.local_rank),
+        LOCAL_WORLD_SIZE=str(task.local_size),
+    )
 
 
 def free_port() -> int:
@@ -51,9 +101,6 @@ def free_port() -> int:
 
 
 def usable_cores() -> int:
-    """Count the cores that this process may run on, within a container's CPU quota."""
+    """Count the cores that this process may run on, within a container's or a job's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(quota // period, 1))
-    return cores
+    return max(min(cores, int(cgroups.cpu_limit() or cores)), 1)

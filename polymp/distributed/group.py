@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
 from polymp.distributed import stalls
@@ -36,6 +36,8 @@ class Group:
         self._transport = transport
         self.device = device
         self.on_host = self
+        self.timing: Callable[[str], contextlib.AbstractContextManager[object]] | None = None
+        """Puts an operation under a watchdog's time limit, if the transport needs one."""
 
     @property
     def transport(self) -> str | None:
@@ -219,7 +221,11 @@ class Group:
     def _as_collective_error(self, operation: str) -> Iterator[None]:
         """Tell the launcher of a transport's failure, and raise it with the ranks involved."""
         try:
-            yield
+            if self.timing:
+                with self.timing(operation):
+                    yield
+            else:
+                yield
         except (RuntimeError, OSError) as error:
             stalls.report_waiting()
             raise CollectiveError(

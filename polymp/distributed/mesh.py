@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -11,12 +12,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from polymp import _version
-from polymp.distributed import stalls
+from polymp.distributed import environment, exits, stalls
 from polymp.distributed.devices import resolve_device
 from polymp.distributed.group import Group
 from polymp.distributed.messages import check_same
 from polymp.distributed.randomness import RandomStreams
 from polymp.distributed.shared_memory.transport import chosen_transport, connect_shared
+from polymp.distributed.watchdog import Watchdog
 from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.runtime import Transport
@@ -108,6 +110,7 @@ class _Process:
     rank: int
     world_size: int
     groups: dict[tuple[tuple[int, ...], ...], Group] = field(default_factory=dict)
+    watchdog: Watchdog = field(default_factory=Watchdog)
 
     def group(self, partition: Array) -> Group:
         """Return this rank's group, where each row of `partition` lists the ranks of one group."""
@@ -128,6 +131,9 @@ class _Process:
         group = Group(ranks, ranks.index(self.rank), transport, device)
         if transport is None:
             return group
+        if transport.needs_watchdog:
+            self.watchdog.start(self.rank, self.timeout)
+            group.timing = functools.partial(self.watchdog.timing, mark=transport.mark)
         if not self.groups:  # first of all, since another version may speak another protocol
             check_same(group, {"polymp's version": _version.__version__})
         shared = connect_shared(group, self.timeout)
@@ -258,10 +264,13 @@ def _join(device: str | None, timeout: float | None) -> _Process:
         check_number("timeout", timeout, bounds="()")
     check_device(device)
     if _process is None:
+        environment.adopt_task()
         device, timeout = resolve_device(device), timeout or DEFAULT_TIMEOUT
         chosen_transport()
         stalls.listen()
         _process = _Process(device, timeout, *backend().runtime.start(device, timeout))
+        if device != "cpu" and _process.world_size > 1:  # NCCL's clean-up waits for other ranks
+            exits.limit_clean_up_after_failure()
     elif device is not None and resolve_device(device) != _process.device:
         raise SetupError(_too_late("device", device, _process.device))
     elif timeout not in (None, _process.timeout) and _process.world_size > 1:

@@ -4,6 +4,9 @@ The launcher keeps an unnamed file for each rank. The rank lists there the funct
 waits for other ranks, which `waits_for_ranks` declares. It appends its stack when a collective
 fails, and on a signal, even if it hangs in native code. A live rank whose stack has none of those
 functions is the one that has stalled.
+
+A rank may also wait anywhere else, for a collective that is queued on its card. Its watchdog says
+so in the file's first byte.
 """
 
 from __future__ import annotations
@@ -30,8 +33,10 @@ _EXIT_SECONDS = 3.0  # a framework may take this long to unload, after its conne
 _WAITS_IN = "waits in "  # starts each line of a rank's file that is no part of a stack
 _FRAME = re.compile(r'File "(.*)", line \S+ in (.*)')
 _PATH_CHARACTERS = 500  # faulthandler cuts a longer path short
+_WAITING, _WORKING = b"w", b"-"
 
 _stack_file: int | None = None
+_state_file: int | None = None  # the same file, but not for appending
 _waiting_code: list[CodeType] = []
 
 
@@ -49,11 +54,19 @@ def waits_for_ranks(declared: _Declared) -> _Declared:
 
 def listen() -> None:
     """Let the launcher ask for this rank's stack. Only `polymp launch` does that."""
-    global _stack_file
+    global _stack_file, _state_file
     with contextlib.suppress(KeyError, OSError):
         _stack_file = os.open(os.environ[_VARIABLE], os.O_WRONLY | os.O_APPEND)
+        _state_file = os.open(os.environ[_VARIABLE], os.O_WRONLY)
         faulthandler.register(_ASK, _stack_file, all_threads=True)
         _announce(_waiting_code)
+
+
+def set_waiting(is_waiting: bool) -> None:
+    """Tell the launcher whether an unfinished collective holds this rank up, wherever it is."""
+    if _state_file is not None:
+        with contextlib.suppress(OSError):
+            os.pwrite(_state_file, _WAITING if is_waiting else _WORKING, 0)
 
 
 def report_waiting() -> None:
@@ -90,6 +103,8 @@ class Stalls(contextlib.ExitStack):
     def __init__(self, count: int) -> None:
         super().__init__()
         self._files = [self.enter_context(tempfile.TemporaryFile()) for _ in range(count)]  # noqa: SIM115
+        for file in self._files:
+            file.truncate(len(_WORKING))
         self._is_reported, self._since = False, 0.0
         self.culprit: int | None = None
 
@@ -121,6 +136,8 @@ class Stalls(contextlib.ExitStack):
                 yield f"{notice} {where or 'It does not answer.'}"
 
     def _is_waiting(self, index: int) -> bool:
+        if self._stack(index) and os.pread(self._files[index].fileno(), 1, 0) == _WAITING:
+            return True
         text = self._read(index)
         frames = {f"{_WAITS_IN}{path}:{name}" for path, name in _FRAME.findall(text)}
         return not frames.isdisjoint(text.splitlines())
@@ -130,4 +147,4 @@ class Stalls(contextlib.ExitStack):
         return "\n".join(line for line in lines if not line.startswith(_WAITS_IN))
 
     def _read(self, index: int) -> str:
-        return os.pread(self._files[index].fileno(), 2**20, 0).decode(errors="replace")
+        return os.pread(self._files[index].fileno(), 2**20, 1).decode(errors="replace")

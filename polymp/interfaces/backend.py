@@ -42,7 +42,7 @@ class BackendSpec:
     rank_environment: Callable[[int, int, str, int], Mapping[str, str]] | None = None
     """Returns a rank's extra environment variables from (rank, world size, master host, port)."""
     launcher_variables: Mapping[str, str] = field(default_factory=dict)
-    """What the framework's own launcher calls WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE."""
+    """What the framework's own launcher calls RANK, WORLD_SIZE and their LOCAL_ forms."""
     rank_zero_first: bool = False
     """Whether a launcher should let rank 0 open its port before it starts the others."""
     layer_layouts: Mapping[str, LayerLayout] = field(default_factory=dict)

@@ -11,6 +11,8 @@ from polymp.interfaces.types import Tensor
 
 Wait: TypeAlias = Callable[[], object]
 """A function that blocks until an operation has ended, and raises if it failed."""
+Mark: TypeAlias = Callable[[], bool]
+"""A function that tells at once, in any thread, whether a card has reached a point in its queue."""
 
 
 class Transport(ABC):
@@ -33,6 +35,8 @@ class Transport(ABC):
     name = "native"
     dtypes: Collection[str]
     """What it can carry, at least float32, float64, int32 and int64. The core widens the rest."""
+    needs_watchdog = False
+    """Whether a late rank makes it wait without raising. The core then ends the process in time."""
 
     def __init__(self, kernels: Kernels, rank: int, size: int) -> None:
         self._kernels, self._rank, self._size = kernels, rank, size
@@ -73,6 +77,10 @@ class Transport(ABC):
         kernels.tensors.copy_(tensor, reduced)
         return lambda: None
 
+    def mark(self) -> Mark | None:
+        """Mark the end of the work that calls have left queued on a card, for the watchdog."""
+        return None
+
     # Optional shortcuts. Where one declines, the core uses the methods above.
 
     def allocate(self, lengths: Sequence[int]) -> list[Tensor] | None:
@@ -110,6 +118,14 @@ class Runtime(ABC):
     @abstractmethod
     def cuda_devices(self) -> int:
         """Return the number of cards that the framework can use. It is called before `start`."""
+
+    def assigned_card(self) -> int | None:
+        """Return the card that the framework's own settings give to this rank, if they give one."""
+        return None
+
+    def card_problem(self, index: int) -> str | None:
+        """Return a sentence on why the framework cannot compute on a card, or None if it can."""
+        return None
 
     @abstractmethod
     def start(self, device: str, timeout: float) -> tuple[int, int]:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import ipaddress
 import os
 import socket
-import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from polymp import registry
+from polymp.distributed import network
 from polymp.distributed.environment import usable_cores
 from polymp.errors import SetupError, check_choice, check_integer
 
-_LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500
-_SIOCGIFADDR = 0x8915  # Linux's ioctl for the address of an interface
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,9 @@ class Cluster:
     @contextlib.contextmanager
     def meeting_point(self) -> Iterator[tuple[str, int]]:
         """Yield rank 0's address and port. On node 0, the port stays reserved during the block."""
-        try:
-            host = socket.gethostbyname(self.address or _LOOPBACK)
-        except (OSError, UnicodeError) as error:
-            raise SetupError(f"--master-addr is {self.address!r}, which has no address.") from error
+        host = network.address_of(self.address or network.LOOPBACK, "--master-addr")
         is_name = self.address not in (host, "localhost")
-        if self.nodes > 1 and is_name and ipaddress.ip_address(host).is_loopback:
+        if self.nodes > 1 and is_name and network.is_loopback(host):
             raise SetupError(
                 f"--master-addr is {self.address}, which here means {host}. Give an address that "
                 "the other nodes can reach."
@@ -79,8 +72,7 @@ class Cluster:
             "OPENBLAS_NUM_THREADS": threads,
             "PYTHONUNBUFFERED": "1",
         }
-        # gloo would take the address of the host's name, which is often a loopback one.
-        if interface := _interface_towards(host, port):
+        if interface := network.interface_towards(host, "--master-addr"):
             defaults["GLOO_SOCKET_IFNAME"] = interface
         overrides = {
             "OMP_NUM_THREADS": threads,
@@ -95,18 +87,3 @@ class Cluster:
         if spec.rank_environment:
             overrides.update(spec.rank_environment(rank, self.nodes * nproc, host, port))
         return {**defaults, **os.environ, **overrides}
-
-
-def _interface_towards(host: str, port: int) -> str | None:
-    """Return the name of the network interface through which this machine reaches `host`."""
-    if ipaddress.ip_address(host).is_loopback:
-        return "lo" if sys.platform == "linux" else "lo0"
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        if probe.connect_ex((host, port)):  # this only picks a route, and sends nothing
-            raise SetupError(f"--master-addr is {host}, to which this machine has no route.")
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
-                    return name
-    return None

@@ -59,6 +59,37 @@ def test_the_same_script_runs_under_the_frameworks_own_launcher(run, script, tmp
     assert outcomes(tmp_path) == [["shared", "shared", 0.5]] * 2
 
 
+def as_srun_task(rank, nodes=1):
+    return {
+        "SLURM_JOB_ID": str(os.getpid()),
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": str(nodes),
+        "SLURM_PROCID": str(rank),
+        "SLURM_LOCALID": str(rank if nodes == 1 else 0),
+        "SLURM_GTIDS": "0,1" if nodes == 1 else str(rank),
+    }
+
+
+def test_two_tasks_of_srun_make_one_run(start, script):
+    source = """
+        import polymp
+        group = polymp.init(timeout=60).world_group
+        print(polymp.to_numpy(group.all_reduce(polymp.tensor([1]))))
+    """
+    path = script(source)
+    for task in [start(path, **as_srun_task(rank)) for rank in range(2)]:
+        output, errors = task.communicate(timeout=120)
+        assert (task.returncode, output.splitlines()[-1:]) == (0, ["[2]"]), errors
+
+
+@pytest.mark.slow
+def test_tasks_that_cannot_meet_are_refused(start):
+    task = start("-c", "import polymp; polymp.init()", **as_srun_task(1, nodes=2))
+    errors = task.communicate(timeout=120)[1]
+    assert "SetupError: srun has started 2 tasks, but MASTER_ADDR is not set" in errors
+
+
 def test_two_runs_at_once_do_not_collide(start, script, tmp_path):
     folders = [tmp_path / "a", tmp_path / "b"]
     for process in [start(*LAUNCH, script(TRAINS), each) for each in folders]:

@@ -1,7 +1,10 @@
-"""The launcher's signals, output and open files. These ranks load no framework."""
+"""The launcher's signals, output and files, and how ranks end. These ranks load no framework."""
 
+import re
 import signal
 import time
+
+import pytest
 
 LAUNCH = ("-m", "polymp", "launch", "--nproc", "2")
 WAITS_FOR_A_FILE = """
@@ -64,3 +67,47 @@ def test_every_rank_inherits_every_shared_file(run, script):
         sys.exit(supervisor.launch([sys.executable, "-c", code], 2, shared_fds=numbers))
     """
     assert run(script(source)).stdout == "abab"
+
+
+def test_a_rank_that_waits_for_queued_work_is_not_taken_for_the_stalled_one(start, script):
+    """As under NCCL, a call returns at once. Rank 1 gives up, 2 is still waiting, and 0 stalls."""
+    source = """
+        import os, pathlib, time
+        from polymp.distributed import stalls
+        from polymp.distributed.watchdog import Watchdog
+        stalls.listen()
+        rank, folder = int(os.environ["RANK"]), pathlib.Path(__file__).parent
+        (folder / f"{rank}.ready").touch()
+        while len(list(folder.glob("*.ready"))) < 3:
+            time.sleep(0.05)
+        watchdog = Watchdog()
+        watchdog.start(rank, 600 if rank == 2 else 1)
+        with watchdog.timing("broadcast", mark=lambda: lambda: True):
+            pass
+        if rank:
+            with watchdog.timing("all_reduce", mark=lambda: lambda: False):
+                pass
+        time.sleep(600)
+    """
+    errors = start(*LAUNCH[:-1], 3, script(source)).communicate(timeout=60)[1]
+    assert re.findall(r"rank (\d) has stalled", errors) == ["0"]
+    assert re.findall(r"CollectiveError: (.*?)\.", errors) == ["Rank 1 waited 1 s in all_reduce"]
+    assert errors.endswith("polymp: rank 0 stalled, so the run has ended.\n")
+
+
+@pytest.mark.parametrize(("ending", "code"), [("raise KeyError('mine')", 1), ("pass", 0)])
+def test_only_a_failed_rank_is_cut_short_in_its_clean_up(start, script, ending, code):
+    source = f"""
+        import atexit, time
+        from polymp.distributed import exits
+        atexit.register(print, "cleaned up")
+        atexit.register(time.sleep, {600 if code else 1.2})
+        exits.limit_clean_up_after_failure(1)
+        print("written")
+        {ending}
+    """
+    process = start(script(source))
+    output, errors = process.communicate(timeout=60)
+    assert process.returncode == code
+    assert output == ("written\n" if code else "written\ncleaned up\n")
+    assert errors.splitlines()[-1:] == ["KeyError: 'mine'"] * code
