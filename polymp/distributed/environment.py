@@ -69,6 +69,8 @@ def adopt_task() -> None:
     stays unset, since the script may have joined the ranks itself; `required` refuses it otherwise.
     """
     task = schedulers.current_task()
+    if task and os.environ.get("RANK") == "-1":
+        _forget_lone_process()
     if not task or (_value("WORLD_SIZE") and (_value("RANK") or world_size() != task.size)):
         return
     spans_nodes = task.local_size < task.size
@@ -91,6 +93,13 @@ def adopt_task() -> None:
         LOCAL_RANK=os.environ.get("LOCAL_RANK") or str(task.local_rank),
         LOCAL_WORLD_SIZE=str(task.local_size),
     )
+
+
+def _forget_lone_process() -> None:
+    """Drop what a framework such as OneFlow sets when it finds no ranks, which children inherit."""
+    is_local = os.environ.get("MASTER_ADDR") == network.LOOPBACK
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", *["MASTER_ADDR", "MASTER_PORT"] * is_local):
+        os.environ.pop(name, None)
 
 
 def free_port() -> int:

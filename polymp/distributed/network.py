@@ -8,7 +8,9 @@ import ipaddress
 import socket
 import struct
 import sys
+import time
 import zlib
+from collections.abc import Callable
 
 from polymp.errors import SetupError
 
@@ -16,6 +18,8 @@ LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915  # Linux's ioctl for the address of an interface
 # Below the ports that the system hands out, and below torchrun's usual ones.
 _DERIVED_PORTS = range(15000, 29000)
+_RANK_ZERO_SECONDS = 10.0
+_POLL_SECONDS = 0.02
 
 
 def address_of(host: str, setting: str) -> str:
@@ -51,6 +55,15 @@ def interface_towards(address: str, setting: str) -> str | None:
 def port_for(run: str) -> int:
     """Derive a port from a name of the run, for ranks that cannot yet talk to agree on one."""
     return _DERIVED_PORTS[zlib.crc32(run.encode(errors="replace")) % len(_DERIVED_PORTS)]
+
+
+def wait_for_rank_zero(host: str, port: int, has_ended: Callable[[], bool] = lambda: False) -> None:
+    """Give rank 0 some seconds to open its port."""
+    deadline = time.monotonic() + _RANK_ZERO_SECONDS
+    while not has_ended() and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), socket.create_connection((host, port), 1):
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def check_free(port: int, remedy: str) -> None:

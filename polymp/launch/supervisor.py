@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from polymp import registry
+from polymp.distributed import network
 from polymp.distributed.stalls import Stalls
 from polymp.errors import check_integer
 from polymp.launch.cluster import Cluster
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3.0
-_RANK_ZERO_SECONDS = 10.0
 # This shell script reads the ranks' process groups, and kills them when its input closes. That
 # happens even if the launcher dies of a SIGKILL, which it could not handle itself.
 _GUARD = 'while read group; do groups="$groups -$group"; done; kill -s KILL -- $groups'
@@ -83,7 +82,7 @@ def started_ranks(
         try:
             for index, command in enumerate(commands):
                 if waits_for_rank_zero and index == 1 and cluster.node_rank == 0:
-                    _wait_for_port(meeting, ranks[0])
+                    network.wait_for_rank_zero(*meeting, lambda: ranks[0].poll() is not None)
                 environment = cluster.environment(index, len(commands), *meeting)
                 process = subprocess.Popen(
                     command,
@@ -117,15 +116,6 @@ def _guard() -> Iterator[IO[bytes]]:
             yield guard.stdin
         finally:
             guard.kill()
-
-
-def _wait_for_port(address: tuple[str, int], server: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + _RANK_ZERO_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex(address) == 0:
-                return
-        time.sleep(_POLL_SECONDS)
 
 
 def _wait_for(ranks: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:

@@ -41,6 +41,7 @@ def under(monkeypatch):
         (SRUN, "3434"),
         (SRUN_ON_TWO_NODES, "3412"),
         (f"{SRUN} WORLD_SIZE=4", "3434"),
+        pytest.param(f"{SRUN} RANK=-1 WORLD_SIZE=1 LOCAL_RANK=0", "3434", id="OneFlow's leftovers"),
         (OPEN_MPI, "1212"),
         (OPEN_MPI.replace("OMPI", "MV2"), "1212"),
         (HYDRA, "1212"),

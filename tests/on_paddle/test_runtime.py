@@ -5,7 +5,6 @@ import socket
 
 import numpy as np
 import paddle
-import pytest
 
 import polymp
 
@@ -33,7 +32,6 @@ def test_a_master_port_that_is_taken_is_refused(start):
     assert f"SetupError: Rank 0 cannot open port {port}" in errors
 
 
-@pytest.mark.slow
 def test_the_transport_for_cards_keeps_the_time_limit(start, script):
     """Its group is gloo's here, which would give up only after 30 s."""
     source = """
