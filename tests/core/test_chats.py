@@ -26,8 +26,8 @@ CHAT = [SYSTEM, *turns("Say: It is blue.", " It is blue. ", "Und? 😀", "Grün 
 TEMPLATES = {
     "plain turns": (TEMPLATE, [" It is blue. <done>", "Grün 😀<done>"]),
     "trims, and pads the end token": (
-        "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content | trim }} {{ eos_token }}"
-        "{% else %}[{{ m.content }}]\n{% endif %}{% endfor %}",
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content | trim }} "
+        "{{ eos_token }}{% else %}[{{ m.content }}]\n{% endif %}{% endfor %}",
         ["It is blue. <end>", "Grün 😀 <end>"],
     ),
     "moves the system message to the last question": (
@@ -140,7 +140,7 @@ def test_what_is_cut_or_dropped_is_counted_and_placed(read, tmp_path):
         f"2 chats were cut to {whole} tokens, first {path}, line 3.",
         f"1 chat was dropped for having no answer within {whole} tokens, first {path}, line 4.",
     ]
-    with pytest.raises(SetupError, match="no chat to learn from.*--seq-len"):
+    with pytest.raises(SetupError, match=r"no chat to learn from.*--seq-len"):
         read(records, length=3)
 
 
