@@ -1,25 +1,32 @@
-"""The keys and values that an attention layer has seen, kept while text is generated."""
+"""What a Llama keeps from one token to the next while it generates text."""
 
 from __future__ import annotations
 
-from polymp import Tensor, ops
+from polymp import Tensor, backend, ops
 
 
 class KeyValueCache:
-    """One layer's `[batch, heads, length, width]` keys and values."""
+    """Each attention layer's `[batch, heads, length, width]` keys and values."""
+
+    rotation: tuple[Tensor, Tensor]
+    """The cosines and sines for the tokens now being read, which all layers share."""
 
     def __init__(self) -> None:
         self.position = 0
         """How many tokens have come before, which a sliding window may since have forgotten."""
-        self._kept: tuple[Tensor, Tensor] | None = None
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def extend(self, key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+    def extend(
+        self, layer: object, key: Tensor, value: Tensor, window: int | None
+    ) -> tuple[Tensor, Tensor]:
         """Add new tokens' keys and values, and return them after those that they may still see."""
-        self.position += key.shape[2]
-        if self._kept is not None:
-            old_key, old_value = self._kept
-            if window is not None and (start := old_key.shape[2] - (window - 1)) > 0:
-                old_key, old_value = (ops.narrow(x, 2, start, window - 1) for x in self._kept)
-            key, value = ops.cat([old_key, key], 2), ops.cat([old_value, value], 2)
-        self._kept = key, value
+        if window != 1 and (old := self._kept.get(id(layer))):
+            key, value = _joined(old[0], key, window), _joined(old[1], value, window)
+        self._kept[id(layer)] = key, value
         return key, value
+
+
+def _joined(old: Tensor, new: Tensor, window: int | None) -> Tensor:
+    if window is not None and old.shape[2] >= window:
+        old = ops.narrow(old, 2, old.shape[2] - (window - 1), window - 1)
+    return backend().kernels.concat([old, new], 2)

@@ -40,19 +40,18 @@ class Generator:
 
         NumPy does the drawing, so that a seed gives the same text on every backend.
         """
-        caches = [KeyValueCache() for _ in self._model.model.layers]
-        random, unread = np.random.default_rng(seed), prompt
+        cache, random, unread = KeyValueCache(), np.random.default_rng(seed), prompt
         while True:
             for start in range(0, len(unread), _PROMPT_PART):
-                scores = self._next_logits(unread[start : start + _PROMPT_PART], caches)
+                scores = self._next_logits(unread[start : start + _PROMPT_PART], cache)
             if temperature:  # the largest score after Gumbel noise is a draw from the softmax
                 scores = scores + temperature * random.gumbel(size=scores.shape)
             unread = [int(scores.argmax())]
             yield unread[0]
 
-    def _next_logits(self, ids: Sequence[int], caches: list[KeyValueCache]) -> Array:
+    def _next_logits(self, ids: Sequence[int], cache: KeyValueCache) -> Array:
         with polymp.backend().autograd.no_grad(), precision_context(self._policy):
-            hidden = self._model.model(polymp.tensor([list(ids)]), caches)
+            hidden = self._model.model(polymp.tensor([list(ids)]), cache)
             logits = self._model.lm_head(ops.narrow(hidden, 1, len(ids) - 1, 1))
         scores = polymp.to_numpy(ops.astype(logits, "float32")).reshape(-1)
         if not np.isfinite(scores).all():

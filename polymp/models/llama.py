@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import polymp
@@ -25,13 +25,14 @@ class Rotary(nn.Module):
         frequencies = polymp.tensor(config.rotary_frequencies())
         self.register_buffer("inv_freq", frequencies, persistent=False)
 
-    def forward(self, *heads: Tensor, start: int = 0) -> list[Tensor]:
+    def forward(self, *heads: Tensor) -> list[Tensor]:
         """Rotate each `[batch, heads, length, width]` tensor by position, in float32."""
-        positions = ops.arange(heads[0].shape[2], "float32")
-        positions = positions + start if start else positions
-        angles = ops.unsqueeze(positions, 1) * ops.unsqueeze(self.inv_freq, 0)
-        cos, sin = ops.cos(angles), ops.sin(angles)
+        cos, sin = self.tables(ops.arange(heads[0].shape[2], "float32"))
         return [ops.rotary(x, cos, sin) for x in heads]
+
+    def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = ops.unsqueeze(positions, 1) * ops.unsqueeze(self.inv_freq, 0)
+        return ops.cos(angles), ops.sin(angles)
 
 
 class SelfAttention(nn.Module):
@@ -64,8 +65,8 @@ class SelfAttention(nn.Module):
         if cache is None:
             query, key = self.rotary_emb(query, key)
         else:
-            query, key = self.rotary_emb(query, key, start=cache.position)
-            key, value = cache.extend(downcast(key), value, self.window)
+            query, key = ops.rotary(query, *cache.rotation), ops.rotary(key, *cache.rotation)
+            key, value = cache.extend(self, downcast(key), value, self.window)
         mask, causal = _visible(query.shape[2], key.shape[2], self.window)
         dropout = self.dropout if self.training else 0.0
         heads = ops.attention(query, key, value, mask, causal=causal, dropout=dropout)
@@ -122,11 +123,15 @@ class Decoder(nn.Module):
         )
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, ids: Tensor, caches: Sequence[KeyValueCache] = ()) -> Any:
-        """With a cache for each layer, `ids` follow the tokens of the earlier calls."""
+    def forward(self, ids: Tensor, cache: KeyValueCache | None = None) -> Any:
+        """With a cache, `ids` follow the tokens of the earlier calls."""
+        if cache is not None:
+            positions = ops.arange(ids.shape[1], "float32") + cache.position
+            cache.rotation = self.layers[0].self_attn.rotary_emb.tables(positions)
+            cache.position += ids.shape[1]
         x = self.embed_tokens(ids)
-        for number, layer in enumerate(self.layers):
-            x = layer(x, caches[number]) if caches else layer(x)
+        for layer in self.layers:
+            x = layer(x) if cache is None else layer(x, cache)
         return self.norm(x)
 
 

@@ -22,6 +22,8 @@ _WIDENED = {"uint16": "int64", "uint32": "int64", "uint64": "int64"}
 
 def dtype_name(dtype: Any) -> str:
     """Return the plain name of a dtype given as a string, or as NumPy's or a framework's object."""
+    if type(dtype) is str and dtype in DTYPES:
+        return dtype
     name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2].lower()
     name = SHORT_NAMES.get(name, name)
     check_choice("dtype", name, DTYPES)

@@ -37,7 +37,9 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         )
     x, cos, sin = upcast(x), upcast(cos), upcast(sin)
     autograd, rotate = backend().autograd, backend().kernels.rotate
-    if backend().runtime.is_tracing() or autograd.requires_grad(cos) or autograd.requires_grad(sin):
+    if backend().runtime.is_tracing() or not autograd.is_recording():
+        return rotate(x, cos, sin)
+    if autograd.requires_grad(cos) or autograd.requires_grad(sin):
         return rotate(x, cos, sin)
     # The gradient is the inverse rotation, which is cheaper than differentiating the slices.
     return autograd.custom_gradient(

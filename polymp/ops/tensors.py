@@ -102,9 +102,10 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
         >>> tuple(ops.reshape(ops.arange(12), (3, -1)).shape)
         (3, 4)
     """
-    known = math.prod(size for size in shape if size != -1)
-    sizes = [numel(x) // max(known, 1) if size == -1 else size for size in shape]
-    if list(shape).count(-1) > 1 or min(sizes, default=0) < 0 or math.prod(sizes) != numel(x):
+    sizes, count = list(shape), numel(x)
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = count // max(-math.prod(sizes), 1)
+    if min(sizes, default=0) < 0 or math.prod(sizes) != count:
         raise SetupError(f"Cannot reshape {shape_of(x)} to {tuple(shape)}.")
     return backend().kernels.reshape(x, sizes)
 
@@ -176,7 +177,7 @@ def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     """
     order, first, second = list(range(x.ndim)), checked_dim(x, dim0), checked_dim(x, dim1)
     order[first], order[second] = second, first
-    return permute(x, order)
+    return backend().kernels.permute(x, order)
 
 
 def expand(x: Tensor, shape: Shape) -> Tensor:

@@ -268,3 +268,34 @@ from_transformers(
     conv_dim=[8, 8], conv_stride=[5, 2], conv_kernel=[10, 3], classifier_proj_size=8,
     num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2, apply_spec_augment=False,
 )  # fmt: skip
+from_transformers("falcon", "FalconForCausalLM", text, **BLOCKS, **TOKENS)
+from_transformers("gptj", "GPTJForCausalLM", text, **GPT, rotary_dim=4)
+from_transformers("gemma3", "Gemma3ForCausalLM", text, **DECODER, sliding_window=6)
+from_transformers("mamba", "MambaForCausalLM", text, **TOKENS, hidden_size=16, num_hidden_layers=2)
+from_transformers("mpnet", "MPNetForMaskedLM", text, **ENCODER)
+from_transformers(
+    "modernbert", "ModernBertForMaskedLM", text,
+    **ENCODER, local_attention=4, cls_token_id=0, sep_token_id=2,
+)  # fmt: skip
+from_transformers("pegasus", "PegasusForConditionalGeneration", translation, **TWO_STACKS)
+from_transformers(
+    "dinov2", "Dinov2ForImageClassification", square_images,
+    hidden_size=32, num_hidden_layers=2, num_attention_heads=4, image_size=48, patch_size=8,
+)  # fmt: skip
+from_transformers(
+    "beit", "BeitForImageClassification", square_images,
+    **BLOCKS, image_size=32, patch_size=8, use_relative_position_bias=True,
+)  # fmt: skip
+from_transformers(
+    "swinv2", "Swinv2ForImageClassification", square_images,
+    image_size=32, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4,
+)  # fmt: skip
+from_transformers(
+    "regnet", "RegNetForImageClassification", images,
+    embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], groups_width=8,
+)  # fmt: skip
+from_transformers(
+    "wavlm", "WavLMForSequenceClassification", sounds, **BLOCKS,
+    conv_dim=[8, 8], conv_stride=[5, 2], conv_kernel=[10, 3], classifier_proj_size=8,
+    num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2, apply_spec_augment=False,
+)  # fmt: skip
