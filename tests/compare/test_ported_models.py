@@ -16,6 +16,8 @@ GROUPS = {
     "images": ("vit", "convnext", "segformer"),
     "more decoders": ("opt", "gpt_neox", "bloom", "gemma2", "phi3", "mixtral"),
     "other kinds": ("albert", "deberta_v2", "clip", "wav2vec2"),
+    "newer text models": ("falcon", "gptj", "gemma3", "mamba", "mpnet", "modernbert", "pegasus"),
+    "more images and sound": ("dinov2", "beit", "swinv2", "regnet", "wavlm"),
     "other libraries": ("timm_vit", "timm_swin", "timm_efficientnet", "unet"),
 }
 SLOW = [pytest.param(names, id=group, marks=pytest.mark.slow) for group, names in GROUPS.items()]

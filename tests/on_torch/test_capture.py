@@ -184,6 +184,25 @@ def test_values_and_gradients_are_the_originals_at_a_third_size(case, tmp_path):
     assert_close(*results)
 
 
+class PadsAgainAndAgain(nn.Module):
+    def __init__(self, times):
+        super().__init__()
+        self.times, self.weight = times, nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        for window in range(2, 2 + self.times):
+            x = functional.pad(x, (0, -x.shape[1] % window + 1))
+        return x * self.weight
+
+
+@pytest.mark.parametrize(("times", "length"), [(1, None), (8, 10)])
+def test_sizes_with_intricate_formulas_are_fixed_and_the_folder_loads(tmp_path, times, length):
+    model, x = PadsAgainAndAgain(times), torch.randn(5, 10)
+    polymp.save_model(model, tmp_path, (x[:3],))
+    assert ModelFolder(tmp_path).program.signature.inputs["x"].shape == (None, length)
+    assert_close(polymp.load_model(tmp_path)(x), model(x))
+
+
 def test_a_hook_on_a_layer_becomes_part_of_it(tmp_path):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True)), torch.randn(5, 3)
     model[0].register_forward_hook(lambda layer, args, result: result * 2 + 1)

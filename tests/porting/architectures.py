@@ -271,7 +271,10 @@ from_transformers(
 from_transformers("falcon", "FalconForCausalLM", text, **BLOCKS, **TOKENS)
 from_transformers("gptj", "GPTJForCausalLM", text, **GPT, rotary_dim=4)
 from_transformers("gemma3", "Gemma3ForCausalLM", text, **DECODER, sliding_window=6)
-from_transformers("mamba", "MambaForCausalLM", text, **TOKENS, hidden_size=16, num_hidden_layers=2)
+from_transformers(
+    "mamba", "MambaForCausalLM", lambda rows, _: text(rows, 6),  # its loop fixes the length
+    **TOKENS, hidden_size=16, num_hidden_layers=2,
+)  # fmt: skip
 from_transformers("mpnet", "MPNetForMaskedLM", text, **ENCODER)
 from_transformers(
     "modernbert", "ModernBertForMaskedLM", text,

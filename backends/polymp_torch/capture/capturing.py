@@ -18,7 +18,7 @@ from polymp.porting.models.building import build
 from polymp.porting.models.folder import Capture
 from polymp.porting.models.program import Layer, Program, Signature
 from polymp.porting.models.sample import sample_of
-from polymp_torch.capture import private
+from polymp_torch.capture import intricacy, private
 from polymp_torch.capture.assembling import Assembly
 from polymp_torch.capture.conditions import limits
 from polymp_torch.capture.example import Example, Inputs, resized
@@ -57,7 +57,12 @@ def _capture(example: Example, inputs: Inputs, progress: Progress) -> Capture:
         observe_original(example, inputs, training=True)
     outputs = observe_original(example, inputs, training=False).outputs
     tensors = ModelTensors(example.model)
-    program = _program(example, inputs, tensors, progress)
+    try:
+        program = _program(example, inputs, tensors, progress)
+    except intricacy.IntricateSizes:
+        progress("The model's formulas for sizes are too intricate, so only the batch's stays free")
+        example.frees_only_rows = True
+        program = _program(example, inputs, tensors, progress)
     arrays = {name: _array(tensor) for name, tensor in tensors.values.items()}
     port: Any = build(_read_back(_without_limits(program, example)), arrays.__getitem__)
     trials = Trials(port, example, program.signature)
@@ -100,7 +105,9 @@ def _program(
     described, conditions = limits(traces, inputs)
     signature = Signature(example.parameters, example.positional, described, tuple(conditions))
     origin = {"polymp": __version__, "torch": str(torch.__version__)}
-    return Program(tuple(assembly.classes), assembly.layers, tensors.listed, signature, origin)
+    program = Program(tuple(assembly.classes), assembly.layers, tensors.listed, signature, origin)
+    intricacy.check_program(program)
+    return program
 
 
 def _stock_layers(model: torch.nn.Module) -> dict[torch.nn.Module, Layer]:

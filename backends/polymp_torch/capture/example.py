@@ -43,7 +43,7 @@ class Example:
             key for key, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
         ]
         leading = next((i for i, key in enumerate(in_order) if key not in given), len(in_order))
-        self.inputs_take_gradients = True
+        self.inputs_take_gradients, self.frees_only_rows = True, False
         self.positional = max(leading, len(args))
         self.may_be_none = [
             key

@@ -68,7 +68,8 @@ def export(example: Example, inputs: Inputs) -> Exported:
         return list(outputs.values())
 
     tensors = [x.clone() for x in inputs.values()]
-    free = [{dim: Dim.AUTO for dim, size in enumerate(x.shape) if size > 1} for x in tensors]
+    shapes = [x.shape[:1] if example.frees_only_rows else x.shape for x in tensors]
+    free = [{dim: Dim.AUTO for dim, size in enumerate(shape) if size > 1} for shape in shapes]
     try:
         with _quiet(), torch.enable_grad(), preserve_node_meta():
             flat = _Flat(example.model, run)
