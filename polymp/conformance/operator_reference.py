@@ -76,7 +76,7 @@ def _unfold(x, dim, size, step):
     return np.lib.stride_tricks.sliding_window_view(x, size, dim)[_at(dim, slice(0, None, step))]
 
 
-_SAME = """abs floor ceil round trunc square reciprocal expm1 log1p log2 log10 tan sinh cosh isinf
+_SAME = """abs ceil round trunc square reciprocal expm1 log1p log2 log10 tan sinh cosh isinf
 isnan minimum maximum fmod remainder where einsum cumsum cumprod flip roll tril triu diagonal
 logical_not logical_and logical_or logical_xor bitwise_not bitwise_and bitwise_or bitwise_xor"""
 _RENAMED = """neg:negative mul:multiply pow:power eq:equal ne:not_equal lt:less le:less_equal
@@ -89,6 +89,7 @@ REFERENCES = {
     **{n: _reduction(getattr(np, n)) for n in ("any", "all", "prod", "amax", "amin")},
     **{n: _reduction(getattr(np, n)) for n in ("argmax", "argmin")},
     **network_reference.REFERENCES,
+    "floor": lambda x: np.floor(x).astype(x.dtype),  # NumPy 1 makes floats of integers
     "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0),
     "erf": np.vectorize(math.erf),
     "relu": lambda x: np.maximum(x, 0),

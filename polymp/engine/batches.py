@@ -85,6 +85,8 @@ class RankBatch:
     counts: list[float]
     """The weight of each micro-batch."""
     layout: int
+    is_borrowed: bool = False
+    """Whether the rank has no rows, and holds a micro-batch of another rank's with weight 0."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class GlobalBatch:
     ranks: list[RankBatch]
     """By data rank."""
     is_borrowed: bool = False
-    """Whether this rank has no rows, and holds a micro-batch of another rank's with weight 0."""
+    """As in this rank's `RankBatch`."""
 
     @property
     def total(self) -> float:

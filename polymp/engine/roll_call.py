@@ -124,7 +124,7 @@ def _lend_rows(batch: GlobalBatch, group: Collectives) -> GlobalBatch:
     if group.rank != lender:
         own = [tensors.full(shape, 0, dtype, group.device) for shape, dtype in forms[lender]]
     lent = [group.broadcast(each, lender) for each in own]
-    filler = RankBatch(lent[0].shape[0], [0.0], batch.ranks[lender].layout)
+    filler = RankBatch(lent[0].shape[0], [0.0], batch.ranks[lender].layout, is_borrowed=True)
     ranks = [rank if rank.rows else filler for rank in batch.ranks]
     if batch.own.rows:
         return dataclasses.replace(batch, ranks=ranks)

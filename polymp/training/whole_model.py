@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from polymp.support.tree import tree_leaves
 def whole_copy(model: Module, state: Mapping[str, Tensor], mesh: Mesh) -> Module:
     """Return a copy that runs on one rank. It takes over the tensors of `state`."""
     with running_alone() as alone:
-        whole = copy.deepcopy(model, _stand_ins(model) | {id(mesh.tp_group): alone.tp_group})
+        whole = _copy_with_hooks(model, _stand_ins(model) | {id(mesh.tp_group): alone.tp_group})
     for slot in walking.slots(whole):
         if slot.persistent:
             backend().tensors.set_storage_(slot.tensor, state[slot.name])
@@ -32,6 +33,18 @@ def whole_copy(model: Module, state: Mapping[str, Tensor], mesh: Mesh) -> Module
         if mesh.sequence_parallel:  # it may call `ops.split_sequence`, which asks the mesh
             patching.wrap_for_good(layer, _run_alone)
     return whole
+
+
+def _copy_with_hooks(model: Module, copies: dict[int, Any]) -> Module:
+    """OneFlow leaves hooks out of a copy, which would freeze a weight under `weight_norm`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The module hooks will not be remained")
+        result = copy.deepcopy(model, copies)
+    for layer in walking.distinct_layers(model):
+        for name, hooks in vars(layer).items():
+            if name.endswith("_hooks") and isinstance(hooks, dict) and hooks:
+                vars(copies[id(layer)])[name] = copy.deepcopy(hooks, copies)
+    return result
 
 
 def _stand_ins(model: Module) -> dict[int, Any]:

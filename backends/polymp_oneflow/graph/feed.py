@@ -49,7 +49,7 @@ def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> F
             "The ranks' batches differ in more than their number of rows, but a graph sees them as "
             'one tensor. Pad them to one shape, or use Trainer(engine="eager").'
         )
-    is_even = all(share.rows == first.rows for share in batch.ranks)
+    is_even = all(share.rows == first.rows and not share.is_borrowed for share in batch.ranks)
     if is_even and len({micro_batch.rows for micro_batch in batch.micro_batches}) == 1:
         micro_batches, is_split = batch.micro_batches, True
         counts = np.sum([share.counts for share in batch.ranks], axis=0).tolist()
@@ -73,7 +73,7 @@ def _recut(
     Return this rank's passes, their counts, and whether the ranks share out each pass. If its rows
     do not divide among them, every rank runs the whole pass.
     """
-    rows = [share.rows for share in batch.ranks]
+    rows = [0 if share.is_borrowed else share.rows for share in batch.ranks]
     everything = batch.own.replaced([_gathered(array, rows, mesh) for array in batch.own.arrays])
     limit = (micro_batch_size or everything.rows) * mesh.dp_size
     sizes = [size for size in range(1, limit + 1) if everything.rows % size == 0]
@@ -88,7 +88,7 @@ def _recut(
 
 def _gathered(array: flow.Tensor, rows: list[int], mesh: Mesh) -> flow.Tensor:
     """Join all data ranks' rows into an array of the same type, which `count_fn` expects."""
-    local = to_numpy(array)
+    local = to_numpy(array)[: rows[mesh.dp_rank]]
     padded = np.zeros((max(rows), *local.shape[1:]), local.dtype)
     padded[: len(local)] = local
     parts = to_numpy(mesh.dp_group.all_gather(tensor(padded[None])))
