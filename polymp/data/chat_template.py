@@ -13,7 +13,7 @@ from polymp.data.sandbox import SandboxedTemplate, TemplateFailure
 from polymp.errors import SetupError
 from polymp.support.storage import read_json, reason_of
 
-_MARK = "\U0010fffd"  # of private use, so that no answer begins or ends with it
+MARK = "\U0010fffd"  # of private use, so that no answer begins or ends with it
 
 
 class ChatTemplate:
@@ -69,7 +69,7 @@ class ChatTemplate:
         however a template trims answers, spells tool calls or rewrites earlier turns.
         """
         for turn in chat.counted:
-            before, mark, after = self.render(chat.with_answer(turn, _MARK)).rpartition(_MARK)
+            before, mark, after = self.render(chat.with_answer(turn, MARK)).rpartition(MARK)
             if not mark:
                 raise SetupError(f"{chat.where}: the chat template leaves out message {turn + 1}.")
             start = _common_length(text, before)
@@ -79,8 +79,8 @@ class ChatTemplate:
     @functools.cached_property
     def end_of_turn(self) -> str:
         """What follows an answer, up to and with the first added token, such as "<|im_end|>"."""
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        after = self.render(Conversation("A question and its answer", turns)).rpartition(_MARK)[2]
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
+        after = self.render(Conversation("A question and its answer", turns)).rpartition(MARK)[2]
         ends = (after.index(token) + len(token) for token in self._added_tokens if token in after)
         return after[: min(ends, default=len(after))]
 

@@ -37,14 +37,16 @@ class ChatEncoder:
             text.encode()  # JSON can spell half a surrogate pair, which is no text
         except UnicodeEncodeError as error:
             raise SetupError(f"{chat.where}, is not valid Unicode: {error.reason}.") from error
-        ids, spans = self.tokenizer.encode_with_spans(text[: _CHARACTERS_A_TOKEN * self.length])
-        ids, (starts, ends) = ids[: self.length + 1], spans[: self.length + 1].T
-        # Some tokenizers trim spaces from the spans, so a token may seem to have no characters.
-        ends = np.maximum(ends, starts + 1)
+        readable = text[: _CHARACTERS_A_TOKEN * self.length]
+        whole = self.tokenizer.encode(readable)
+        ids = whole[: self.length + 1]
         is_counted, is_cut = np.zeros(len(ids), bool), False
         for start, end in template.answers(chat, text):
-            is_counted |= (ends > start) & (starts < end)
-            if is_cut := end > ends.max(initial=0) and len(ids) > self.length:
+            # A token that lies only partly in an answer counts.
+            first, _ = self.tokenizer.tokens_within(readable[:start], whole)
+            last, is_filled = self.tokenizer.tokens_within(readable[:end], whole)
+            is_counted[first : (last := last + (not is_filled))] = True
+            if is_cut := last > len(ids) or end > len(readable):
                 break
         if not is_counted[1:].any():
             reason = f"no answer within {self.length} tokens" if is_cut else "only empty answers"

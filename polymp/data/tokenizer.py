@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from polymp.data.chat_template import ChatTemplate
+from polymp.data.chat_template import MARK, ChatTemplate
 from polymp.errors import SetupError, import_extra
 from polymp.interfaces.types import Array
 from polymp.support.storage import read_json
@@ -38,10 +38,18 @@ class Tokenizer:
             return np.frombuffer(text.encode(), np.uint8)
         return np.array(self._library.encode(text, add_special_tokens=as_prompt).ids, np.int64)
 
-    def encode_with_spans(self, text: str) -> tuple[Array, Array]:
-        """Return a text's ids, and for each the start and the end of its characters."""
-        found = self._library.encode(text, add_special_tokens=False)
-        return np.array(found.ids, np.int64), np.array(found.offsets, np.int64).reshape(-1, 2)
+    def tokens_within(self, beginning: str, ids: Array) -> tuple[int, bool]:
+        """Count the `ids` of a text that lie in its `beginning`, and tell whether they fill it.
+
+        From version 1.0 on, the tokenizers library gives no token's place in the text.
+        """
+        own = self.encode(beginning)
+        if (count := _common_length(own, ids)) == len(own):
+            return count, True
+        # Spaces and line breaks may be split in another way if anything follows them.
+        count = max(count, _common_length(self.encode(beginning + MARK), ids))
+        ours, theirs = (self._library.decode(x.tolist(), skip_special_tokens=False) for x in (own, ids[:count]))
+        return count, ours == theirs
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of the ids, without special tokens."""
@@ -120,3 +128,8 @@ class Tokenizer:
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # the library raises nothing more specific
             raise SetupError(f"Cannot read {self._path}: {error}") from error
+
+
+def _common_length(first: Array, second: Array) -> int:
+    size = min(len(first), len(second))
+    return int(np.flatnonzero(first[:size] != second[:size]).min(initial=size))

@@ -30,6 +30,14 @@ TEMPLATES = {
         "{{ eos_token }}{% else %}[{{ m.content }}]\n{% endif %}{% endfor %}",
         ["It is blue. <end>", "Grün 😀 <end>"],
     ),
+    "ends its headers with a blank line": (
+        "{% for m in messages %}<turn>{{ m.role }}\n\n{{ m.content | trim }}<done>{% endfor %}",
+        ["It is blue.<done>", "Grün 😀<done>"],
+    ),
+    "has a space that joins the answer's first word": (
+        "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<end>{% endfor %}",
+        [" It is blue.<end>", "Grün 😀<end>"],
+    ),
     "moves the system message to the last question": (
         "{% for m in messages[1:] %}{% if m.role == 'user' %}<turn>"
         "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}<turn>"
