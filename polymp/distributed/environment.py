@@ -13,7 +13,8 @@ from polymp.support import cgroups
 
 
 def rank() -> int:
-    return _number("RANK", 0)
+    # A lone OneFlow process sets RANK to -1, and its children inherit that.
+    return _number("RANK", 0) if world_size() > 1 else 0
 
 
 def world_size() -> int:

@@ -137,19 +137,7 @@ def test_examples_learn(run, example):
     assert losses[-1] < losses[0] / 5
 
 
-def test_the_manuals_python_runs(run, script, tmp_path):
-    """A page's blocks make one script. Those that import PyTorch are for that backend."""
-    source = """
-        import os, pathlib, re, sys
-        import polymp
-        root = pathlib.Path(sys.argv[1])
-        os.chdir(sys.argv[2])
-        for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
-            code = "\\n".join(re.findall(r"```python\\n(.*?)```", page.read_text(), re.S))
-            if code and (polymp.backend().name == "torch" or "import torch" not in code):
-                polymp.init()
-                exec(compile(code, page.name, "exec"), {})
-                print("ran", page.name)
-    """
-    done = run(*LAUNCH, script(source), EXAMPLES.parent, tmp_path)
+def test_the_manuals_python_runs_and_prints_what_it_shows(run, tmp_path):
+    done = run(*LAUNCH, Path(__file__).with_name("manual.py"), EXAMPLES.parent, tmp_path)
     assert done.stdout.count("ran") >= 2 * 6
+    assert done.stdout.count("printed") >= 2

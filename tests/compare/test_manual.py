@@ -1,8 +1,10 @@
 """The manual's commands, as a user would type them."""
 
+import itertools
 import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -14,8 +16,9 @@ POLYMP = """
 polymp() {
     local backend=${POLYMP_BACKEND:-torch}
     local python=POLYMP_PYTHON_${backend^^}
-    "${!python}" -m polymp "$@"
+    exec "${!python}" -m polymp "$@"
 }
+python() { exec "$POLYMP_PYTHON_TORCH" "$@"; }
 """
 NET = """
 from torch import nn
@@ -41,3 +44,47 @@ def test_the_manuals_commands_run(text, tmp_path):
             ["bash", "-c", POLYMP + command], cwd=tmp_path, capture_output=True, timeout=600
         )
         assert done.returncode == 0, (command, done.stderr.decode())
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_guide_runs_as_written(tmp_path):
+    def start(command):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(["bash", "-c", POLYMP + command], cwd=tmp_path, **pipes)
+
+    def finish(command):
+        with start(command) as process:
+            try:
+                printed, notices = process.communicate(timeout=1200)
+            finally:
+                process.kill()
+        print(command, notices, printed, sep="")
+        assert process.returncode == 0
+        return printed, notices
+
+    def val_losses(text):
+        return [float(each) for each in re.findall(r"/20 .*val loss ([\d.]+)", text)]
+
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    page = (ROOT / "docs" / "fine-tuning.md").read_text()
+    ask, make_data, train, resume, ask_again, export = re.findall(r"```sh\n(.*?)```", page, re.S)
+    before, *_, after = re.findall(r"```text\n(.*?)```", page, re.S)
+    first_answer = finish(ask)[0]
+    finish(make_data)
+    with start(train) as process:
+        lines = list(itertools.takewhile(lambda line: "Saved step" not in line, process.stderr))
+        process.kill()
+    print(train, *lines, sep="")
+    assert process.returncode == -signal.SIGKILL
+    _, notices = finish(resume)
+    second_answer = finish(ask_again)[0]
+    finish(export)
+    assert (tmp_path / "tuned" / "tokenizer.json").is_file()
+    for large in ("run", "tuned"):
+        shutil.rmtree(tmp_path / large)
+    assert "Resumed from step 10" in notices
+    assert "Plan: paddle" in notices
+    first, middle, last = curve = val_losses("".join(lines) + notices)
+    assert last < middle < first / 10
+    assert curve == pytest.approx(val_losses(page), abs=2e-3)
+    assert (first_answer, second_answer) == (before, after)

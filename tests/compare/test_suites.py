@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-COMMON = Path(__file__).parents[1] / "common"
-
+TESTS = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.slow
 
@@ -38,4 +37,9 @@ def test_conformance_on_the_frameworks_own_transport(conformance, backend):
 
 @pytest.mark.alone
 def test_faults_and_long_runs(run_on, backend):
-    print(run_on(backend, "-m", "pytest", "-m", "slow", "-n", 2, "-rP", COMMON).stdout)
+    print(run_on(backend, "-m", "pytest", "-m", "slow", "-n", 2, "-rP", TESTS / "common").stdout)
+
+
+@pytest.mark.parametrize("backend", ["torch", "oneflow"])
+def test_long_tests_of_one_backend(run_on, backend):
+    run_on(backend, "-m", "pytest", "-m", "slow", TESTS / f"on_{backend}")

@@ -21,6 +21,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_command_compiles_into_inductors_cache_and_reuses_it(run, script, tmp_path):
     def train(flag):
         log, cache = tmp_path / "log.jsonl", str(tmp_path / "cache")
@@ -94,6 +95,7 @@ def test_transformers_own_checkpointing_still_recomputes(reentrant):
     assert model.model.layers[0].gradient_checkpointing
 
 
+@pytest.mark.slow
 def test_a_stock_transformers_model_in_fp8_follows_the_eager_run():
     options = {"precision": "fp8", "fp8": polymp.FP8("current", layers="o_proj")}
     trainers = [
@@ -192,5 +194,6 @@ np.testing.assert_allclose([sharded, split], [eager, eager], rtol=0, atol=1e-5)
 """
 
 
+@pytest.mark.slow
 def test_a_stock_transformers_model_compiles_under_zero_3_and_sequence_parallel(run, script):
     run("-m", "polymp", "launch", "--nproc", 2, script(STOCK_ON_TWO_RANKS), __file__)

@@ -139,4 +139,4 @@ def check_saving_and_generating(folder):
 @pytest.mark.parametrize("check", [name for name in dir() if name.startswith("check_")])
 def test_on_two_ranks(on_two_ranks, tmp_path, check):
     arguments = {"folder": str(tmp_path)} if check == "check_saving_and_generating" else {}
-    on_two_ranks(__name__, check, **arguments)
+    on_two_ranks("test_sharded_models", check, **arguments)

@@ -1,6 +1,6 @@
 """A model as data: its layers, its tensors, and the steps of each `forward`.
 
-docs/porting.md describes how these classes are stored.
+docs/model-folders.md describes how these classes are stored.
 """
 
 from __future__ import annotations
