@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import socket
 import stat
@@ -19,7 +20,8 @@ from polymp.native.walking import real_parameter_table
 
 def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     """View part of a tensor's memory. Public slices are views only under a global flag."""
-    flat = tensor.detach().reshape([-1])  # named, since `get_tensor` does not keep it alive
+    flat = alias(tensor)  # named, since `get_tensor` does not keep it alive
+    flat.get_tensor()._set_dims([math.prod(tensor.shape)])  # `reshape` would copy a scalar
     return _tensor_over(flat.get_tensor()._slice(start, stop), flat)
 
 

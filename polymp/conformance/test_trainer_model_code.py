@@ -46,6 +46,20 @@ def assert_trains_as_in_a_plain_loop(make, loss_fn=mse, tolerance=2e-6, **option
 
 
 @each_stage
+@pytest.mark.ranks(1, 2)
+def test_trainer_updates_and_resumes_a_parameter_without_dimensions(zero, tmp_path):
+    def make():
+        return module(lambda self, x: self.inner(x) * self.scale, inner=nn.Linear(3, 3), scale=2)
+
+    trainer, plain = assert_trains_as_in_a_plain_loop(make, zero=zero)
+    assert abs(polymp.to_numpy(plain.scale) - 2) > 0.01
+    trainer.save(tmp_path)
+    resumed = Trainer(make(), mse, optimizer=SGD(0.1), engine="eager", zero=zero)
+    resumed.load(tmp_path)
+    assert_close(resumed.state_dict(), arrays(plain.state_dict()))
+
+
+@each_stage
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_trainer_with_one_block_twice_under_the_models_own_checkpointing(zero, reentrant):
