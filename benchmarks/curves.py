@@ -38,7 +38,8 @@ def losses(backend: str, flags: str) -> list[float]:
 
 
 def main() -> None:
-    pyplot.rcParams |= {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
+    pyplot.rc("svg", fonttype="none")
+    pyplot.rc("axes.spines", top=False, right=False)
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 2.8), layout="constrained")
     curves, steps = [losses(*run[:2]) for run in RUNS.values()], range(1, STEPS + 1)
     for number, (label, (*_, dashes)) in enumerate(RUNS.items()):

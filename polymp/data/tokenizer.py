@@ -48,7 +48,9 @@ class Tokenizer:
             return count, True
         # Spaces and line breaks may be split in another way if anything follows them.
         count = max(count, _common_length(self.encode(beginning + MARK), ids))
-        ours, theirs = (self._library.decode(x.tolist(), skip_special_tokens=False) for x in (own, ids[:count]))
+        ours, theirs = (
+            self._library.decode(x.tolist(), skip_special_tokens=False) for x in (own, ids[:count])
+        )
         return count, ours == theirs
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 MODEL, QUESTION = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
 CHATS = [
-    [("user", QUESTION), ("assistant", "Paris."), ("user", "And Japan's?"), ("assistant", "東京 🗼")],
+    [("user", QUESTION), ("assistant", "Paris."), ("user", "Japan?"), ("assistant", "東京 🗼")],
     [("system", "Answer in code."), ("user", "Add a and b."), ("assistant", "def f(a, b):\n  a+b")],
     [("user", "Hello"), ("assistant", "Hello! How can I help?")],
 ]  # fmt: skip
