@@ -236,7 +236,8 @@ def segmented_images(rows, length):
 
 
 def sounds(rows, length):
-    return {"input_values": torch.randn(rows, 20 * length), "labels": torch.randint(2, (rows,))}
+    labels = torch.arange(rows).clamp(max=1)  # unbalanced, so that there is something to learn
+    return {"input_values": torch.randn(rows, 20 * length), "labels": labels}
 
 
 from_transformers("opt", "OPTForCausalLM", text, **ENCODER, ffn_dim=48, word_embed_proj_dim=32)
