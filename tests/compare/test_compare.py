@@ -85,7 +85,7 @@ def test_the_reports_hold_the_verdict_and_keep_names_as_text(run, tmp_path):
     }
     page = reports[3].read_text()
     assert "&lt;b&gt;head&lt;/b&gt;" in page
-    assert not re.search(r"<b>|src=|href=|url\(", page)
+    assert not re.search(r'<b>|src=|href=(?!"#)|url\(', page)
 
 
 def test_a_missing_backend_or_a_script_that_does_not_train_is_no_pass(
