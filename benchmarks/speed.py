@@ -44,9 +44,11 @@ class Row:
     tp: int = 1
     transport: str = "shared"
     config: models.LlamaConfig = SMALL
+    stages: tuple[int, ...] = (0,)
+    """The ZeRO stages to try. The peers are held against the fastest."""
 
 
-_DATA_PARALLEL = Row(("ddp", "accelerate", "fsdp2"), "bf16", ranks=2)
+_DATA_PARALLEL = Row(("ddp", "accelerate", "fsdp2"), "bf16", ranks=2, stages=(1, 2, 3))
 _SHORT = Row(("plain",), batch=(1, 32))
 ROWS: dict[str, dict[str, Row | None]] = {
     "torch": {
@@ -55,6 +57,7 @@ ROWS: dict[str, dict[str, Row | None]] = {
         "bf16, 2 ranks, 1x32, native transport": dataclasses.replace(
             _DATA_PARALLEL, batch=(1, 32), transport="native"
         ),
+        "bf16, 2 ranks, 4x128, ZeRO 3": Row(("fsdp2_resharding", "fsdp2"), "bf16", 2, stages=(3,)),
         "bf16, TP 2, 4x128": Row(("dtensor",), "bf16", ranks=2, tp=2),
         "fp32, 1 rank, 1x32": _SHORT,
         "bf16, 1 rank, 1x32": dataclasses.replace(_SHORT, precision="bf16"),
@@ -62,32 +65,38 @@ ROWS: dict[str, dict[str, Row | None]] = {
     },
     "paddle": {
         "fp32, 1 rank, 4x128": Row(("plain",)),
-        "fp32, 2 ranks, 4x128": Row(("data_parallel",), ranks=2),
+        "fp32, 2 ranks, 4x128": Row(("data_parallel",), ranks=2, stages=(1,)),
         "fp32, 1 rank, 1x32": _SHORT,
     },
     "oneflow": {"fp32, 1 rank, 4x128": Row(("graph",)), "fp32, 1 rank, 1x32": _SHORT},
 }
 
 
-def polymp_step(row: Row) -> tuple[Step, dict[str, object]]:
+def polymp_step(row: Row, zero: int) -> tuple[Step, dict[str, object]]:
     """And the weights that it starts from."""
+    polymp.init(seed=0, tp=row.tp, device="cpu")
     trainer = polymp.Trainer(
         models.Llama(row.config),
         models.next_token_loss,
         optimizer=polymp.AdamW(LR),
         precision=row.precision,
-        zero=1 if row.ranks > row.tp else 0,
+        zero=zero,
     )
     weights = {name: polymp.to_numpy(each) for name, each in trainer.state_dict().items()}
     return lambda batch: trainer.step(batch).loss, dict(weights)
 
 
 def compare_training(title: str, row: Row, rounds: int) -> None:
-    mesh = polymp.init(seed=0, tp=row.tp, device="cpu")
-    ours, weights = polymp_step(row)
+    if row.precision == "bf16" and registry.capability("bf16", "cpu").support == "emulated":
+        title += ": in fp32, because this CPU has no bf16 instructions and the peers would crawl"
+        row = dataclasses.replace(row, precision="fp32")
+    ours = {}
+    for zero in row.stages:
+        ours[f"polymp, ZeRO {zero}"], weights = polymp_step(row, zero)
+    mesh = polymp.current_mesh()
     work = Work(row.config, weights, row.batch[1], row.precision, mesh.device, row.ranks, LR)
     peers = importlib.import_module(f"peers.on_{polymp.backend().name}")
-    steps = {"polymp": ours} | {name: getattr(peers, name)(work) for name in row.peers}
+    steps = ours | {name: getattr(peers, name)(work) for name in row.peers}
     losses: dict[str, list[float]] = {name: [] for name in steps}
 
     def batch(step: int) -> dict[str, Any]:
@@ -103,9 +112,10 @@ def compare_training(title: str, row: Row, rounds: int) -> None:
     last = polymp.tensor([each[-1] for each in losses.values()])
     means = dict(zip(steps, polymp.to_numpy(mesh.dp_group.all_reduce(last, "mean")), strict=True))
     if mesh.rank == 0:
-        report(title, seconds)
+        best = min(ours, key=lambda name: float(np.median(seconds[name])))
+        report(title, {best: seconds[best]} | seconds)
         ends = ", ".join(f"{loss:.4f}" for loss in means.values())
-        print(f"  loss from {losses['polymp'][0]:.4f} to {ends}", flush=True)
+        print(f"  loss from {losses[best][0]:.4f} to {ends}", flush=True)
     if not np.ptp(list(means.values())) < LOSS_TOLERANCE[row.precision]:
         sys.exit(f"The losses differ: {means}")
 

@@ -14,6 +14,7 @@ from polymp.engine.resuming import Checkpoint
 from polymp.errors import CheckpointError, CollectiveError, NonFiniteError, PolympError, SetupError
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import tensor, to_numpy
+from polymp.native.deferring import deferred_weights
 from polymp.numerics.fp8_recipe import FP8
 from polymp.optim.groups import ParameterGroup
 from polymp.optim.optimizers import SGD, AdamW
@@ -59,6 +60,7 @@ __all__ = [
     "backend",
     "clip_grad_norm",
     "current_mesh",
+    "deferred_weights",
     "init",
     "load_model",
     "load_weights",

@@ -25,6 +25,7 @@ class Module(paddle.nn.Layer):
 
 class PaddleModules(TorchLikeModules):
     linear_is_transposed = True
+    state_reader = private.STATE_READER
 
     def __init__(self) -> None:
         super().__init__(paddle.nn.Layer, paddle.nn.Linear, Module)

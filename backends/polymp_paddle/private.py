@@ -17,6 +17,8 @@ from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.interfaces.types import Array
 from polymp.native.walking import real_parameter_table
 
+STATE_READER = "_state_dict_impl"  # `state_dict` itself is called only on the outermost layer
+
 
 def flat_slice(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     """View part of a tensor's memory. Public slices are views only under a global flag."""

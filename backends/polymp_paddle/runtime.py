@@ -41,9 +41,12 @@ class PaddleTransport(Transport):
         )
 
     def all_gather(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        return self.start_all_gather(tensor)()
+
+    def start_all_gather(self, tensor: paddle.Tensor) -> Callable[[], paddle.Tensor]:
         joined = paddle.empty([self._size * tensor.shape[0]], tensor.dtype)
-        self._start(functools.partial(self._group.all_gather_into_tensor, joined, tensor))()
-        return joined
+        wait = self._start(functools.partial(self._group.all_gather_into_tensor, joined, tensor))
+        return lambda: (wait(), joined, tensor)[1]  # the input must live until then
 
     def broadcast_(self, tensor: paddle.Tensor, source: int) -> None:
         self._start(functools.partial(self._group.broadcast, tensor, source))()

@@ -13,5 +13,6 @@ SPEC = BackendSpec(
     priority=1,
     compiler="polymp_torch.compiler:TorchCompiler",
     weight_format="polymp_torch.files:TorchFormat",
+    weight_deferral="polymp_torch.private_deferring:deferring_native_weights",
     model_capture="polymp_torch.capture.capturing:capture_model",
 )

@@ -33,6 +33,10 @@ class TorchAutograd(TorchLikeAutograd):
     def recompute(self, function: Callable[[], Any]) -> Any:
         return checkpoint(function, use_reentrant=False, preserve_rng_state=False)
 
+    def inference(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = torch.inference_mode()
+        return context
+
     def saving_with(self, pack: Callable[[Any], Any]) -> AbstractContextManager[object]:
         return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
@@ -43,6 +47,9 @@ class TorchAutograd(TorchLikeAutograd):
         # On a card, hooks run in a thread without Python frames. A pass that fails drops its queue.
         private.queue_for_end_of_backward(CallWhenDropped(callback))
         return lambda: True
+
+    def may_have_hooks(self, parameter: torch.Tensor) -> bool:
+        return bool(private.gradient_hooks(parameter))
 
     def write_count(self, tensor: torch.Tensor) -> int:
         return private.version(tensor)

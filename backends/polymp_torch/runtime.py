@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import atexit
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,17 @@ from polymp_torch import tracing
 
 _ByPeer = Mapping[int, Sequence[torch.Tensor]]
 _EXCHANGE_TAG = 1  # keeps these messages apart from those of `send`
+_FEW_ELEMENTS = 4096  # a message to each rank would cost more than gloo's ring
 # PyTorch's watchdog aborts a rank that waits, so polymp's must first name the one that has stalled.
 _NCCL_GRACE = timedelta(seconds=60)
+# Newer versions have renamed these, and warn of the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class TorchTransport(Transport):
+    """The transport over torch.distributed's collectives, as NCCL has them."""
+
     dtypes = ("float16", "bfloat16", "float32", "float64", "int64", "int32", "int8", "uint8")
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -32,10 +38,22 @@ class TorchTransport(Transport):
         native = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
         return dist.all_reduce(tensor, native, self._group, async_op=True).wait
 
+    def sum_shares_(self, tensor: torch.Tensor) -> Wait:
+        ranks = self._group.size()
+        missing = -tensor.numel() % ranks
+        even = torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+        own: Any = share_of(tensor, self._group.rank(), ranks)
+        total = even.new_empty(len(even) // ranks)
+        work = _reduce_scatter(total, even, group=self._group, async_op=True)
+        return lambda: (work.wait(), own.copy_(total[: len(own)]))
+
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        rows = tensor.new_empty(self._group.size(), tensor.numel())
-        dist.all_gather(list(rows), tensor, self._group)
-        return rows.view(-1)
+        return self.start_all_gather(tensor)()
+
+    def start_all_gather(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        joined = tensor.new_empty(self._group.size() * tensor.numel())
+        work = _all_gather(joined, tensor, self._group, async_op=True)
+        return lambda: (work.wait(), joined)[1]
 
     def all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
         result = torch.empty_like(tensor)
@@ -67,7 +85,7 @@ class NcclTransport(TorchTransport):
 class GlooTransport(TorchTransport):
     """The transport for CPUs, which scatters and gathers shards by sends between pairs of ranks.
 
-    Those are faster than gloo's own collectives, and need no packing into one tensor.
+    gloo's own collectives are slower, need one packed tensor, and send twice the bytes to scatter.
     """
 
     def sum_shares_(self, tensor: torch.Tensor) -> Wait:
@@ -87,6 +105,14 @@ class GlooTransport(TorchTransport):
         own, others = runs[self._group.rank()], self._other_ranks()
         self._start_exchange(dict.fromkeys(others, own), {peer: runs[peer] for peer in others})()
         return True
+
+    def start_all_gather(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        if tensor.numel() < _FEW_ELEMENTS:
+            return super().start_all_gather(tensor)
+        rows, others = tensor.new_empty(self._group.size(), tensor.numel()), self._other_ranks()
+        wait = self._start_exchange({n: [tensor] for n in others}, {n: [rows[n]] for n in others})
+        rows[self._group.rank()] = tensor
+        return lambda: (wait(), rows.view(-1))[1]
 
     def _other_ranks(self) -> list[int]:
         return [rank for rank in range(self._group.size()) if rank != self._group.rank()]
@@ -111,8 +137,12 @@ class HostStagedTransport(TorchTransport):
         wait = super().all_reduce_(staged, op)
         return lambda: (wait(), tensor.copy_(staged))
 
-    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        return super().all_gather(tensor.cpu()).to(tensor.device)
+    def sum_shares_(self, tensor: torch.Tensor) -> Wait:
+        return self.all_reduce_(tensor, "sum")
+
+    def start_all_gather(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        wait = super().start_all_gather(tensor.cpu())
+        return lambda: wait().to(tensor.device)
 
     def all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
         return super().all_to_all(tensor.cpu()).to(tensor.device)

@@ -46,12 +46,18 @@ def accelerate(work: Work) -> Step:
     return step
 
 
-def fsdp2(work: Work) -> Step:
+def fsdp2(work: Work, reshards: bool = False) -> Step:
     model, mesh = llama_on_device(work), _mesh(work)
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    dtype = torch.bfloat16 if work.precision == "bf16" else None
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for unit in (*model.layers, model):
-        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
     return _loop(model, work)
+
+
+def fsdp2_resharding(work: Work) -> Step:
+    """It frees the weights between the two passes, as ZeRO 3 does."""
+    return fsdp2(work, reshards=True)
 
 
 def dtensor(work: Work) -> Step:

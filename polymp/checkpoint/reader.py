@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from polymp.checkpoint.manifest import NAME, Manifest, Part, damaged
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.native.arrays import numpy_dtype
 from polymp.support import storage
+from polymp.support.mapped_files import MappedFile
 
 
 class CheckpointReader:
@@ -21,7 +22,7 @@ class CheckpointReader:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, Manifest.read(folder)
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, MappedFile] = {}
         self._last: tuple[Part, Array] | None = None
         for name, size in self.manifest.files.items():
             found = (folder / name).stat().st_size if (folder / name).is_file() else None
@@ -37,11 +38,11 @@ class CheckpointReader:
         # A flat shard is up to three boxes for each dimension, which often lie in the same part.
         if self._last and self._last[0] is part:
             return self._last[1]
-        path = self.folder / part.file
+        path, self._last = self.folder / part.file, None
         try:
-            if part.file not in self._files:
-                self._files[part.file] = safe_open(path, "numpy")
-            values: Array = self._files[part.file].get_tensor(part.key)
+            if part.file not in self._files:  # only one stays open, to keep few pages mapped
+                self._files = {part.file: MappedFile(path)}
+            values = self._files[part.file].read(lambda handle: handle.get_tensor(part.key))
         except PermissionError as error:
             raise SetupError(f"Cannot read {path}: {storage.reason_of(error)}.") from error
         except (OSError, SafetensorError, TypeError, ValueError) as error:

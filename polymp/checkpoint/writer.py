@@ -16,7 +16,9 @@ from polymp.native.arrays import contiguous
 from polymp.support import storage
 
 # A file's tensors wait on the host until it is written.
-_FILE_BYTES = 256 * 2**20
+_FILE_BYTES = 64 * 2**20
+# A part is read whole, for its checksum, also by a rank that needs only some of it.
+_PART_BYTES = 16 * 2**20
 
 
 class RankWriter:
@@ -39,14 +41,14 @@ class RankWriter:
     ) -> None:
         """Add this rank's boxes of a tensor of `shape`, each with its offset in that tensor."""
         stored = self._tensors.setdefault(name, StoredTensor(dtype, list(shape), []))
-        for offset, values in boxes:
+        for offset, values in (part for box in boxes for part in _by_rows(*box)):
             key = f"{name}@{','.join(map(str, offset))}"
             self._waiting[key] = values = contiguous(values)
             self._waiting_bytes += values.nbytes
             part = Part(self._file_name(), key, list(offset), list(values.shape), checksum(values))
             stored.parts.append(part)
-        if self._waiting_bytes >= _FILE_BYTES:
-            self._write()
+            if self._waiting_bytes >= _FILE_BYTES:
+                self._write()
 
     def add_whole(self, name: str, values: Array) -> None:
         self.add(name, values.shape, values.dtype.name, [([0] * values.ndim, values)])
@@ -70,6 +72,14 @@ class RankWriter:
                 storage.write_durably(self._folder / name, data)
             except OSError as error:
                 self._failure = error
+
+
+def _by_rows(offset: Shape, values: Array) -> list[tuple[Shape, Array]]:
+    if values.nbytes <= _PART_BYTES:
+        return [(offset, values)]
+    rows = max(len(values) * _PART_BYTES // values.nbytes, 1)
+    starts = range(0, len(values), rows)
+    return [([offset[0] + start, *offset[1:]], values[start : start + rows]) for start in starts]
 
 
 def merged(written: Sequence[dict[str, Any]]) -> tuple[dict[str, StoredTensor], dict[str, int]]:

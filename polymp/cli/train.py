@@ -191,7 +191,10 @@ def train(
     for role, corpus in corpora.items():
         for notice in (f"{role}: {corpus}", *corpus.notices):
             report.notice(notice)
-    with mesh.random.without_initial_weights() if resume else contextlib.nullcontext():
+    with (
+        mesh.random.without_initial_weights() if resume else contextlib.nullcontext(),
+        polymp.deferred_weights(),
+    ):
         llama = models.load_llama(files)
     trainer = polymp.Trainer(
         llama,

@@ -157,9 +157,9 @@ def test_checkpoint_ranks_write_and_read_only_their_own(tmp_path):
     opened = []
     resumed = build()
     with pytest.MonkeyPatch.context() as patch:
-        real = polymp.checkpoint.reader.safe_open
+        real = polymp.support.mapped_files.safe_open
         patch.setattr(
-            "polymp.checkpoint.reader.safe_open", lambda p, f: opened.append(p) or real(p, f)
+            "polymp.support.mapped_files.safe_open", lambda p, f: opened.append(p) or real(p, f)
         )
         resumed.load(path)
     assert len(opened) == 1

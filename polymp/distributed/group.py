@@ -8,7 +8,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
-from polymp.distributed import stalls
+import numpy as np
+
+from polymp.distributed import stalls, traffic
 from polymp.errors import CollectiveError, SetupError, check_choice
 from polymp.interfaces.collectives import ReduceOp
 from polymp.interfaces.runtime import Transport, Wait
@@ -55,6 +57,11 @@ class Group:
         dtype = tensors.dtype(tensor)
         if op == "mean" and dtype not in FLOAT_DTYPES:
             raise SetupError(f'A "mean" needs a floating tensor, not {dtype}. Cast it first.')
+        if op == "sum" and self._sums_by_exchange(tensor):
+            flat, size = _flat_copy(tensor, dtype), math.prod(tensor.shape)
+            padding = tensors.full([-size % self.size], 0, dtype, self.device)
+            even = backend().kernels.concat([flat, padding], 0) if size % self.size else flat
+            return tensors.view(self.all_gather(self._exchanged_sum(even)), 0, tensor.shape)
         flat = _flat_copy(tensor, _arithmetic_dtype(dtype))
         if op in ("sum", "mean"):
             self.start_sum_(flat, self.size if op == "mean" else 1)()
@@ -81,6 +88,7 @@ class Group:
             with self._as_collective_error("all_reduce"):
                 started = scatter and self._transport.sum_shares_(wire)
                 wait = started or self._transport.all_reduce_(wire, "sum")
+            self._note(wire, 1 if started else 2)
 
         def finish() -> None:
             with self._as_collective_error("all_reduce"):
@@ -93,8 +101,11 @@ class Group:
         return finish
 
     def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> None:
+        if self._transport is None:
+            return
         with self._as_collective_error("all_gather"):
-            if self._transport is None or self._transport.all_gather_shards_(runs):
+            if self._transport.all_gather_shards_(runs):
+                traffic.note(sum(map(_bytes_of, runs[self.rank])) * (self.size - 1))
                 return
         # The transport has no such operation, so each rank packs its shards into one padded tensor.
         tensors = backend().tensors
@@ -115,6 +126,7 @@ class Group:
         if self._transport and flat.shape[0]:
             with self._as_collective_error("all_gather"):
                 flat = self._transport.all_gather(flat)
+            self._note(flat)
         if dim == 0:
             joined = kernels.reshape(flat, [self.size * shape[0], *shape[1:]])
         else:
@@ -122,11 +134,31 @@ class Group:
             joined = kernels.concat(parts, dim)
         return tensors.cast(joined, tensors.dtype(tensor))
 
+    def start_all_gather(self, flat: Tensor) -> Callable[[], Tensor]:
+        tensors = backend().tensors
+        dtype = tensors.dtype(flat)
+        if not (self._transport and flat.shape[0]):
+            return lambda: self.all_gather(flat)
+        wire = tensors.cast(flat, self._wire_dtype(dtype))
+        with self._as_collective_error("all_gather"):
+            wait = self._transport.start_all_gather(wire)
+        self._note(wire, self.size)
+
+        def finish() -> Tensor:
+            with self._as_collective_error("all_gather"):
+                joined = wait()
+            return tensors.cast(joined, dtype)
+
+        return finish
+
     def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels
         dim, dtype = _checked_dim(dim, tensor.ndim), tensors.dtype(tensor)
         length = self._shard_length(tensor, dim)
         parts = [kernels.narrow(tensor, dim, rank * length, length) for rank in range(self.size)]
+        if self._sums_by_exchange(tensor):
+            flat = kernels.concat([_flat_copy(part, dtype) for part in parts], 0)
+            return _restored_like(self._exchanged_sum(flat), parts[self.rank])
         flat = kernels.concat([_flat_copy(part, _arithmetic_dtype(dtype)) for part in parts], 0)
         self.start_sum_(flat, scatter=True)()
         return _restored_like(tensors.clone(share_of(flat, self.rank, self.size)), parts[self.rank])
@@ -137,6 +169,8 @@ class Group:
         if self._transport and flat.shape[0]:
             with self._as_collective_error("all_to_all"):
                 native = self._transport.all_to_all(flat)
+            if native is not None:
+                self._note(flat)
             flat = self._all_to_all_by_sends(flat) if native is None else native
         return _restored_like(flat, tensor)
 
@@ -146,6 +180,7 @@ class Group:
         if self._transport and flat.shape[0]:
             with self._as_collective_error("broadcast"):
                 self._transport.broadcast_(flat, source)
+            self._note(flat)
         return _restored_like(flat, tensor)
 
     def send(self, tensor: Tensor, target: int) -> None:
@@ -153,6 +188,7 @@ class Group:
         if flat.shape[0]:
             with self._as_collective_error("send"):
                 transport.send(flat, target)
+            traffic.note(_bytes_of(flat))
 
     def receive(self, shape: Shape, dtype: str, source: int) -> Tensor:
         tensors, transport = backend().tensors, self._transport_to(source)
@@ -175,6 +211,22 @@ class Group:
                 f"{self.size} ranks."
             )
         return length
+
+    def _sums_by_exchange(self, tensor: Tensor) -> bool:
+        """Whether a tensor's terms should travel in half precision, and be summed on arrival."""
+        dtype, transport = backend().tensors.dtype(tensor), self._transport
+        is_carried = transport is not None and not transport.is_local and dtype in transport.dtypes
+        return is_carried and dtype in HALF_DTYPES and math.prod(tensor.shape) > 0
+
+    def _exchanged_sum(self, flat: Tensor) -> Tensor:
+        """Return this rank's equal share of the sum, which is taken in float32 and rounded once."""
+        tensors, kernels = backend().tensors, backend().kernels
+        terms = kernels.reshape(tensors.cast(self.all_to_all(flat), "float32"), [self.size, -1])
+        return tensors.cast(kernels.reduce("sum", terms, [0], False), tensors.dtype(flat))
+
+    def _note(self, flat: Tensor, times: int = 1) -> None:
+        """Count an operation in which a rank sends all of `flat` but its own share."""
+        traffic.note(times * _bytes_of(flat) * (self.size - 1) / self.size)
 
     def _all_to_all_by_sends(self, flat: Tensor) -> Tensor:
         tensors, length = backend().tensors, flat.shape[0] // self.size
@@ -199,6 +251,7 @@ class Group:
             )
         with self._as_collective_error("all_reduce"):
             self._transport.all_reduce_(flat, "max")()
+        self._note(flat, 2)
         if dtype not in FLOAT_DTYPES:
             return flat
         nan = tensors.full([count], math.nan, dtype, tensors.device(flat))
@@ -240,6 +293,12 @@ def share_of(flat: Tensor, rank: int, ranks: int) -> Tensor:
     length = -(-total // ranks)
     size = max(min(length, total - rank * length), 0)
     return backend().tensors.view(flat, rank * length if size else 0, [size])
+
+
+def _bytes_of(flat: Tensor) -> int:
+    dtype = backend().tensors.dtype(flat)
+    length: int = flat.shape[0]
+    return length * (2 if dtype in HALF_DTYPES else np.dtype(dtype).itemsize)
 
 
 def _arithmetic_dtype(dtype: str) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
@@ -15,6 +17,21 @@ from polymp.interfaces.tensor_parallel import (
 )
 from polymp.interfaces.types import Tensor
 from polymp.registry import backend
+
+_sent_as: ContextVar[str | None] = ContextVar("polymp_sent_as", default=None)
+
+
+@contextlib.contextmanager
+def sending_as(dtype: str | None) -> Iterator[None]:
+    """Let what is redistributed meanwhile, and its gradient, be rounded to a half dtype on the way.
+
+    That is for values that a product has just rounded so, or is about to.
+    """
+    token = _sent_as.set(dtype)
+    try:
+        yield
+    finally:
+        _sent_as.reset(token)
 
 
 class ShardedTensorParallel(TensorParallel):
@@ -30,10 +47,11 @@ class ShardedTensorParallel(TensorParallel):
     ) -> Tensor:
         # Partial values are terms of a sum, and each term gets the whole sum's gradient.
         source_gradient = "whole" if source == "partial" else source
+        convert = functools.partial(_convert_as, _sent_as.get(), group)
         return backend().autograd.custom_gradient(
             x,
-            functools.partial(_convert, group, source, target),
-            functools.partial(_convert, group, gradient, source_gradient),
+            functools.partial(convert, source, target),
+            functools.partial(convert, gradient, source_gradient),
         )
 
     def column_linear(
@@ -54,8 +72,9 @@ class ShardedTensorParallel(TensorParallel):
         y = redistribute(product(x, None), layer.group, "partial", target)
         if layer.bias is None:
             return y
-        # The bias comes after the sum, so that it is added once.
-        return y + downcast(shared_by_positions(layer.bias, layer.group, layer.sequence_parallel))
+        with sending_as(None):
+            bias = shared_by_positions(layer.bias, layer.group, layer.sequence_parallel)
+        return y + downcast(bias)  # after the sum, so that it is added once
 
     def embedding(self, ids: Tensor, weight: Tensor, group: Collectives) -> Tensor:
         tensors, kernels = backend().tensors, backend().kernels
@@ -110,6 +129,15 @@ def shared_by_positions(weight: Tensor, group: Collectives, sequence_parallel: b
     Each rank then applies the weight to its own positions only, and so has a partial gradient.
     """
     return redistribute(weight, group, "whole", "whole", "partial") if sequence_parallel else weight
+
+
+def _convert_as(
+    dtype: str | None, group: Collectives, source: Placement, target: Placement, x: Tensor
+) -> Tensor:
+    if dtype is None or source == target:
+        return _convert(group, source, target, x)
+    tensors = backend().tensors
+    return tensors.cast(_convert(group, source, target, tensors.cast(x, dtype)), tensors.dtype(x))
 
 
 def _convert(group: Collectives, source: Placement, target: Placement, x: Tensor) -> Tensor:

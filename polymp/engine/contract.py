@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from polymp.distributed.traffic import Traffic
 from polymp.engine.batches import GlobalBatch
 from polymp.interfaces.types import Array, Tensor
 
@@ -33,6 +34,8 @@ class EngineReport:
     compiled: list[str]
     """The names of the compiled layers. The model itself has the empty name."""
     replayed: bool = False
+    traffic: Traffic | None = None
+    """That of the last step. None before the first, and where a graph does its own."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from polymp.distributed import traffic
 from polymp.engine import eager_state
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.compiling.compilation import Compilation
@@ -34,6 +35,7 @@ class EagerEngine:
     name, is_graph = "eager", False
 
     def __init__(self, job: Job) -> None:
+        self._traffic: traffic.Traffic | None = None
         self._set_up(job)
 
     def follow(self, job: Job) -> None:
@@ -60,7 +62,7 @@ class EagerEngine:
     ) -> StepOutcome:
         if not observer and (replayed := self._replay.step(batch, lr, loss_scale)):
             return replayed
-        micro_batches = self._passes.weigh(batch)
+        micro_batches, before = self._passes.weigh(batch), traffic.so_far()
         with self._zero.step(len(micro_batches)):
             totals = self._passes.train(micro_batches, loss_scale, observer)
             shards = self._reduction.gradients()
@@ -73,6 +75,7 @@ class EagerEngine:
                 self._job.transaction.begin_update()
                 self._updater.update(shards, norm, loss_scale, self._reduction.counts_here)
                 self._zero.publish()
+        self._traffic = traffic.so_far() - before
         return StepOutcome(means, norm, math.isfinite(norm))
 
     def evaluate(self, batch: GlobalBatch) -> StepOutcome:
@@ -104,4 +107,5 @@ class EagerEngine:
             optimizer_bytes=self._updater.bytes_held(),
             compiled=self._compilation.layer_names(),
             replayed=self._replay.is_active,
+            traffic=self._traffic,
         )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import zip_longest
+from itertools import product, zip_longest
 
 import numpy as np
 
 from polymp.engine.contract import CheckpointSource, StateShard
 from polymp.engine.job import Job
 from polymp.engine.updater import Updater
-from polymp.interfaces.types import Tensor
+from polymp.errors import CheckpointError, SetupError
+from polymp.interfaces.types import Array, Tensor
 from polymp.native import walking
 from polymp.native.arrays import exact_array, numel, tensor
 from polymp.optim.weight_groups import OptimizerState
@@ -53,28 +54,35 @@ def gradients(job: Job, zero: ZeroStage, shards: Iterable[ParameterShard]) -> It
 def prepare_load(
     job: Job, zero: ZeroStage, updater: Updater, source: CheckpointSource
 ) -> Callable[[], None]:
-    """Read this rank's part of a checkpoint, and return the function that puts it in place."""
+    """Verify this rank's part of a checkpoint, and return the function that puts it in place.
+
+    Each tensor is read twice, so that only one at a time is in memory beside the state itself.
+    """
     tensors, spans, roles = backend().tensors, zero.spans(), job.optimization.moments
     own = [
         slot.tensor for slot in _own_slots(job) if numel(slot.tensor) and source.has(slot.tensor)
     ]
-    weights = [(t, source.read(t, "weight", zero.offset_in_whole(t) or 0, numel(t))) for t in own]
-    moments = {
-        weight: [source.read(weight.tensor, role, span.start, len(span)) for role in roles]
-        for weight in job.weights
-        if (span := spans.get(id(weight.tensor))) and source.updates_of(weight.tensor)
-    }
+    trained = [w for w in job.weights if spans.get(id(w.tensor)) and source.updates_of(w.tensor)]
+
+    def read(target: Tensor, role: str) -> Array:
+        if role == "weight":
+            return source.read(target, role, zero.offset_in_whole(target) or 0, numel(target))
+        return source.read(target, role, spans[id(target)].start, len(spans[id(target)]))
+
+    for target, role in [*product(own, ["weight"]), *product((w.tensor for w in trained), roles)]:
+        read(target, role)
 
     def commit() -> None:
-        while weights:
-            target, values = weights.pop()
-            tensors.copy_(target, _like(target, values.reshape(target.shape)))
         updater.states.clear()  # their memory is needed for the new ones
         states = {}
-        while moments:
-            weight, arrays = moments.popitem()
-            loaded = [_like(weight.tensor, each) for each in arrays]
-            states[weight.name] = OptimizerState(loaded, source.updates_of(weight.tensor))
+        try:
+            for target in own:
+                tensors.copy_(target, _like(target, read(target, "weight").reshape(target.shape)))
+            for weight in trained:
+                loaded = [_like(weight.tensor, read(weight.tensor, role)) for role in roles]
+                states[weight.name] = OptimizerState(loaded, source.updates_of(weight.tensor))
+        except SetupError as error:  # which would mean that nothing has changed
+            raise CheckpointError(f"The checkpoint changed while it was loaded: {error}") from error
         updater.load(states)
 
     return commit

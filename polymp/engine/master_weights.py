@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from polymp.errors import SetupError
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import HALF_DTYPES, Module, Shape, Tensor
-from polymp.native import walking
+from polymp.native import placeholders, walking
 from polymp.registry import backend
 
 
@@ -44,6 +44,7 @@ def master_weights(
         if not tensors.is_contiguous(slot.tensor):
             tensors.set_storage_(slot.tensor, tensors.clone(slot.tensor))
     for slot in trainable:
-        if tensors.dtype(slot.tensor) in HALF_DTYPES:
+        # A placeholder becomes float32 when it is filled.
+        if tensors.dtype(slot.tensor) in HALF_DTYPES and placeholders.of(slot.tensor) is None:
             tensors.set_storage_(slot.tensor, tensors.cast(tensors.clone(slot.tensor), "float32"))
     return [MasterWeight(s.name, s.tensor, s.split) for s in trainable]

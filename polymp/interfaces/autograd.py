@@ -108,6 +108,10 @@ class Autograd(ABC):
 
         return self.custom_function(run, lambda gradient: [backward(gradient)], tensor)
 
+    def inference(self) -> AbstractContextManager[object]:
+        """Return `no_grad`, or a faster context whose tensors autograd may never use."""
+        return self.no_grad()
+
     def saving_with(
         self, pack: Callable[[Tensor], Callable[[], Tensor]]
     ) -> AbstractContextManager[object]:
@@ -140,6 +144,14 @@ class Autograd(ABC):
     def is_leaf(self, tensor: Tensor) -> bool:
         """Tell whether no recorded operator made the tensor. False is safe, but leaks hooks."""
         return False
+
+    def may_have_hooks(self, parameter: Tensor) -> bool:
+        """Tell whether a hook may be waiting for the parameter's gradient. True is always safe.
+
+        Without one, ZeRO 3 sums a block's gradients together, and past autograd. A custom
+        gradient must then be allowed to be None, and `Tensors.copy_` must take a strided target.
+        """
+        return True
 
     def write_count(self, tensor: Tensor) -> int | None:
         """Return a number that grows with each in-place operator, or None if none is kept."""

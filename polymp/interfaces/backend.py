@@ -57,6 +57,8 @@ class BackendSpec:
     """What `save_model` calls to capture and verify a native model, as "module:function"."""
     habits: frozenset[str] = frozenset()
     """The names, from `polymp.recording.habits`, of ways in which it differs from PyTorch."""
+    weight_deferral: str | None = None
+    """A context in which the framework's own layers get placeholders, as "module:function"."""
 
 
 class Backend(ABC):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 from polymp.interfaces.runtime import Wait
@@ -59,6 +59,9 @@ class Collectives(Protocol):
 
     def all_gather(self, tensor: Tensor, dim: int = 0) -> Tensor:
         """Concatenate the equally shaped tensors of all ranks along `dim`."""
+
+    def start_all_gather(self, flat: Tensor) -> Callable[[], Tensor]:
+        """Start `all_gather` of a flat tensor, which must stay unchanged. The result waits."""
 
     def reduce_scatter(self, tensor: Tensor, dim: int = 0) -> Tensor:
         """Sum a tensor over the ranks, and return this rank's equal share along `dim`."""

@@ -38,6 +38,9 @@ class Modules(ABC):
     linear_is_transposed = False
     """Whether the weight of the framework's own linear layer is `[in, out]`."""
 
+    state_reader = "state_dict"
+    """The method that a model's `state_dict` calls on each layer inside it."""
+
     @abstractmethod
     def children(self, module: Module) -> Mapping[str, Module | None]:
         """The module's direct children, by attribute name."""

@@ -35,6 +35,8 @@ class Transport(ABC):
     name = "native"
     dtypes: Collection[str]
     """What it can carry, at least float32, float64, int32 and int64. The core widens the rest."""
+    is_local = False
+    """Whether it only copies memory, so that it does not pay to send fewer bytes in more calls."""
     needs_watchdog = False
     """Whether a late rank makes it wait without raising. The core then ends the process in time."""
 
@@ -64,6 +66,14 @@ class Transport(ABC):
         for source, part in enumerate(parts):
             self.broadcast_(part, source)
         return self._kernels.concat(parts, 0)
+
+    def start_all_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Start `all_gather`, and return a function that waits for its result.
+
+        This composed form blocks, so only an override lets ZeRO 3 fetch while it computes.
+        """
+        joined = self.all_gather(tensor)
+        return lambda: joined
 
     def all_reduce_(self, tensor: Tensor, op: Literal["sum", "max"]) -> Wait:
         """Start reducing `tensor` over the ranks in place. It is never in half precision.

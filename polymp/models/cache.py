@@ -16,6 +16,12 @@ class KeyValueCache:
         """How many tokens have come before, which a sliding window may since have forgotten."""
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
+    def rotated(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotate the new tokens' queries and keys in one call, since each call costs time."""
+        kernels, heads = backend().kernels, query.shape[1]
+        both = ops.rotary(kernels.concat([query, key], 1), *self.rotation)
+        return kernels.narrow(both, 1, 0, heads), kernels.narrow(both, 1, heads, key.shape[1])
+
     def extend(
         self, layer: object, key: Tensor, value: Tensor, window: int | None
     ) -> tuple[Tensor, Tensor]:

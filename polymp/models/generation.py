@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -16,17 +16,20 @@ from polymp.native import walking
 from polymp.numerics.policy import Policy, precision_context
 
 if TYPE_CHECKING:  # importing it would load the framework
-    from polymp.models.llama import Llama
+    from polymp.models.llama import DecoderLayer, Llama
 
 # A long prompt goes in by parts, so that attention's scores stay small.
 _PROMPT_PART = 1024
 
 
 class Generator:
-    """Takes over a model on one rank: it is put in evaluation mode, and its matrices are cast."""
+    """Takes over a model on one rank, which is good only for generating from then on."""
 
     def __init__(self, model: Llama, precision: str = "fp32") -> None:
-        policy = Policy.resolve(precision, None, polymp.current_mesh().device)
+        device = polymp.current_mesh().device
+        # A token's time goes into reading the weights, so even slow half-precision kernels win.
+        has_kernels = polymp.backend().has_kernels(precision, device)
+        policy = Policy.resolve(precision, False if has_kernels else None, device)
         self._model, self._policy = model, policy if policy.is_half else None
         model.eval()
         if policy.is_half and not policy.emulated:  # once, and not again for each token
@@ -34,6 +37,8 @@ class Generator:
             for slot in walking.parameter_slots(model):
                 if slot.tensor.ndim == 2:
                     tensors.set_storage_(slot.tensor, policy.downcast(ops.detach(slot.tensor)))
+        for block in model.model.layers:
+            cast("DecoderLayer", block).join_projections()
 
     def tokens(self, prompt: Sequence[int], temperature: float = 0, seed: int = 0) -> Iterator[int]:
         """Yield the tokens that follow the prompt, without end. Temperature 0 is greedy.
@@ -50,7 +55,7 @@ class Generator:
             yield unread[0]
 
     def _next_logits(self, ids: Sequence[int], cache: KeyValueCache) -> Array:
-        with polymp.backend().autograd.no_grad(), precision_context(self._policy):
+        with polymp.backend().autograd.inference(), precision_context(self._policy):
             hidden = self._model.model(polymp.tensor([list(ids)]), cache)
             logits = self._model.lm_head(ops.narrow(hidden, 1, len(ids) - 1, 1))
         scores = polymp.to_numpy(ops.astype(logits, "float32")).reshape(-1)

@@ -12,6 +12,7 @@ from polymp.interfaces.compiler import replayable
 from polymp.models.cache import KeyValueCache
 from polymp.models.config import LlamaConfig, window_of
 from polymp.models.families import family_of
+from polymp.models.joined import JoinedLinears
 from polymp.native.patching import is_wrapped
 from polymp.nn.vocabulary import IGNORED, returning_loss
 from polymp.numerics.policy import downcast
@@ -54,23 +55,28 @@ class SelfAttention(nn.Module):
             self.q_norm = nn.RMSNorm(self.head_width, config.rms_norm_eps, sequence_parallel=True)
             self.k_norm = nn.RMSNorm(self.head_width, config.rms_norm_eps, sequence_parallel=True)
         self.rotary_emb = Rotary(config)
+        self.joined: JoinedLinears | None = None
 
     def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Any:
-        query, key, value = (
-            ops.transpose(ops.reshape(part, (*part.shape[:2], -1, self.head_width)), 1, 2)
-            for part in nn.apply_columns(x, [self.q_proj, self.k_proj, self.v_proj])
-        )
+        if self.joined:
+            query, key, value = self.joined.split(self._by_head(self.joined(x)), 1)
+        else:
+            parts = nn.apply_columns(x, [self.q_proj, self.k_proj, self.v_proj])
+            query, key, value = map(self._by_head, parts)
         if self.normalizes_heads:
             query, key = self.q_norm(query), self.k_norm(key)
         if cache is None:
             query, key = self.rotary_emb(query, key)
         else:
-            query, key = ops.rotary(query, *cache.rotation), ops.rotary(key, *cache.rotation)
+            query, key = cache.rotated(query, key)
             key, value = cache.extend(self, downcast(key), value, self.window)
         mask, causal = _visible(query.shape[2], key.shape[2], self.window)
         dropout = self.dropout if self.training else 0.0
         heads = ops.attention(query, key, value, mask, causal=causal, dropout=dropout)
         return self.o_proj(ops.flatten(ops.transpose(heads, 1, 2), 2))
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return ops.transpose(ops.reshape(x, (*x.shape[:2], -1, self.head_width)), 1, 2)
 
 
 def _visible(queries: int, keys: int, window: int | None) -> tuple[Tensor | None, bool]:
@@ -88,9 +94,13 @@ class MLP(nn.Module):
         self.gate_proj = nn.ColumnParallelLinear(outer, inner, config.mlp_bias)
         self.up_proj = nn.ColumnParallelLinear(outer, inner, config.mlp_bias)
         self.down_proj = nn.RowParallelLinear(inner, outer, config.mlp_bias)
+        self.joined: JoinedLinears | None = None
 
     def forward(self, x: Tensor) -> Any:
-        gate, up = nn.apply_columns(x, [self.gate_proj, self.up_proj])
+        if self.joined:
+            gate, up = self.joined.split(self.joined(x), 2)
+        else:
+            gate, up = nn.apply_columns(x, [self.gate_proj, self.up_proj])
         return self.down_proj(ops.silu(gate) * up)
 
 
@@ -101,6 +111,13 @@ class DecoderLayer(nn.Module):
         self.self_attn = SelfAttention(config, window)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
+
+    def join_projections(self) -> None:
+        """Make the linears that share an input one product, for generating text."""
+        attention, mlp = self.self_attn, self.mlp
+        if attention.joined is None:
+            attention.joined = JoinedLinears([attention.q_proj, attention.k_proj, attention.v_proj])
+            mlp.joined = JoinedLinears([mlp.gate_proj, mlp.up_proj])
 
     def forward(self, x: Tensor, *cache: KeyValueCache) -> Tensor:
         # The residual stream is float32, so native and emulated precision round in the same places.

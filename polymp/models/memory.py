@@ -28,16 +28,16 @@ class Footprint:
     def check(self, config: LlamaConfig) -> None:
         """Raise `SetupError` if even the lower bound exceeds the machine's memory."""
         count = parameter_count(config)
-        weights = 4 * count // self.tp  # each rank first builds all pipeline stages
+        weights = 4 * count // self.tp
         # ZeRO shards the weights from stage 3, the gradients from 2, and both moments from 1.
         shards = [self.dp if self.zero >= stage else 1 for stage in (3, 2, 1, 1)]
-        state = sum(weights // (self.pp * each) for each in shards) if self.trains else 0
+        state = sum(weights // (self.pp * each) for each in shards) if self.trains else weights
         # The head's input is whole, but the loss holds the logits of only one chunk of it.
         tokens = self.micro_batch_tokens
         head = tokens * config.hidden_size + min(tokens, CHUNK_ROWS) * config.vocab_size
         activations = 4 * head // (self.tp * self.pp)
         objects = _LAYER_OBJECT_BYTES * config.num_hidden_layers
-        needed = self.ranks_on_machine * (max(weights, state) + activations + objects)
+        needed = self.ranks_on_machine * (state + activations + objects)
         if needed > (present := _machine_memory()):
             raise SetupError(
                 f"A model of {count:,} parameters needs at least {needed // 2**20:,} MiB in this "

@@ -9,6 +9,7 @@ from polymp.distributed.mesh import current_mesh
 from polymp.models.hub import ModelFiles
 from polymp.models.llama import Llama
 from polymp.models.memory import Footprint
+from polymp.native.deferring import is_deferring
 from polymp.porting.files import joined
 from polymp.porting.load import load_file
 
@@ -35,7 +36,7 @@ def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
         (1, 5, 256)
     """
     files = source if isinstance(source, ModelFiles) else ModelFiles.find(source)
-    if current_mesh().device == "cpu":
+    if current_mesh().device == "cpu" and not is_deferring():
         Footprint(tp=current_mesh().tp_size).check(files.config)
     with (
         current_mesh().random.without_initial_weights()

@@ -12,6 +12,7 @@ import numpy as np
 from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_choice
 from polymp.interfaces.types import DTYPES, FLOAT_DTYPES, Array, Tensor
+from polymp.native import placeholders
 from polymp.registry import backend
 
 SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -78,6 +79,7 @@ def to_numpy(value: Any) -> Array:
     tensors = backend().tensors
     if not tensors.is_tensor(value):
         return np.array(value)
+    placeholders.check_filled(value)
     if tensors.dtype(value) == "bfloat16":
         value = tensors.cast(backend().autograd.detach(value), "float32")
     return tensors.to_numpy(value)

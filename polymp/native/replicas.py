@@ -82,8 +82,8 @@ def copy_from_first_rank(parameters: Sequence[Tensor], group: Collectives) -> No
         bucket.unpack_(group.broadcast(bucket.pack()))
 
 
-def align_replicas(model: Module, mesh: Mesh) -> None:
-    """Give each weight, on every rank that holds it, the value on the first such rank."""
+def check_parallel_layers(model: Module, mesh: Mesh) -> None:
+    """Refuse a model that is not split over the mesh's tensor ranks."""
     parameters = walking.parameter_slots(model)
     groups = {slot.split.group: slot.name for slot in parameters if slot.split}
     if mesh.tp_size > 1 and not groups:
@@ -97,10 +97,10 @@ def align_replicas(model: Module, mesh: Mesh) -> None:
                 f"{name} is split over other ranks than the mesh's tensor group. Call polymp.init "
                 "before building the model."
             )
-    align_parameters(parameters, mesh)
 
 
 def align_parameters(parameters: Sequence[walking.Slot], mesh: Mesh) -> None:
+    """Give each weight, on every rank that holds it, the value on the first such rank."""
     copy_from_first_rank([slot.tensor for slot in parameters], mesh.dp_group)
     copy_from_first_rank([slot.tensor for slot in parameters], mesh.pp_group)
     copy_from_first_rank([slot.tensor for slot in parameters if not slot.split], mesh.tp_group)

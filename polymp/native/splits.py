@@ -36,6 +36,14 @@ def whole_shape(shape: Shape, split: Split | None) -> tuple[int, ...]:
     return tuple(split.size if split and dim == split.dim else n for dim, n in enumerate(shape))
 
 
+def local_shape(shape: Shape, split: Split | None) -> tuple[int, ...]:
+    """Return the shape of a shard, given that of the whole weight."""
+    return tuple(
+        split.padded_size // split.group.size if split and dim == split.dim else int(n)
+        for dim, n in enumerate(shape)
+    )
+
+
 def local_shard(whole: Any, split: Split | None) -> Array:
     """Return this rank's shard of a whole weight, padded with zeros to the shards' common length.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,8 +13,9 @@ from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_choice, check_integer
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import FLOAT_DTYPES, Array, Shape, Tensor
+from polymp.native import deferring, placeholders
 from polymp.native.arrays import dtype_name, tensor
-from polymp.native.splits import local_shard
+from polymp.native.splits import local_shape, local_shard
 from polymp.nn.drawing import fill_normal, fill_uniform
 from polymp.registry import backend
 
@@ -84,6 +86,17 @@ def _random_parameter(
     tensors, mesh = backend().tensors, current_mesh()
     generator = mesh.random.next_weights()  # None asks for zeros
     is_whole = split is None or split.group.size == 1
+
+    def drawn() -> Array:
+        values = np.zeros(shape, np.float32)
+        if generator is not None:
+            fill(values.reshape(-1), copy.deepcopy(generator))
+        return local_shard(values, split)
+
+    if deferring.is_deferring() and _float_dtype(dtype) == "float32" and all(shape):
+        weight = tensors.parameter(tensors.full([1], 0, "float32", "cpu"))
+        tensors.set_storage_(weight, placeholders.float32(local_shape(shape, split), drawn))
+        return weight
     if is_whole and (device or mesh.device) == "cpu" and _float_dtype(dtype) == "float32":
         # Drawing into the tensor's own memory saves a copy, and the page faults of a second array.
         weight = tensors.full([int(size) for size in shape], 0, "float32", "cpu")
@@ -91,10 +104,7 @@ def _random_parameter(
             if generator is not None:
                 fill(memory, generator)
             return tensors.parameter(weight)
-    values = np.zeros(shape, np.float32)
-    if generator is not None:
-        fill(values.reshape(-1), generator)
-    return parameter(local_shard(values, split), dtype, device)
+    return parameter(drawn(), dtype, device)
 
 
 def _float_dtype(dtype: Any) -> str:

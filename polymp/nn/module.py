@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from polymp import ops
 from polymp.interfaces.modules import PortableLayer
 from polymp.interfaces.types import Tensor
+from polymp.native import deferring
 from polymp.native.arrays import tensor
 from polymp.registry import backend
 
@@ -34,6 +35,10 @@ def Parameter(data: Any, requires_grad: bool = True) -> Tensor:
 
 class Layer(Module, PortableLayer):
     """The base of polymp's own layers with weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        deferring.note(self)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The product of a linear layer, which FP8 replaces."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from polymp import ops
 from polymp.distributed.mesh import current_mesh
-from polymp.distributed.tensor_parallel import redistribute
+from polymp.distributed.tensor_parallel import redistribute, sending_as
 from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.tensor_parallel import Placement, Split
@@ -23,7 +23,7 @@ from polymp.native.splits import check_divisible, even_split
 from polymp.nn import initial
 from polymp.nn.module import Layer, Module
 from polymp.numerics.fusion import is_inside_compiled_layer
-from polymp.numerics.policy import downcast, upcast
+from polymp.numerics.policy import active_policy, downcast, upcast
 from polymp.ops.parallel import SEQUENCE_DIM
 from polymp.registry import backend
 
@@ -47,9 +47,12 @@ class ParallelLayer(Layer):
     def extra_repr(self) -> str:
         return f"shard={tuple(self.weight.shape)}, ranks={self.group.size}"
 
-    def prepare(self, x: Tensor) -> Tensor:
-        """The whole input of a product that is split by output."""
-        return redistribute(x, self.group, self._outside, "whole", gradient="partial")
+    def prepare(self, x: Tensor, rounds: bool = False) -> Tensor:
+        """The whole input of a product that is split by output. `rounds` says that it will."""
+        if self.group.size == 1:
+            return x
+        with sending_as(_operand_dtype() if rounds else None):
+            return redistribute(x, self.group, self._outside, "whole", gradient="partial")
 
     @property
     def _outside(self) -> Placement:
@@ -75,7 +78,8 @@ class ParallelLayer(Layer):
         """The sum over ranks: whole, or this rank's positions under sequence parallel."""
         if self.group.size > 1:
             current_mesh().random.select(split=self.sequence_parallel)
-        return redistribute(partial, self.group, "partial", self._outside)
+        with sending_as(_result_dtype()):
+            return redistribute(partial, self.group, "partial", self._outside)
 
 
 class ColumnParallelLinear(ParallelLayer):
@@ -124,7 +128,8 @@ class ColumnParallelLinear(ParallelLayer):
         if self.group.size == 1:
             return self._local_product(x, self.bias)
         source = None if prepared else self._outside
-        y = backend().tensor_parallel.column_linear(self, x, source, self._local_product)
+        with sending_as(_operand_dtype()):
+            y = backend().tensor_parallel.column_linear(self, x, source, self._local_product)
         current_mesh().random.select(split=not self.gather_output)
         return redistribute(y, self.group, -1, "whole") if self.gather_output else y
 
@@ -193,7 +198,8 @@ class RowParallelLinear(ParallelLayer):
         if self.split_input:
             x = redistribute(x, self.group, "whole", -1)
         parallel = backend().tensor_parallel
-        y = parallel.row_linear(self, x, self._outside, self._local_product, downcast)
+        with sending_as(_result_dtype()):
+            y = parallel.row_linear(self, x, self._outside, self._local_product, downcast)
         current_mesh().random.select(split=self.sequence_parallel)
         return downcast(y)
 
@@ -288,8 +294,21 @@ def apply_columns(x: Tensor, layers: Iterable[ColumnParallelLinear]) -> list[Ten
         weights = [layer.weight for layer in layers]
         joined = ops.linear(x, ops.cat(weights))  # one wide product fills a card better
         return ops.split(joined, [weight.shape[0] for weight in weights], -1)
-    prepared = layers[0].prepare(x)
+    # A layer that is kept in float32 has a wrapper.
+    prepared = layers[0].prepare(x, rounds=not any(map(is_wrapped, layers)))
     return [layer(prepared, prepared=True) for layer in layers]
+
+
+def _result_dtype() -> str | None:
+    """The half dtype that products round their results to, if there is one."""
+    policy = active_policy()
+    return policy.dtype if policy and policy.is_half else None
+
+
+def _operand_dtype() -> str | None:
+    """The same for their inputs, which an FP8 product takes unrounded."""
+    policy = active_policy()
+    return None if policy and policy.fp8 else _result_dtype()
 
 
 def _is_plain(layer: ColumnParallelLinear) -> bool:

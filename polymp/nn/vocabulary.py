@@ -113,7 +113,8 @@ class VocabParallelHead(ParallelLayer):
         self.weight, self.bias = tied_to.weight, None
 
     def forward(self, x: Tensor) -> Tensor:
-        x, split, (head, labels) = self.prepare(x), self.splits["weight"], _wanted_loss.get()
+        split, (head, labels) = self.splits["weight"], _wanted_loss.get()
+        x = self.prepare(x, rounds=True)
         if head is self and labels is not None:
             return head_loss(x, self.weight, labels, IGNORED, "mean", split.size, self.group)
         logits = self._linear(x, self.weight, None)

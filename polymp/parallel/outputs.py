@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from polymp.distributed.messages import all_gather_json, failing_together
@@ -25,6 +28,9 @@ def from_last_stage(output: Any, group: Collectives) -> Any:
             return group.broadcast(next(own, blank), last)
         if kind == "constant":
             return content
+        if kind == "record":
+            module, name, fields = content
+            return getattr(sys.modules[module], name)(**rebuild(*fields))
         return {"dict": dict, "list": list, "tuple": tuple}[kind](rebuild(*x) for x in content)
 
     return rebuild(*all_gather_json(form, group)[last])
@@ -40,6 +46,12 @@ def _describe(value: Any, tensors: list[Tensor]) -> tuple[str, Any]:
     if type(value) in (dict, list, tuple):
         items = value.items() if isinstance(value, dict) else value
         return type(value).__name__, [_describe(item, tensors) for item in items]
+    kind = type(value)
+    is_findable = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+    if isinstance(value, Mapping) and dataclasses.is_dataclass(value) and is_findable:
+        # As transformers' outputs are. Each stage has only its own part of their cache.
+        fields = {key: each for key, each in value.items() if not hasattr(each, "get_seq_length")}
+        return "record", [kind.__module__, kind.__name__, _describe(fields, tensors)]
     raise SetupError(
         f"The model returns a {type(value).__name__}, which cannot pass between pipeline stages. "
         "Return tensors in plain dicts, lists or tuples, or call trainer.whole_model()."

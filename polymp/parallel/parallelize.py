@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 from polymp import nn, ops
 from polymp.distributed.mesh import current_mesh
@@ -14,10 +14,11 @@ from polymp.errors import SetupError, check_choice
 from polymp.interfaces.modules import PortableLayer
 from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import selecting, walking
+from polymp.native import deferring, placeholders, selecting, walking
 from polymp.native.arrays import tensor, to_numpy
 from polymp.native.patching import Patches, wrap_for_good
-from polymp.native.splits import even_split, local_shard
+from polymp.native.placeholders import Placeholder
+from polymp.native.splits import even_split, local_shape, local_shard
 from polymp.registry import backend
 
 Style: TypeAlias = Literal["column", "column_gather", "row", "row_split", "sequence"]
@@ -61,7 +62,7 @@ def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
     splits = {name: _splits(name, named[name], style, uses) for name, style in linears.items()}
     if mesh.tp_size == 1:
         return model
-    walking.move_(model, mesh.device)
+    deferring.move_filled_(model, mesh.device)
     for name, style in linears.items():
         in_block = mesh.sequence_parallel and _is_inside(name, blocks)
         parent, _, key = name.rpartition(".")
@@ -88,14 +89,20 @@ def _is_inside(name: str, blocks: list[str]) -> bool:
     return any(name.startswith(f"{block}.") for block in blocks)
 
 
+def _is_conv1d(layer: Module) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight is `[in, out]`."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
 def _is_transposed(layer: Module) -> bool:
     if isinstance(layer, nn.Linear):
         return layer.transposed
-    return backend().modules.linear_is_transposed
+    return _is_conv1d(layer) or backend().modules.linear_is_transposed
 
 
 def _splits(name: str, layer: Any, style: Style, uses: Counter[int]) -> dict[str, Split]:
-    if type(layer) not in (nn.Linear, nn.TransposedLinear, backend().modules.linear):
+    linears = nn.Linear, nn.TransposedLinear, backend().modules.linear
+    if type(layer) not in linears and not _is_conv1d(layer):
         raise SetupError(f"The plan splits {name}, a {type(layer).__name__}, not a plain Linear.")
     if uses[id(layer.weight)] > 1:
         raise SetupError(f"The plan splits {name}, whose weight is tied to another layer's.")
@@ -118,15 +125,28 @@ def _parallel_linear(layer: Any, style: Style, splits: dict[str, Split], in_bloc
             else nn.RowParallelLinear(*sizes, split_input=style == "row_split")
         )
     parallel.sequence_parallel, parallel.transposed = in_block, _is_transposed(layer)
-    parallel.transposed_everywhere = isinstance(layer, nn.TransposedLinear)
+    parallel.transposed_everywhere = isinstance(layer, nn.TransposedLinear) or _is_conv1d(layer)
     parallel.splits, parallel.training = splits, layer.training
     parallel.weight, parallel.bias = layer.weight, layer.bias
     for key, own in backend().modules.parameters(layer).items():
         if own is not None:
-            shard = local_shard(to_numpy(mesh.tp_group.broadcast(own)), splits.get(key))
-            tensors.set_storage_(own, tensor(shard, tensors.dtype(own), tensors.device(own)))
+            tensors.set_storage_(own, _own_part(own, splits.get(key)))
+    deferring.guard(parallel)
     result: Module = parallel
     return result
+
+
+def _own_part(whole: Tensor, split: Split | None) -> Tensor:
+    tensors, mesh = backend().tensors, current_mesh()
+    dtype, shape = tensors.dtype(whole), tuple(whole.shape)
+    if (memory := placeholders.of(whole)) is None:
+        return tensor(local_shard(to_numpy(mesh.tp_group.broadcast(whole)), split), dtype)
+    make = memory.make
+    part = placeholders.float32(
+        local_shape(shape, split), lambda: local_shard(make().reshape(shape), split)
+    )
+    cast(Placeholder, placeholders.of(part)).random_states = memory.random_states
+    return part
 
 
 def _run_on_positions(

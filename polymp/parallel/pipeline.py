@@ -55,6 +55,8 @@ class Pipeline:
             patches.wrap(self._model, self._run_stage, transparent=True)
             for layer in self._stages.foreign_layers():
                 patches.wrap(layer, _refuse_foreign_layer)
+            if self._stages.cut:
+                self._stages.cut.patch(patches, self._group.rank)
 
     @contextlib.contextmanager
     def returning_everywhere(self) -> Iterator[None]:
@@ -104,19 +106,27 @@ class Pipeline:
 
     def _run_stage(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._returns_everywhere:
-            outputs = self._run_layers(self._receive_activations(), args, kwargs)
+            outputs = self._run_layers(forward, self._receive_activations(), args, kwargs)
             if not self._is_last:
                 self._send_activations(outputs)
             return from_last_stage(outputs, self._group)
         self._calls += 1
         if self._calls > 1:
             raise SetupError(CALL_ONCE)
-        outputs = self._run_layers(self._received, args, kwargs)
+        outputs = self._run_layers(forward, self._received, args, kwargs)
         if not self._is_last:
             raise _StageEnd(outputs)
         return outputs
 
-    def _run_layers(self, received: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _run_layers(
+        self,
+        forward: Callable[..., Any],
+        received: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if self._stages.cut:
+            return self._stages.cut.run(forward, received, args, kwargs)
         if not self._is_first:
             args, kwargs = (received,), {}
         return self._stages.run(self._group.rank, *args, **kwargs)

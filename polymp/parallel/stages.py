@@ -16,6 +16,7 @@ from polymp.native import walking
 from polymp.native.arrays import numel
 from polymp.native.splits import gathered, whole_shape
 from polymp.numerics.policy import upcast
+from polymp.parallel.stock_stages import StockCut
 from polymp.registry import backend
 from polymp.support import listing
 
@@ -26,7 +27,7 @@ class Stages:
     A model names its stages through `pipeline_stages(count)`, as a list of layers for each. Running
     all the layers in that order must be what its `forward` does. The first takes the
     model's arguments, and each other one the result before it, a tensor or a tuple of tensors.
-    A `Sequential` needs no such method.
+    A `Sequential` needs no such method, and nor does a model that has a `cut`.
     """
 
     def __init__(
@@ -34,13 +35,22 @@ class Stages:
     ) -> None:
         """`whole_shapes` has those of any parameters that are sharded already, by their `id`."""
         self.count, self._mesh = mesh.pp_size, mesh
-        self.chains = _chains(model, self.count) if self.count > 1 else [[model]]
+        is_whole = self.count == 1
+        has_chains = is_whole or ModelMethods.of(model).pipeline_stages
+        self.cut = None if has_chains else StockCut.of(model, self.count)
+        if self.cut:
+            self.chains = self.cut.chains
+        else:
+            self.chains = [[model]] if is_whole else _chains(model, self.count)
         self.slots = walking.slots(model)
         self._holders: dict[int, list[int]] = {}
         for stage, chain in enumerate(self.chains):
             held = walking.distinct(slot for layer in chain for slot in walking.slots(layer))
             for slot in held:
                 self._holders.setdefault(id(slot.tensor), []).append(stage)
+        for slot in self.slots if self.cut else ():
+            if not slot.is_parameter:  # such as a table of rotations, which every stage needs
+                self._holders.setdefault(id(slot.tensor), list(range(self.count)))
         if left := [slot.name for slot in self.slots if id(slot.tensor) not in self._holders]:
             raise SetupError(f"pipeline_stages() puts {listing.abridged(left)} on no stage.")
         self._holders_by_name = {slot.name: self.holders(slot.tensor) for slot in self.slots}

@@ -21,6 +21,9 @@ class Summation:
     With `scatter`, each rank needs only its own shard of the sum, as in a reduce-scatter.
     """
 
+    is_elementwise = True
+    """Whether the sums are the same however the gradients are laid out in the bucket."""
+
     def __init__(self, group: Collectives, scatter: bool) -> None:
         self.group, self._scatter = group, scatter
 
@@ -39,6 +42,8 @@ class Fp8Summation(Summation):
     and an all-gather returns the sums, again as FP8. Each gradient has a scale of its own, which
     all ranks share. Since this takes several collectives, it runs only when it is waited for.
     """
+
+    is_elementwise = False
 
     def start_(self, flat: Tensor, sizes: Sequence[int], divisor: float = 1) -> Wait:
         if self.group.size == 1 or not any(sizes):

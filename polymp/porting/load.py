@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module
-from polymp.native import walking
+from polymp.native import placeholders, walking
 from polymp.porting import hub, values
 from polymp.porting.files import WeightFile, open_weights, weights_in
 from polymp.porting.matching import Fit, Match, fit
 from polymp.porting.names import Renames
 from polymp.porting.report import WeightReport
 from polymp.registry import backend
-from polymp.support import listing
+from polymp.support import listing, storage
 from polymp.weights import entries, rules
 
 
@@ -100,13 +102,27 @@ def load_file(
         if squares := _undecided(found, reading):
             warn_of_assumed_layout(file, other, squares)
             break
-    parts: Iterable[tuple[Match, Array]] = ((m, m.local_shard()) for m in found.matches.values())
-    # If reading can still fail, read everything before the model is first changed.
-    for match, shard in list(parts) if file.is_checked_late else parts:
-        values.fill(match.entry.slot.tensor, shard)
+    # If reading can still fail, try everything before the model is first changed.
+    for match in found.matches.values() if file.is_checked_late else ():
+        match.local_shard()
+    for match in found.matches.values():
+        if (memory := placeholders.of(match.entry.slot.tensor)) is None:
+            values.fill(match.entry.slot.tensor, match.local_shard())
+        else:
+            memory.make, memory.random_states = functools.partial(_read_late, match, file), []
     for layer, count in found.counters:
         entries.carry(layer, int(count[...].sum()))
     return found.report
+
+
+def _read_late(match: Match, file: WeightFile) -> Array:
+    """Read a deferred weight, whose file may have gone since it was opened."""
+    try:
+        found = match.local_shard()
+    except (OSError, SafetensorError) as error:
+        message = f"Cannot read {file.origin} any more: {storage.reason_of(error)}."
+        raise SetupError(message) from error
+    return found.astype(np.float32) if found.dtype.name.startswith("float8") else found
 
 
 def frozen_notice(file: WeightFile) -> str:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
 
 from polymp.interfaces.types import Array
 from polymp.native.arrays import numpy_dtype
 from polymp.support import listing
+from polymp.support.mapped_files import MappedFile
 
 _DTYPES = {
     "BOOL": "bool",
@@ -37,18 +37,20 @@ def recognises(path: Path) -> bool:
 class LazyTensor:
     """A tensor of a safetensors file, which is read only when it is indexed."""
 
-    def __init__(self, path: Path, file: Any, name: str) -> None:
-        self._path, self._file, self._name, self._slice = path, file, name, file.get_slice(name)
-        self.shape, self._code = tuple(self._slice.get_shape()), self._slice.get_dtype()
+    def __init__(self, file: MappedFile, name: str) -> None:
+        self._file, self._name, stored = file, name, file.handle.get_slice(name)
+        self.shape, self._code = tuple(stored.get_shape()), stored.get_dtype()
         self.dtype = numpy_dtype(_DTYPES.get(self._code) or _RAW_DTYPES[self._code])
 
     def __getitem__(self, index: Any) -> Array:
         if self._code in _RAW_DTYPES:
             return np.asarray(self._read_raw()[index])
-        return np.asarray(self._file.get_tensor(self._name) if index is ... else self._slice[index])
+        if index is ...:
+            return self._file.read(lambda handle: handle.get_tensor(self._name))
+        return self._file.read(lambda handle: handle.get_slice(self._name)[index])
 
     def _read_raw(self) -> Array:
-        with self._path.open("rb") as file:
+        with self._file.path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
             start, _ = header[self._name]["data_offsets"]
             values = np.fromfile(file, self.dtype, math.prod(self.shape), offset=start)
@@ -57,11 +59,12 @@ class LazyTensor:
 
 def read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """Return a file's tensors and metadata, and warn of tensors whose dtype is unknown."""
-    file: Any = safe_open(path, "numpy")
+    mapped = MappedFile(path)
+    file = mapped.handle
     tensors, unknown = {}, []
     for name in file.keys():  # noqa: SIM118
         if (code := file.get_slice(name).get_dtype()) in _DTYPES or code in _RAW_DTYPES:
-            tensors[name] = LazyTensor(path, file, name)
+            tensors[name] = LazyTensor(mapped, name)
         else:
             unknown.append(f"{name} ({code})")
     if unknown:

@@ -12,7 +12,7 @@ from polymp.distributed.mesh import current_mesh
 from polymp.distributed.messages import failing_together
 from polymp.errors import check_choice
 from polymp.interfaces.types import FLOAT_DTYPES, Array, Module
-from polymp.native import walking
+from polymp.native import deferring, walking
 from polymp.native.arrays import dtype_name, numpy_dtype
 from polymp.native.splits import gathered
 from polymp.porting import files, grouping, names, values
@@ -66,6 +66,7 @@ def save_weights(
     """
     walking.check_module(model)
     walking.check_whole(model, "Use trainer.save, and then `polymp convert`.")
+    deferring.check_filled(model)
     while isinstance(model, backend().precision_wrapper):
         model = model.module
     path = Path(path).expanduser()

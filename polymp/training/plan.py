@@ -50,4 +50,6 @@ def describe(job: Job, engine: Engine) -> dict[str, Any]:
         "weight_bytes": report.weight_bytes,
         "gradient_bytes": report.gradient_bytes,
         "optimizer_bytes": report.optimizer_bytes,
+        "sent_bytes": round(report.traffic.bytes) if report.traffic else None,
+        "collective_calls": report.traffic.calls if report.traffic else None,
     }

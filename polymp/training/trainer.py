@@ -20,15 +20,16 @@ from polymp.errors import check_integer
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import patching, walking
-from polymp.native.replicas import align_replicas
+from polymp.native import deferring, patching, walking
+from polymp.native.replicas import align_parameters, check_parallel_layers
 from polymp.numerics.fp8_recipe import FP8
 from polymp.numerics.policy import Policy
 from polymp.optim.optimization import Optimization
 from polymp.optim.schedules import Schedule
 from polymp.parallel.stages import Stages
+from polymp.parallel.stock_splits import split_by_own_plan
 from polymp.precision.loss_scale import LossScaler
-from polymp.training import plan, settings
+from polymp.training import filling, plan, settings
 from polymp.training.following import Follower
 from polymp.training.layer_settings import LayerSettings
 from polymp.training.results import EvalResult, StepResult, means
@@ -127,7 +128,8 @@ class Trainer:
             engine, compile, bool(auto_parallel), fp8_reduce, device
         )
         policy = Policy.resolve(precision, emulate, device)
-        walking.move_(model, device)
+        deferring.move_filled_(model, device)
+        split_by_own_plan(model, mesh)
         optimization = Optimization(model, optimizer, schedule, mesh, zero)
         required = required or ("eager" if optimization.needs_eager() else None)
         by_layer = LayerSettings(policy, keep_fp32, fp8, cast_inputs, recompute, compile, replay)
@@ -148,7 +150,12 @@ class Trainer:
             micro_batch_size=micro_batch_size,
         )
         check_same_job(job, fp8, required)
-        align_replicas(model, mesh)
+        check_parallel_layers(model, mesh)
+        is_eager = required == "eager" or not settings.has_graph(device)
+        filled = filling.fill_(job, may_shard=is_eager)
+        align_parameters(
+            [s for s in walking.parameter_slots(model) if id(s.tensor) not in filled], mesh
+        )
         mesh.random.seed_stage(mesh.pp_rank)
         self.model, self._follower = model, Follower(job, by_layer, required)
         self._engines, self._stepper = self._follower.engines, Stepper(self._follower)

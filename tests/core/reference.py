@@ -23,7 +23,7 @@ functions have the meaning of PyTorch's of the same name, unless they say otherw
 INTERNAL = {
     "extra_repr", "forward", "moments", "note", "prepare", "check_state_dict", "random",
     "check_tensor_parallel", "check_pipeline", "rotary_frequencies", "allocate", "start_sum_",
-    "all_gather_shards_", "on_host",
+    "all_gather_shards_", "start_all_gather", "on_host",
 }  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -44,7 +44,7 @@ def connect_shared(group: Group, timeout: float) -> Transport | None:
 class SharedTransport(Transport):
     """Runs collectives on NumPy views of CPU tensors, in the order in which they were started."""
 
-    name = "shared"
+    name, is_local = "shared", True
 
     def __init__(self, peers: Peers, windows: Sequence[Array]) -> None:
         self._rank, self._size = peers.rank, peers.size
@@ -70,12 +70,21 @@ class SharedTransport(Transport):
         return self._worker.start(self._rounds.reduce_shares_, shares_of(flat, self._size), np.add)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
+        joined, rows = self._with_own_row(tensor)
+        self._all_gather_shards_(rows)
+        return joined
+
+    def start_all_gather(self, tensor: Tensor) -> Callable[[], Tensor]:
+        joined, rows = self._with_own_row(tensor)
+        wait = self._worker.start(self._rounds.all_gather_shards_, rows)
+        return lambda: (wait(), joined)[1]
+
+    def _with_own_row(self, tensor: Tensor) -> tuple[Tensor, list[list[Array]]]:
         tensors = backend().tensors
         joined = tensors.full([self._size * tensor.shape[0]], 0, tensors.dtype(tensor), "cpu")
         rows = _view(joined).reshape(self._size, -1)
         rows[self._rank] = _view(tensor)
-        self._all_gather_shards_([[row] for row in rows])
-        return joined
+        return joined, [[row] for row in rows]
 
     def all_gather_shards_(self, runs: Sequence[Sequence[Tensor]]) -> bool:
         self._all_gather_shards_([[_view(shard) for shard in shards] for shards in runs])

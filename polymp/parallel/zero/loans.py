@@ -22,9 +22,13 @@ class Loans:
     """
 
     def __init__(
-        self, rank: int, gather: Callable[[Tensor], Tensor], scatter: Callable[[Tensor], Tensor]
+        self,
+        rank: int,
+        gather: Callable[[Tensor], Tensor],
+        with_gradient: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
-        self._rank, self._gather, self._scatter = rank, gather, scatter
+        """`with_gradient(shard, whole)` makes a whole weight's gradient go to its shard."""
+        self._rank, self._gather, self._with_gradient = rank, gather, with_gradient
         self._open: dict[int, _Loan] = {}
 
     def lend(self, shard: Tensor) -> Tensor:
@@ -44,8 +48,7 @@ class Loans:
         else:
             whole = self._gather(shard)
         if differentiates:
-            values = [autograd.detach(whole)]  # given up at once, since autograd keeps the function
-            whole = autograd.custom_gradient(shard, lambda _: values.pop(), self._scatter)
+            whole = self._with_gradient(shard, whole)
         earlier = loan.tensors if loan else []
         self._open[id(shard)] = _Loan(shard, self._rank, [*earlier, whole], differentiates)
         return whole

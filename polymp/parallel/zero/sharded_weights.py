@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polymp.distributed.group import share_of
 from polymp.distributed.messages import all_gather_json
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module, Tensor
@@ -18,11 +17,15 @@ from polymp.native import walking
 from polymp.native.arrays import is_floating, nbytes, numel
 from polymp.native.patching import Patches
 from polymp.native.replicas import fingerprint
-from polymp.numerics.policy import watching_casts
+from polymp.numerics.policy import active_policy, watching_casts
 from polymp.parallel.max_norm import limited_table, merge_rows_
 from polymp.parallel.stages import Stages
 from polymp.parallel.summation import Summation
+from polymp.parallel.zero.gathering import Gatherer
 from polymp.parallel.zero.loans import Loans
+from polymp.parallel.zero.plain_layers import is_plain_product, operand_dtypes
+from polymp.parallel.zero.scattering import Scatterer
+from polymp.parallel.zero.shards import ShardedWeight, block_of, own_shard
 from polymp.parallel.zero.stage import ParameterShard, ZeroStage, whole_shards
 from polymp.registry import backend
 
@@ -36,6 +39,8 @@ class _Whole:
 
     tensor: Tensor
     remake: Callable[[], Tensor]
+    parameter: Tensor | None = None
+    """The shard that it was gathered from, unless it is a cast."""
 
 
 class ShardedWeights(ZeroStage):
@@ -48,7 +53,7 @@ class ShardedWeights(ZeroStage):
     shards_weights = True
 
     def __init__(self, trainable: Sequence[Tensor], stages: Stages, summation: Summation) -> None:
-        self._trainable, self._summation, self._group = trainable, summation, summation.group
+        self._trainable, self._group = trainable, summation.group
         tensors, group = backend().tensors, summation.group
         slots = [
             slot
@@ -57,33 +62,41 @@ class ShardedWeights(ZeroStage):
             if math.prod(stages.shapes[slot.name])
         ]
         self._owners = list({id(slot.owner): slot.owner for slot in slots}.values())
-        self._parameters = [slot.tensor for slot in walking.distinct(slots)]
-        self._shapes = {id(slot.tensor): stages.shapes[slot.name] for slot in slots}
-        self._numbers = {id(each): number for number, each in enumerate(self._parameters)}
+        self._weights = {
+            id(each.tensor): ShardedWeight(
+                number, each.tensor, stages.shapes[each.name], block_of(each.name)
+            )
+            for number, each in enumerate(walking.distinct(slots))
+        }
+        self._gatherer = Gatherer(list(self._weights.values()), group)
+        self._scatterer = Scatterer(summation)
         # Holding these keeps their addresses from being reused, by which they are recognised.
         self._recent: deque[_Whole] = deque(maxlen=_WEIGHTS_TRACKED)
         self._block: list[_Whole] = []
         """The weights of the compiled layer that is running."""
-        self._loans, self._counts = Loans(group.rank, self.whole, self._scatter), True
-        self._order: list[int] = []
-        """Which weights this rank has gathered, and in which order."""
+        self._loans = Loans(group.rank, self._gather_for_loan, self._with_gradient)
+        self._lent: set[int] = set()
+        """The `id` of each parameter that the model's own code may have changed in this pass."""
+        self._plain_layer: Module | None = None
         for owner in self._owners:
             walking.mark_sharded(owner)
-        for parameter in self._parameters:
-            backend().autograd.set_grad(parameter, None)
+        for weight in self._weights.values():
+            backend().autograd.set_grad(weight.shard, None)
             # After a change of the model, most are shards already.
-            if tuple(parameter.shape) == self._shapes[id(parameter)]:
-                tensors.set_storage_(parameter, self._own_part(self._padded(parameter)))
+            if tuple(weight.shard.shape) == weight.shape:
+                tensors.set_storage_(weight.shard, own_shard(weight.shard, group))
 
     def patch(self, patches: Patches) -> None:
         for owner in self._owners:
             patches.convert_parameters(owner, self._read, listed=True)
             if walking.is_callable(owner):
-                patches.wrap(owner, functools.partial(self._run_layer, owner), transparent=True)
+                run = self._run_plain_layer if is_plain_product(owner) else self._run_layer
+                patches.wrap(owner, functools.partial(run, owner), transparent=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._order.clear()
+        self._scatterer.cancel()
+        self._gatherer.begin()
         try:
             with watching_casts(self._on_cast):
                 yield
@@ -91,24 +104,34 @@ class ShardedWeights(ZeroStage):
         finally:
             self._recent.clear()
             self._loans.cancel_all()
-        if len(set(all_gather_json(fingerprint(self._order), self._group))) > 1:
+        self._gatherer.finish()
+        own = [fingerprint(self._gatherer.order), self._gatherer.saw_writes]
+        orders, saw_writes = zip(*all_gather_json(own, self._group), strict=True)
+        if len(set(orders)) > 1:
             raise SetupError(
                 "The data ranks used different weights, or the same in another order, so ZeRO 3 "
                 "has mixed up their shards. Make every rank run the same layers, or use zero=2."
             )
+        self._gatherer.end(any(saw_writes))
 
-    def forward(self) -> contextlib.AbstractContextManager[object]:
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
         self._let_go()  # passes must not share a node of the autograd graph
         autograd = backend().autograd
-        if not autograd.saving_contexts_nest:  # `_run_layer` enters it for each layer instead
-            return contextlib.nullcontext()
-        return autograd.saving_with(self._pack)
+        with (
+            self._gatherer.one_pass("forward" if autograd.is_recording() else "evaluation"),
+            # If they do not nest, `_run_layer` enters it for each layer instead.
+            autograd.saving_with(self._pack)
+            if autograd.saving_contexts_nest
+            else contextlib.nullcontext(),
+        ):
+            yield
 
     @contextlib.contextmanager
     def gathered_together(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         # The backward pass gathers them again all at once, and in this order: the order in which
         # compiled code unpacks them may differ between ranks that have batches of other shapes.
-        sharded = {id(each): each for each in tensors if id(each) in self._shapes}
+        sharded = {id(each): each for each in tensors if id(each) in self._weights}
         regather = functools.cache(lambda: {key: self.whole(p) for key, p in sharded.items()})
         whole = {key: self._read(parameter) for key, parameter in sharded.items()}
         self._recent.clear()
@@ -126,9 +149,9 @@ class ShardedWeights(ZeroStage):
         self.end()
 
     def backward(self, run: Callable[[], None], counts: bool) -> None:
-        self._counts = counts
         self._let_go()
-        run()
+        with self._gatherer.one_pass("backward"), self._scatterer.one_pass(counts):
+            run()
         self._let_go()
 
     def finish(self) -> list[ParameterShard]:
@@ -137,24 +160,25 @@ class ShardedWeights(ZeroStage):
         return shards
 
     def end(self) -> None:
-        for parameter in self._parameters:
-            backend().autograd.set_grad(parameter, None)
+        for weight in self._weights.values():
+            backend().autograd.set_grad(weight.shard, None)
 
     def whole(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self._shapes:
-            return tensor
-        self._order.append(self._numbers[id(tensor)])
-        tensors, shape = backend().tensors, self._shapes[id(tensor)]
-        flat = self._group.all_gather(tensor)
-        unpadded = tensors.view(flat, 0, shape)
-        return unpadded if numel(flat) == numel(unpadded) else tensors.clone(unpadded)
+        return self._gather(tensor) if id(tensor) in self._weights else tensor
 
     def offset_in_whole(self, tensor: Tensor) -> int | None:
-        return self._group.rank * numel(tensor) if id(tensor) in self._shapes else None
+        return self._group.rank * numel(tensor) if id(tensor) in self._weights else None
 
     def spans(self) -> dict[int, range]:
-        rank = self._group.rank
-        return {id(p): range(rank * numel(p), (rank + 1) * numel(p)) for p in self._parameters}
+        rank, lengths = self._group.rank, {k: numel(w.shard) for k, w in self._weights.items()}
+        return {key: range(rank * length, (rank + 1) * length) for key, length in lengths.items()}
+
+    def _run_plain_layer(self, layer: Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._plain_layer = layer
+        try:
+            return self._run_layer(layer, *args, **kwargs)
+        finally:
+            self._plain_layer = None
 
     def _run_layer(
         self, layer: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -170,40 +194,57 @@ class ShardedWeights(ZeroStage):
 
     def _let_go(self) -> None:
         self._recent.clear()
+        self._lent.clear()
         self._loans.end_all()
 
     def _read(self, parameter: Tensor) -> Tensor:
-        if id(parameter) not in self._shapes:
+        if id(parameter) not in self._weights:
             return parameter
-        whole = self._loans.lend(parameter)
+        if self._plain_layer is None or id(parameter) in self._lent:
+            whole, gather = self._loans.lend(parameter), functools.partial(self._gather, parameter)
+        else:  # nothing will write to it, and it may travel as rounded
+            gather = functools.partial(self._gather, parameter, *operand_dtypes(self._plain_layer))
+            whole = self._with_gradient(parameter, gather())
         if not (self._recent and self._recent[-1].tensor is whole):
-            self._recent.append(_Whole(whole, functools.partial(self.whole, parameter)))
+            self._recent.append(_Whole(whole, gather, parameter))
         return whole
 
-    def _scatter(self, gradient: Tensor) -> Tensor:
+    def _gather(
+        self, parameter: Tensor, sent_as: str | None = None, given_as: str | None = None
+    ) -> Tensor:
+        dtype, is_lent = backend().tensors.dtype(parameter), id(parameter) in self._lent
+        if dtype != "float32":  # a frozen weight in half precision, which the model's casts expect
+            sent_as = given_as = None
+        whole = self._gatherer.gather(self._weights[id(parameter)], sent_as or dtype, is_lent)
+        return backend().tensors.cast(whole, given_as or dtype)
+
+    def _gather_for_loan(self, parameter: Tensor) -> Tensor:
+        whole = self._gather(parameter)
+        self._lent.add(id(parameter))
+        return whole
+
+    def _with_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        autograd = backend().autograd
+        if not (autograd.is_recording() and autograd.requires_grad(parameter)):
+            return whole
+        values = [autograd.detach(whole)]  # given up at once, since autograd keeps the function
+        scatter = functools.partial(self._scatter, self._weights[id(parameter)])
+        return autograd.custom_gradient(parameter, lambda _: values.pop(), scatter)
+
+    def _scatter(self, weight: ShardedWeight, gradient: Tensor) -> Any:
         self._loans.settle()  # a nested backward pass must not meet this node again
-        flat = self._padded(gradient)
-        if not self._counts:
-            backend().tensors.zero_(flat)
-        self._summation.start_(flat, flat.shape)()
-        return self._own_part(flat)
-
-    def _own_part(self, padded: Tensor) -> Tensor:
-        return backend().tensors.clone(share_of(padded, self._group.rank, self._group.size))
-
-    def _padded(self, whole: Tensor) -> Tensor:
-        tensors, size = backend().tensors, numel(whole)
-        like = tensors.dtype(whole), tensors.device(whole)
-        flat = tensors.full([size + -size % self._group.size], 0, *like)
-        tensors.copy_(tensors.view(flat, 0, whole.shape), whole)
-        return flat
+        return self._scatterer.scatter(weight, gradient)
 
     def _on_cast(self, source: Tensor, result: Tensor, cast: Callable[[Tensor], Tensor]) -> None:
         """Track the cast of a whole weight too, since that is what a product saves."""
         known = next((each for each in self._tracked() if each.tensor is source), None)
-        if known is not None and result is not source:
-            remake = known.remake  # not `known` itself, which would keep its tensor alive
-            self._recent.append(_Whole(result, lambda: cast(remake())))
+        if known is None or result is source:
+            return
+        remake, policy = known.remake, active_policy()  # `known` would keep its tensor alive
+        if known.parameter is not None and policy and cast == policy.downcast:
+            kept_as = backend().tensors.dtype(result)
+            remake = functools.partial(self._gather, known.parameter, policy.dtype, kept_as)
+        self._recent.append(_Whole(result, lambda: cast(remake())))
 
     def _tracked(self) -> tuple[_Whole, ...]:
         return *self._recent, *self._block

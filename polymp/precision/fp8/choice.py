@@ -6,9 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 from polymp import nn
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module
-from polymp.native import selecting, walking
+from polymp.native import deferring, selecting, walking
 from polymp.numerics.fp8_recipe import FP8
 from polymp.precision.fp8.records import ROLES, ScalingRecord
 from polymp.registry import backend
@@ -45,7 +46,8 @@ def attach_records(
     for name in known.keys() - kept:
         del vars(everything[name])[_ATTRIBUTE]
     for name in chosen.keys() - kept:
-        device = walking.device_of(chosen[name]) or "cpu"
+        is_placed = not deferring.unfilled(chosen[name])
+        device = (walking.device_of(chosen[name]) or "cpu") if is_placed else current_mesh().device
         vars(chosen[name])[_ATTRIBUTE] = {
             role: ScalingRecord(format, recipe, device) for role, format in ROLES.items()
         }

@@ -1,0 +1,55 @@
+"""How stage 3 cuts a weight into equal flat shards, and which weights travel together."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+from polymp.interfaces.collectives import Collectives
+from polymp.interfaces.types import Shape, Tensor
+from polymp.native.arrays import numel
+from polymp.registry import backend
+
+# A block of more elements travels in several calls, since two calls' worth are alive at a time.
+CALL_ELEMENTS = 2**28
+_THROUGH_FIRST_INDEX = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedWeight:
+    """A parameter that holds this rank's shard. `number` is the same on every data rank."""
+
+    number: int
+    shard: Tensor
+    shape: Shape
+    block: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def block_of(name: str) -> str:
+    """The entry of a list of layers that a parameter lies in, such as "layers.3", or its layer."""
+    found = _THROUGH_FIRST_INDEX.match(name)
+    return found[0] if found else name.rpartition(".")[0]
+
+
+def padded(whole: Tensor, ranks: int) -> Tensor:
+    """Return a flat copy, with the zeros at its end that let the ranks share it equally."""
+    tensors, size = backend().tensors, numel(whole)
+    flat = tensors.full([size + -size % ranks], 0, tensors.dtype(whole), tensors.device(whole))
+    tensors.copy_(tensors.view(flat, 0, whole.shape), whole)
+    return flat
+
+
+def own_shard(whole: Tensor, group: Collectives) -> Tensor:
+    """Copy this rank's shard out of a contiguous tensor."""
+    tensors, size = backend().tensors, numel(whole)
+    length = -(-size // group.size)
+    shard = tensors.full([length], 0, tensors.dtype(whole), tensors.device(whole))
+    if (real := min(length, size - group.rank * length)) > 0:
+        source = tensors.view(whole, group.rank * length, [real])
+        tensors.copy_(tensors.view(shard, 0, [real]), source)
+    return shard
