@@ -89,15 +89,18 @@ def convert(
             has_head = any(name.endswith("lm_head.weight") for name in file.tensors)
             kinds |= export.LAYER_KINDS | ({"lm_head": "linear"} if has_head else {})
         tensors = entries_of(file, target, kinds)
-        arrays, layer_kinds = converted(tensors, target, report, dtype, renames)
+        if exports and config:
+            # Each rule must match something, so with rules all tensors go at once.
+            batches = [tensors] if renames else [[each] for each in tensors]
+            arrays = (converted(each, target, report, dtype, renames)[0] for each in batches)
+            named = (item for each in arrays for item in each.items())
+            original = _tokenizer_folder(file, source)
+            export.export_llama(destination, named, len(tensors), config, original, overwrite)
+        else:
+            whole, layer_kinds = converted(tensors, target, report, dtype, renames)
+            files.write_weights(destination, whole, target, layer_kinds, overwrite)
         if file.is_layout_assumed and report.transposed:
             warn_of_assumed_layout(file, rules.unlike(file.framework)[0], report.transposed)
-        if exports and config:
-            export.export_llama(
-                destination, arrays, config, _tokenizer_folder(file, source), overwrite
-            )
-        else:
-            files.write_weights(destination, arrays, target, layer_kinds, overwrite)
     print(printable(f"{file.origin} to {destination}:"), report)
 
 

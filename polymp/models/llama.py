@@ -82,7 +82,8 @@ class SelfAttention(nn.Module):
 def _visible(queries: int, keys: int, window: int | None) -> tuple[Tensor | None, bool]:
     """Return attention's `mask` and `causal`, for queries at the last of the keys' positions."""
     if (window is None or keys <= window) and queries in (1, keys):
-        return None, queries == keys  # without a mask, the fastest kernels can run
+        # Without a mask, the fastest kernels can run. A compiler's lengths may be symbols.
+        return None, bool(queries == keys)
     behind = ops.unsqueeze(ops.arange(queries) + (keys - queries), 1) - ops.arange(keys)
     return ops.logical_and(behind >= 0, behind < (window or keys)), False
 

@@ -7,10 +7,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from polymp.errors import SetupError
-from polymp.interfaces.types import Array
 from polymp.native import selecting
 from polymp.porting import grouping, names
-from polymp.porting.files import WeightFile
+from polymp.porting.files import Stored, WeightFile
 from polymp.support import listing
 from polymp.weights import recurrent, rules
 from polymp.weights.entries import COUNTER, Entry, StoredForm
@@ -18,8 +17,8 @@ from polymp.weights.entries import COUNTER, Entry, StoredForm
 
 def entries_of(
     file: WeightFile, target: str, patterns: Mapping[str, str]
-) -> list[tuple[Entry, StoredForm | None, Array]]:
-    """List each tensor's neutral entry, its form in the file, and its values.
+) -> list[tuple[Entry, StoredForm | None, Stored]]:
+    """List each tensor's neutral entry, its form in the file, and its values, not yet read.
 
     `patterns` maps patterns for the names of layers or tensors to kinds of layer, and wins over the
     kinds that the file records. A batch counter that the file's framework lacks is added as 0, with
@@ -33,10 +32,10 @@ def entries_of(
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in tensors):
             raise SetupError(f"{pattern!r} matches nothing in {file.origin}.")
-    found: list[tuple[Entry, StoredForm | None, Array]] = []
+    found: list[tuple[Entry, StoredForm | None, Stored]] = []
     for name, tensor in tensors.items():
         key, stored = name.rpartition(".")[2], tensor.origin
-        layer, array = name.removesuffix(key), tensor.stored[...]
+        layer, array = name.removesuffix(key), tensor.stored
         kind = next(
             (kind for name_pattern, kind in patterns.items() if _matches(name, name_pattern)), None
         )
@@ -46,7 +45,7 @@ def entries_of(
         layout = rules.layout_of(kind, file.framework)
         key = next((neutral for neutral, native in layout.names.items() if native == key), key)
         transposed = key in layout.transposed
-        entry = Entry(layer + key, array.shape[:: -1 if transposed else 1], kind)
+        entry = Entry(layer + key, tuple(array.shape)[:: -1 if transposed else 1], kind)
         found.append((entry, StoredForm(stored, transposed), array))
         if key == "running_mean" and COUNTER in layout.absent:
             found.append((Entry(layer + COUNTER, (), kind), None, np.zeros((), np.int64)))

@@ -24,6 +24,7 @@ _DTYPES = {
 }
 # The library does not give these to NumPy, so their bytes are read directly.
 _RAW_DTYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64"}
+CODES = {name: code for code, name in (_DTYPES | _RAW_DTYPES).items()}
 _LENGTH_BYTES = 8  # a file begins with the length of its JSON header
 
 

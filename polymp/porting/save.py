@@ -87,7 +87,7 @@ def save_weights(
 
 
 def converted(
-    tensors: Iterable[tuple[Entry, StoredForm | None, Array]],
+    tensors: Iterable[tuple[Entry, StoredForm | None, files.Stored]],
     framework: str,
     report: WeightReport,
     dtype: str | None = None,
@@ -101,13 +101,13 @@ def converted(
     if dtype is not None:
         check_choice("dtype", dtype := dtype_name(dtype), FLOAT_DTYPES)
     wanted = {}
-    for entry, source_form, array in tensors:
+    for entry, source_form, stored in tensors:
         form = entry.form_in(framework)
         if (form is None) != (source_form is None):
             report.counters.append(entry.name)
         if form is not None:
             source = source_form or form
-            turned = form.from_neutral(source.to_neutral(array, entry.shape))
+            turned = form.from_neutral(source.to_neutral(stored[...], entry.shape))
             wanted[form.name] = Candidate(
                 turned,
                 (source.name,),

@@ -54,6 +54,7 @@ class Casting:
         choices = list(cast(Iterable[LayerChoice], [keep_fp32] if is_one else keep_fp32))
         kept = list(selecting.select(model, choices, "keep_fp32").values())
         self._keep_fp32 = [*choices, *kept]  # a layer stays in fp32 under another name too
+        self._policies: dict[int, Policy] = {}
         self.fp8: Fp8Linears | None = None
         if policy.fp8:
             linears = attach_records(model, self._recipe, kept, fresh_records)
@@ -75,6 +76,7 @@ class Casting:
         self._follow_linears(kept)
         casts = LayerCasts(patches, policy, kept, self.fp8)
         all_half = casts.declare(self.model, rounds_inputs=self._cast_inputs)
+        self._policies = casts.policies
         if has_half and (policy.emulated or not policy.is_half):
             # The model may make tensors in its weights' dtype, but here all arithmetic is fp32.
             for layer in filter(walking.is_callable, layers[1:]):
@@ -85,6 +87,11 @@ class Casting:
         convert = functools.partial(downcast_keeping_masks, policy) if rounds else self._unrounded
         run = functools.partial(self._run_model, convert, casts.weights)
         patches.wrap(self.model, run, transparent=True)
+
+    def rounds_operands_of(self, layer: Module) -> bool:
+        """Whether the layer's products run in half precision. Ask after `patch`."""
+        policy = self._policies.get(id(layer))
+        return bool(policy and policy.is_half and not (self.fp8 and layer in self.fp8))
 
     def convert_outputs(self, outputs: Any) -> Any:
         """Give the floating tensors in a result the dtype that the model's outputs should have."""

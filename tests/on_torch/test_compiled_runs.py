@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from torch._dynamo.utils import counters
 
 import polymp
+from polymp import models
 
 COUNTING = """
 import atexit, json, sys
@@ -40,6 +42,20 @@ def test_the_command_compiles_into_inductors_cache_and_reuses_it(run, script, tm
         assert plan["compiled"] == ["model.layers.0", "model.layers.1"]
         assert shown.index("Compiling model.layers.0") < shown.index("1/6")
         np.testing.assert_allclose(losses, eager, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_llama_stays_compiled_when_the_length_changes():
+    def losses(compile):
+        polymp.init(seed=0)
+        model = models.Llama(models.LlamaConfig(37, 16, 32, 1, 2))
+        trainer = polymp.Trainer(model, models.next_token_loss, compile=compile)
+        batches = ({"tokens": IDS[0, :, :n], "targets": IDS[1, :, :n]} for n in (4, 6, 7))
+        return [trainer.step(batch).loss for batch in batches]
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(eager|cannot be compiled)")
+        np.testing.assert_allclose(losses(True), losses(False), rtol=0, atol=1e-5)
 
 
 def stock_llama():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import polymp
+from polymp import models
 from polymp.conformance.samples import assert_close, module
 from polymp.distributed import traffic
 
@@ -41,6 +42,25 @@ def test_a_step_sends_what_its_layout_needs_and_its_plan_says(run, counter, path
 def test_conformance_on_nccls_path(run, selection):
     environment = {"POLYMP_TRANSPORT": "native", "PYTHONPATH": NCCL_PATH}
     run("-m", "polymp", "conformance", "-k", selection, **environment)
+
+
+def sends_as_much_when_compiled():
+    def outcome(**options):
+        polymp.init(seed=0)
+        model = models.Llama(models.LlamaConfig(16, 16, 32, 2, 2))
+        trainer = polymp.Trainer(model, models.next_token_loss, precision="bf16", zero=3, **options)
+        ids = torch.arange(8).reshape(2, 4)
+        losses = [trainer.step({"tokens": ids, "targets": ids}).loss for _ in range(2)]
+        return losses, trainer.plan()["sent_bytes"]
+
+    (compiled, sent), (eager, needed) = outcome(compile=True), outcome()
+    assert compiled == pytest.approx(eager, abs=2e-2)
+    assert sent == pytest.approx(needed, rel=0.05)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_gather_in_half_precision_too(on_two_ranks):
+    on_two_ranks("test_traffic", "sends_as_much_when_compiled")
 
 
 def blocks(count):

@@ -15,12 +15,14 @@ from polymp.engine.compiling.programs import CheckedProgram, Programs
 from polymp.engine.job import Job
 from polymp.engine.recompute import Recomputation
 from polymp.interfaces.compiler import NotCompilable, TensorFunction
-from polymp.interfaces.types import Tensor
+from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
 from polymp.native.patching import Patches
 from polymp.numerics.fusion import fusing_with
 from polymp.ops._indices import DeferredIndexChecks
+from polymp.parallel.zero.plain_layers import is_plain_product
 from polymp.parallel.zero.stage import ZeroStage
+from polymp.registry import backend
 from polymp.support.listing import abridged
 
 
@@ -56,6 +58,7 @@ class Compilation:
             for attribute, value in values.items():
                 patches.override(target, attribute, value)
         for each in self._layers:
+            each.rounded = self._only_used_rounded(each.layer)
             patches.wrap(each.layer, each)
             if switch := compiler.own_recomputation(each.layer):
                 patches.override(each.layer, switch, False)
@@ -80,6 +83,21 @@ class Compilation:
         """After a training step, a layer that cannot be compiled no longer ends the run."""
         if self._shared:
             self._shared.notices.is_strict = False
+
+    def _only_used_rounded(self, block: Module) -> dict[int, str]:
+        """Only of polymp's own layers is it known what their code does with a weight."""
+        layers, casting = walking.distinct_layers(block), self._job.casting
+        for layer in layers:
+            is_own = type(layer).__module__.startswith(("polymp.nn.", "polymp.models."))
+            if not is_own or "forward" in vars(layer) or backend().modules.has_hooks(layer):
+                return {}
+        slots = [slot for slot in walking.slots(block) if slot.is_parameter]
+        exact = {
+            id(slot.tensor)
+            for slot in slots
+            if not (is_plain_product(slot.owner) and casting.rounds_operands_of(slot.owner))
+        }
+        return {id(s.tensor): casting.policy.dtype for s in slots if id(s.tensor) not in exact}
 
     def _announce(self) -> None:
         if not self._is_announced:

@@ -55,6 +55,8 @@ class CompiledLayer:
         self, name: str, layer: Module, scaling: LayerScaling, shared: SharedContext
     ) -> None:
         self.name, self.layer, self._scaling, self._shared = name, layer, scaling, shared
+        self.rounded: dict[int, str] = {}
+        """By `id`, the dtype of each parameter that the layer uses only after rounding it."""
         self._traces: list[_Traces] = []
         self._traces_left = {True: TRACES_A_LAYER, False: TRACES_A_LAYER}
         """For training, and apart from that for calls without gradients."""
@@ -71,7 +73,7 @@ class CompiledLayer:
         traces = self._current_traces()
         slots = traces.slots if traces else _tensor_slots(self.layer)
         # Also for an eager call, so that all data ranks gather alike, whichever of them compile.
-        with shared.zero.gathered_together([slot.tensor for slot in slots]) as whole:
+        with shared.zero.gathered_together([slot.tensor for slot in slots], self.rounded) as whole:
             weights = list(zip(slots, whole, strict=True))
             call = LayerCall(self.layer, forward, (args, kwargs), weights, self._scaling)
             # The call puts its precision in force itself, so the traced backward pass has none.

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,12 +128,21 @@ class ShardedWeights(ZeroStage):
             yield
 
     @contextlib.contextmanager
-    def gathered_together(self, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    def gathered_together(
+        self, tensors: list[Tensor], rounded: Mapping[int, str]
+    ) -> Iterator[list[Tensor]]:
         # The backward pass gathers them again all at once, and in this order: the order in which
         # compiled code unpacks them may differ between ranks that have batches of other shapes.
         sharded = {id(each): each for each in tensors if id(each) in self._weights}
-        regather = functools.cache(lambda: {key: self.whole(p) for key, p in sharded.items()})
-        whole = {key: self._read(parameter) for key, parameter in sharded.items()}
+        regather = functools.cache(
+            lambda: {key: self._gather(p, rounded.get(key)) for key, p in sharded.items()}
+        )
+        whole = {
+            key: self._with_gradient(parameter, self._gather(parameter, rounded[key]))
+            if key in rounded and key not in self._lent
+            else self._read(parameter)
+            for key, parameter in sharded.items()
+        }
         self._recent.clear()
         self._block = [
             _Whole(tensor, functools.partial(lambda key: regather()[key], key))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -58,8 +58,13 @@ class ZeroStage(ABC):
         """Entered around each forward pass."""
         return nullcontext()
 
-    def gathered_together(self, tensors: list[Tensor]) -> AbstractContextManager[list[Tensor]]:
-        """Give the whole, differentiable values of all of a compiled layer's tensors at once."""
+    def gathered_together(
+        self, tensors: list[Tensor], rounded: Mapping[int, str]
+    ) -> AbstractContextManager[list[Tensor]]:
+        """Give the whole, differentiable values of all of a compiled layer's tensors at once.
+
+        Those whose `id` is in `rounded` are only read, and may be rounded to that dtype.
+        """
         return nullcontext(tensors)
 
     @abstractmethod
