@@ -4,7 +4,7 @@
 
 The ranks are PyTorch's fake process group, which carries nothing, and the weights are zeros. So
 the losses and times mean nothing, but the calls are those that NCCL would get, and the tensors
-have their real sizes.
+have their real sizes. A run takes minutes; THP_MEM_ALLOC_ENABLE=1 saves it many page faults.
 """
 
 from __future__ import annotations
@@ -26,9 +26,10 @@ from polymp_torch import runtime
 
 RANKS, TOKENS = 64, 8
 CONFIG = models.LlamaConfig(128256, 4096, 14336, 32, 32, 8, tie_word_embeddings=False)
-LAYOUTS: dict[str, tuple[dict[str, Any], int]] = {
-    "zero3": ({}, 3),
-    "mixed": ({"tp": 8, "pp": 2}, 1),
+# The mesh, the ZeRO stage and the tokens. Under ZeRO 3 one process computes the whole model.
+LAYOUTS: dict[str, tuple[dict[str, Any], int, int]] = {
+    "zero3": ({}, 3, 1),
+    "mixed": ({"tp": 8, "pp": 2}, 1, TOKENS),
 }
 
 
@@ -58,7 +59,7 @@ class Mirror(runtime.TorchTransport):
 
 
 def main(name: str) -> None:
-    layout, zero = LAYOUTS[name]
+    layout, zero, tokens = LAYOUTS[name]
     os.environ["POLYMP_TRANSPORT"] = "native"
     runtime.GlooTransport = Mirror  # type: ignore[misc, assignment]
     rank = RANKS // 2  # under "mixed", the first of the last stage, which has the loss
@@ -72,7 +73,7 @@ def main(name: str) -> None:
     set_up = resident_bytes("VmHWM") - baseline
     for _ in range(2):  # the first finds the order of the weights
         assert not trainer.step(
-            dict.fromkeys(["tokens", "targets"], np.ones((1, TOKENS), int))
+            dict.fromkeys(["tokens", "targets"], np.ones((1, tokens), int))
         ).skipped
     plan = trainer.plan()
     sizes = {key: value for key, value in plan.items() if key.endswith("_bytes")}
