@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,12 +10,18 @@ import pytest
 
 from polymp.conformance.pool import Pool, RankFailure
 
-TIME_LIMIT = 2400
+TIME_LIMIT, SLOW_TIME_LIMIT = 600, 2400
+
+
+def pytest_configure():
+    # A shell ignores Ctrl-C in its background jobs, and some tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
-def run():
+def run(request):
     """Runs Python in a process of its own, and checks the exit code."""
+    is_slow = any(test.get_closest_marker("slow") for test in request.session.items)
 
     def run(*arguments, python=sys.executable, code=0, **environment):
         done = subprocess.run(
@@ -22,7 +29,7 @@ def run():
             env={**os.environ, **environment},
             capture_output=True,
             text=True,
-            timeout=TIME_LIMIT,
+            timeout=SLOW_TIME_LIMIT if is_slow else TIME_LIMIT,
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done

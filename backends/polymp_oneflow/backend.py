@@ -19,9 +19,11 @@ from polymp_oneflow.autograd import OneFlowAutograd
 from polymp_oneflow.kernels import OneFlowKernels
 from polymp_oneflow.modules import OneFlowModules
 from polymp_oneflow.randomness import Randomness
-from polymp_oneflow.runtime import OneFlowRuntime
+from polymp_oneflow.runtime import OneFlowRuntime, restore_interrupt_handler
 from polymp_oneflow.tensor_parallel import OneFlowTensorParallel
 from polymp_oneflow.tensors import OneFlowTensors
+
+restore_interrupt_handler()
 
 
 class OneFlowBackend(BaseBackend):

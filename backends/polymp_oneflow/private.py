@@ -114,6 +114,11 @@ def runtime_of(graph: flow.nn.Graph) -> object:
     return graph._c_nn_graph
 
 
+def drop_runtime(graph: flow.nn.Graph) -> None:
+    """Make a graph let go of that object. The graph cannot run afterwards."""
+    graph._c_nn_graph = None
+
+
 @contextlib.contextmanager
 def compiling(graph: flow.nn.Graph, *inputs: flow.Tensor) -> Iterator[Any]:
     """Compile, with a block that may change the job between OneFlow's passes and its planner."""

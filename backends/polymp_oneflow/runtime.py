@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import itertools
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from types import TracebackType
@@ -19,6 +21,7 @@ from polymp.distributed.watchdog import Watchdog
 from polymp.interfaces.runtime import Runtime, Transport, Wait
 from polymp.registry import backend
 from polymp_oneflow import cards, private
+from polymp_oneflow.graph import lifetime
 from polymp_oneflow.randomness import Randomness, State
 
 
@@ -97,7 +100,7 @@ class OneFlowRuntime(Runtime):
                 exit_at_once()
 
             sys.excepthook = report_and_exit
-            atexit.register(_exit_if_failed)  # runs before OneFlow's own, which waits
+            atexit.register(_leave)  # runs before OneFlow's own, which waits
         return flow.env.get_rank(), flow.env.get_world_size()
 
     def connect(self, partition: Sequence[Sequence[int]]) -> Transport:
@@ -127,6 +130,14 @@ def _receive(like: flow.Tensor, source: int) -> flow.Tensor:
     return flow.comm.recv(source, shape=like.shape, dtype=like.dtype, device=like.device)
 
 
-def _exit_if_failed() -> None:
-    if code := private.requested_exit_code():
+def _leave() -> None:
+    if code := private.requested_exit_code():  # a rank that has failed waits for no one
         exit_at_once(code if isinstance(code, int) else 1)
+    lifetime.destroy_all()
+
+
+def restore_interrupt_handler() -> None:
+    """Importing OneFlow makes Ctrl-C end the process, without a `KeyboardInterrupt`."""
+    handler = signal.getsignal(signal.SIGINT)  # the last one that Python knows of
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, handler)

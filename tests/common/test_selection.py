@@ -31,6 +31,18 @@ def test_an_empty_variable_means_the_first_installed_and_loading_is_quiet(run):
     assert (done.stdout, done.stderr) == (f"{first}\n", "")
 
 
+def test_loading_leaves_ctrl_c_to_python(run, script):
+    source = """
+        import signal, polymp
+        polymp.backend()
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            print("caught")
+    """
+    assert run(script(source)).stdout == "caught\n"
+
+
 def test_names():
     assert list(registry.specs()) == ["torch", "paddle", "oneflow"]
     assert registry.find("PyTorch").name == "torch"

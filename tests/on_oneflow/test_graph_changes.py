@@ -1,6 +1,7 @@
 """The graph follows what changes between steps, or hands over to the eager engine."""
 
 import signal
+from pathlib import Path
 
 import graph_cases
 import numpy as np
@@ -65,6 +66,22 @@ def test_one_rank_with_files(case, tmp_path):
 )
 def test_two_ranks_with_files(on_two_ranks, case, zero, tmp_path):
     on_two_ranks("graph_cases", case, folder=tmp_path, zero=zero)
+
+
+def test_ranks_exit_although_each_has_dropped_another_graph(run, script):
+    program = script(f"""
+        import atexit, gc, sys
+        sys.path.append({str(Path(__file__).parent)!r})
+        import graph_cases, polymp
+        rank = polymp.init().rank
+        atexit.register(lambda: print("steps", kept.step() or kept.trainer.steps))
+        kept, *dropped = (graph_cases.Twins() for _ in range(3))
+        for twins in *dropped, kept:
+            twins.step()
+        del dropped[rank]
+        gc.collect()
+    """)
+    assert run("-m", "polymp", "launch", "--nproc", 2, program).stdout.count("steps 2") == 2
 
 
 def test_an_interrupt_waits_for_the_end_of_the_update(monkeypatch):

@@ -6,7 +6,6 @@ collector ran it, one rank could wait there while another waits for that rank in
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import weakref
@@ -35,11 +34,13 @@ def destroy_unused(world: Collectives) -> None:
             del _held[index]
 
 
-@atexit.register
-def _let_go() -> None:
-    """OneFlow aborts at its own exit if a runtime is left. A rank that failed waits for no one."""
-    if not private.requested_exit_code():
-        _held.clear()
+def destroy_all() -> None:
+    """It is collective, and for the program's end: OneFlow aborts there if a runtime is left."""
+    for reference, _ in _held:
+        # Ranks differ in which graphs they still have, so those must not decide the order.
+        if (graph := reference()) is not None:
+            private.drop_runtime(graph)
+    _held.clear()
 
 
 @contextlib.contextmanager
