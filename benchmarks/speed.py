@@ -3,8 +3,9 @@
     python benchmarks/speed.py                  # on the backend that POLYMP_BACKEND selects
     python benchmarks/speed.py --device cuda    # the rows of card.py, on PyTorch
 
-Every rival trains the same Llama from the same weights on the same batches, with one thread a rank,
-and must end on the same loss. A ratio above 1 means that polymp is faster.
+Every rival trains the same Llama from the same weights on the same batches, and must end on the
+same loss. A ratio above 1 means that polymp is faster. The chats of fine_tune.py use all cores, and
+the other rows one thread a rank.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from typing import Any
 
 import numpy as np
 
+import fine_tune
 import polymp
 from peers import Step, Work
 from polymp import models, registry
@@ -139,6 +141,16 @@ def compare_all_reduce(title: str, rounds: int) -> None:
         sys.exit("The sums are wrong.")
 
 
+def compare_fine_tuning(only: str, device: str, passes: int) -> None:
+    for precision in "bf16", "fp32":
+        if only not in (title := f"chats, {precision}"):
+            continue
+        if registry.capability(precision, device).support == "emulated" and precision != "fp32":
+            print(f"{title}: not measured, because this backend only emulates it here")
+        else:
+            fine_tune.compare(title, precision, device, passes)
+
+
 def compare_on_a_card(only: str, device: str, rounds: int) -> None:
     import card  # it needs PyTorch
 
@@ -154,10 +166,13 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--toy", action="store_true", help="Run the card's rows, small, on a CPU.")
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--passes", type=int, default=1, help="Timed passes over the chats.")
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.device == "cuda" or options.toy:
         compare_on_a_card(options.only, options.device, options.rounds)
+        if not options.toy:
+            compare_fine_tuning(options.only, options.device, options.passes)
         return
     rows = ROWS[registry.selected().name]
     if title := options.rank_of:
@@ -168,6 +183,7 @@ def main() -> None:
         return
     os.environ.update(ALLOCATOR)
     print(hardware(options.device), flush=True)
+    compare_fine_tuning(options.only, options.device, options.passes)
     for title, row in rows.items():
         if options.only in title:
             os.environ.update(OMP_NUM_THREADS="1", POLYMP_TRANSPORT=row.transport if row else "")

@@ -101,8 +101,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     result, values = _empty_with_array(x.shape)
     (a, b), cosines, sines = np.split(_array(x), 2, -1), _array(cos), _array(sin)
     np.concatenate([b, a], -1, out=values)
-    values *= np.hstack([-sines, sines])
-    values += _array(x) * np.hstack([cosines, cosines])
+    values *= np.concatenate([-sines, sines], -1)
+    values += _array(x) * np.concatenate([cosines, cosines], -1)
     return result
 
 

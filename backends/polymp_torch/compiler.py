@@ -27,13 +27,17 @@ _CAPTURE_FAILED = (
 
 
 class TorchCompiler(Compiler):
-    def new_program(self, weights: int = 0) -> InductorProgram:
-        return InductorProgram(_SAME_AS_EAGER | private_compiler.recomputing_from_inputs(weights))
+    def new_program(self, weights: int, free_dims: Sequence[int | None]) -> InductorProgram:
+        options = _SAME_AS_EAGER | private_compiler.recomputing_from_inputs(weights)
+        return InductorProgram(options, free_dims)
 
-    def describe(self, tensor: torch.Tensor) -> tuple[object, ...]:
+    def describe(self, tensor: torch.Tensor, free_dim: int | None) -> tuple[object, ...]:
         if tensor.layout != torch.strided or tensor.is_nested:
             raise NotCompilable("it takes a sparse or nested tensor")
-        return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+        shape, strides = list(tensor.shape), tensor.stride()
+        if free_dim is not None and shape[free_dim] > 1:  # Dynamo makes a size of 1 a constant
+            shape[free_dim], strides = None, tensor.is_contiguous()
+        return type(tensor), tuple(shape), strides, tensor.dtype, tensor.requires_grad
 
     def duplicate(self, tensor: torch.Tensor) -> torch.Tensor:
         shape, strides = tensor.shape, tensor.stride()
@@ -119,7 +123,7 @@ class InductorProgram:
     AOTAutograd then traces that call by running it, and Inductor gets plain tensor operators.
     """
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], free_dims: Sequence[int | None]) -> None:
         current: list[TensorFunction] = []
 
         @torch.compiler.allow_in_graph
@@ -132,11 +136,14 @@ class InductorProgram:
         # Dynamo caches by code object, and allows each only a few entries.
         own = types.FunctionType(entry.__code__.replace(), globals(), closure=entry.__closure__)
         self._current = current
+        self._free = [(number, dim) for number, dim in enumerate(free_dims) if dim is not None]
         self._compiled = torch.compile(own, fullgraph=True, dynamic=False, options=options)
 
     def __call__(
         self, function: TensorFunction, inputs: Sequence[torch.Tensor]
     ) -> Sequence[torch.Tensor]:
+        for number, dim in self._free:
+            private_compiler.mark_dynamic(inputs[number], dim)
         self._current.append(function)
         try:
             with tracing.marked():

@@ -11,6 +11,7 @@ from polymp.base.kernels import TorchLikeKernels
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp_torch import private
 from polymp_torch.attention import attention
+from polymp_torch.private_attention import packed_attention
 from polymp_torch.replacements import REPLACEMENTS
 from polymp_torch.tracing import is_tracing
 
@@ -29,6 +30,8 @@ class TorchKernels(TorchLikeKernels):
         dropout: float = 0.0,
     ) -> torch.Tensor | None:
         return attention(query, key, value, causal, scale, bias, dropout)
+
+    fused_packed_attention = staticmethod(packed_attention)
 
     def fused_rms_norm(
         self, x: torch.Tensor, dims: int, weight: torch.Tensor | None, eps: float

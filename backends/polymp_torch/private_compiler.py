@@ -41,6 +41,11 @@ def reason_for(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"
 
 
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Trace with a symbol for this size. `dynamic=True` would make every size one."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def recomputing_from_inputs(count: int) -> dict[str, Any]:
     """Inductor's options for keeping nothing that the first `count` inputs alone can give again."""
     return {"joint_custom_post_pass": _RecomputeFromInputs(count)} if count else {}
@@ -53,7 +58,8 @@ class _RecomputeFromInputs(CustomGraphPass):
         self._count = count
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        derived = set(graph.find_nodes(op="placeholder", sort=True)[: self._count])
+        inputs = graph.find_nodes(op="placeholder", sort=True)  # free sizes are among them
+        derived = set([node for node in inputs if torch.is_tensor(node.meta["val"])][: self._count])
         for node in graph.nodes:
             sources = node.all_input_nodes
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -99,5 +99,6 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "rand": lambda shape, device: torch.rand(shape, dtype=torch.float32, device=device),
     "randn": lambda shape, device: torch.randn(shape, dtype=torch.float32, device=device),
+    "read_only_split": torch.split,
     "recur": _recur,
 }

@@ -63,7 +63,9 @@ def evaluate(
         count_fn=models.count_tokens,
         engine="eager",  # compiling would take longer than evaluating
     )
-    shares = sequences.evaluation_batches(mesh.dp_size, mesh.dp_rank, mesh.dp_size)
+    is_packed = isinstance(sequences, batches.Chats)
+    size = mesh.dp_size * (math.ceil(CHAT_LENGTH / sequences.mean_length) if is_packed else 1)
+    shares = sequences.evaluation_batches(batches.Batching(size, mesh.dp_rank, mesh.dp_size))
     loss, count = mean_loss(trainer, shares)
     if not math.isfinite(loss):
         raise NonFiniteError(f"The loss is {loss} in {precision}.")

@@ -84,21 +84,21 @@ class Report(contextlib.ExitStack):
         self.notice(f"0/{self._steps}  val loss {loss:.4f}")
         self._bar.update(self._task, description="first step")
 
-    def step(self, step: int, result: StepResult, seconds: float, val_loss: float | None) -> None:
+    def step(self, step: int, result: StepResult, tokens: int, seconds: float, val_loss: float | None) -> None:
         fields = ("loss", "lr", "grad_norm", "loss_scale", "skipped")
         values = {name: getattr(result, name) for name in fields} | {"seconds": seconds}
         if val_loss is not None:
             values["val_loss"] = self._val_losses[step] = val_loss
         self._tell_logs(lambda log: log.step(step, values))
-        self._show(step, result, seconds)
+        self._show(step, result, tokens, seconds)
 
-    def _show(self, step: int, result: StepResult, seconds: float) -> None:
+    def _show(self, step: int, result: StepResult, tokens: int, seconds: float) -> None:
         if step == self._first:
             self._first_loss = result.loss
         # The first step may include compiling, so it does not enter the averages.
         share = 1.0 if step <= self._first + 1 else 0.1
         self._seconds += share * (seconds - self._seconds)
-        self._tokens += share * (result.count - self._tokens)
+        self._tokens += share * (tokens - self._tokens)
         left = timedelta(seconds=round(self._seconds * (self._steps - step)))
         losses, pace = f"loss {result.loss:.4f}", f"{self._tokens / self._seconds:,.0f} tokens/s"
         validated = list(self._val_losses.items())

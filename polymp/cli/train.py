@@ -177,7 +177,7 @@ def train(
     shape = seq_len, tp if sp else 1
     training = batches.for_training(corpora["Text"], *shape)
     validation = batches.for_evaluation(corpora["Validation"], *shape) if val_data else None
-    check_memory(training.longest)
+    check_memory(training.mean_length)
     become_ranks(ranks, *corpora.values())
 
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
@@ -210,6 +210,7 @@ def train(
         zero=zero,
         recompute=recompute,
         compile="auto" if compile is None else compile,
+        replay=False if isinstance(training, batches.Chats) else None,  # it needs one shape
         auto_parallel=auto_parallel,
         engine=engine,  # type: ignore[arg-type]
     )
@@ -226,7 +227,9 @@ def train(
     extra = {"flags": flags, "text": digest, "tokenizer": inputs.tokenizer.digest}
     saver = Saver(out, save_every, keep, steps) if out else None
     report.begin(trainer.steps + 1, log, tensorboard)
-    loop = TrainingLoop(trainer, training, validation, saver, batch, seed, steps, eval_every)
+    for_graph = trainer.plan()["engine"] == "graph"
+    batching = batches.Batching(batch, mesh.dp_rank, mesh.dp_size, micro_batch, for_graph)
+    loop = TrainingLoop(trainer, training, validation, saver, batching, seed, steps, eval_every)
     loop.run(report, before.get("sequences", trainer.steps * batch), extra)
     if saver and trainer.steps < steps:
         mesh.world_group.barrier()  # so that rank 0 has had its say

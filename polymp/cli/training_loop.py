@@ -11,36 +11,35 @@ import polymp
 from polymp.cli.checkpoints import Saver
 from polymp.cli.evaluate import mean_loss
 from polymp.cli.report import Report
-from polymp.data.batches import Sequences
+from polymp.data.batches import Batching, Sequences
 
 
 @dataclass
 class TrainingLoop:
-    """Trains up to `last_step` on batches of `batch` sequences, or until the saver is stopped."""
+    """Trains up to `last_step`, or until the saver is stopped."""
 
     trainer: polymp.Trainer
     training: Sequences
     validation: Sequences | None
     saver: Saver | None
-    batch: int
+    batching: Batching
     seed: int
     last_step: int
     eval_every: int | None
 
     def run(self, report: Report, seen: int, extra: dict[str, Any]) -> None:
         """Go on after `seen` sequences. Each checkpoint gets `extra`, and that number."""
-        mesh, first = polymp.current_mesh(), self.trainer.steps + 1
+        first = self.trainer.steps + 1
         if first == 1 and (loss := self._validate(report)) is not None:
             report.initial_validation(loss)
         for step in range(first, self.last_step + 1):
             started = time.perf_counter()
-            share = self.training.training_batch(
-                self.seed, seen, self.batch, mesh.dp_rank, mesh.dp_size
-            )
-            result = self.trainer.step(share)
-            seen, seconds = seen + self.batch, time.perf_counter() - started
+            indices = self.training.training_order(self.seed, seen, self.batching.size)
+            result = self.trainer.step(self.training.batch(indices, self.batching))
+            seen, seconds = seen + len(indices), time.perf_counter() - started
             is_due = step % (self.eval_every or self.last_step) == 0 or step == self.last_step
-            report.step(step, result, seconds, self._validate(report) if is_due else None)
+            val_loss = self._validate(report) if is_due else None
+            report.step(step, result, self.training.tokens(indices), seconds, val_loss)
             if step == first:
                 report.plan(self.trainer.plan())
             position = {**extra, "sequences": seen}
@@ -53,9 +52,9 @@ class TrainingLoop:
         """Return the validation loss, unless a signal asks to save without delay."""
         if self.validation is None:
             return None
-        mesh, saver = polymp.current_mesh(), self.saver
+        saver = self.saver
         report.validating()
-        batches = self.validation.evaluation_batches(self.batch, mesh.dp_rank, mesh.dp_size)
+        batches = self.validation.evaluation_batches(self.batching)
         in_time = itertools.takewhile(lambda _: not (saver and saver.is_stopped()), batches)
         loss, _ = mean_loss(self.trainer, in_time)
         return None if saver and saver.stopped_by else loss

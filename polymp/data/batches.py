@@ -1,4 +1,4 @@
-"""Cutting a corpus into batches for next-token prediction, with one sequence to a row."""
+"""Cutting a corpus into batches for next-token prediction."""
 
 from __future__ import annotations
 
@@ -6,98 +6,142 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from polymp.data.chats import IGNORED
 from polymp.data.corpus import Corpus
+from polymp.data.packing import Row, RowShape, balanced, packed, rounded_up
+from polymp.engine.batches import MicroBatches
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 
-Batch: TypeAlias = dict[str, Array]
+Batch: TypeAlias = dict[str, Array] | MicroBatches
 
 _SHUFFLE_ROUNDS = 6
-# A graph is compiled for each length, so batches of chats are padded to one of only this many.
-_CHAT_LENGTHS = 4
+# A graph's rows get the lengths that hold these shares of a sample of batches. Each length costs a
+# compile, and memory that is never freed.
+_GRAPH_QUANTILES = 0.5, 0.9, 1.0
+_SAMPLE_BATCHES = 256
+_GROWTH = 1.25  # for a batch that is larger than any in the sample
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How many sequences a batch has, and how they are shared out."""
+
+    size: int
+    rank: int = 0
+    ranks: int = 1
+    micro_batch: int | None = None
+    for_graph: bool = False
+    """Whether all ranks and passes need one shape, and that from a small set."""
 
 
 class Sequences(ABC):
-    """A corpus as numbered sequences. Padding evens them out, and its targets are ignored."""
+    """A corpus as numbered sequences."""
 
     count: int
-    longest: int
-    """The length of the longest batch."""
+    mean_length: int
 
     @abstractmethod
-    def _row(self, index: int) -> tuple[Array, Array]:
-        """One sequence's tokens and targets."""
+    def batch(self, indices: Sequence[int], batching: Batching) -> Batch:
+        """Return one rank's share of these sequences. Padding has ignored targets."""
 
-    def _padded_length(self, indices: Sequence[int]) -> int:
-        return self.longest
+    def tokens(self, indices: Sequence[int]) -> int:
+        """How many tokens these sequences have, without padding."""
+        return len(indices) * self.mean_length
 
-    def _evaluation_order(self) -> Array | range:
-        return range(self.count)
-
-    def training_batch(
-        self, seed: int, seen: int, size: int, rank: int = 0, ranks: int = 1
-    ) -> Batch:
-        """Return one rank's share of the batch of `size` sequences that follows `seen` others.
+    def training_order(self, seed: int, seen: int, size: int) -> list[int]:
+        """Return the `size` sequences that follow `seen` others.
 
         Each epoch has every sequence once, in an order that the seed sets.
         """
         visits = (divmod(visit, self.count) for visit in range(seen, seen + size))
-        indices = [_shuffled(f"{seed} {epoch}", index, self.count) for epoch, index in visits]
-        return self._batch(indices, size, rank, ranks)
+        return [_shuffled(f"{seed} {epoch}", index, self.count) for epoch, index in visits]
 
-    def evaluation_batches(self, size: int, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
-        """Yield one rank's shares of batches of `size` rows, which have each sequence once."""
-        order = self._evaluation_order()
-        for first in range(0, self.count, size):
-            yield self._batch(list(order[first : first + size]), size, rank, ranks)
-
-    def _batch(self, indices: Sequence[int], size: int, rank: int, ranks: int) -> Batch:
-        places = np.array_split(np.arange(size), ranks)[rank]
-        shape = len(places), self._padded_length(indices)
-        batch = {"tokens": np.zeros(shape, np.int64), "targets": np.full(shape, IGNORED, np.int64)}
-        for row, place in enumerate(places[places < len(indices)]):
-            for padded, values in zip(batch.values(), self._row(indices[place]), strict=True):
-                padded[row, : len(values)] = values
-        return batch
+    def evaluation_batches(self, batching: Batching) -> Iterator[Batch]:
+        """Yield one rank's shares of batches that have each sequence once."""
+        for first in range(0, self.count, batching.size):
+            yield self.batch(range(self.count)[first : first + batching.size], batching)
 
 
 class Windows(Sequences):
     """A text in windows of `length` tokens. Over all, each token but the first is a target once."""
 
     def __init__(self, tokens: Array, length: int) -> None:
-        self._tokens, self.longest = tokens, length
+        self._tokens, self.mean_length = tokens, length
         self.count = math.ceil((len(tokens) - 1) / length)
 
-    def _row(self, index: int) -> tuple[Array, Array]:
-        window = self._tokens[index * self.longest :][: self.longest + 1]
-        return window[:-1], window[1:]
+    def batch(self, indices: Sequence[int], batching: Batching) -> dict[str, Array]:
+        places = np.array_split(np.arange(batching.size), batching.ranks)[batching.rank]
+        shape = len(places), (length := self.mean_length)
+        tokens, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+        for row, place in enumerate(places[places < len(indices)]):
+            window = self._tokens[indices[place] * length :][: length + 1]
+            tokens[row, : len(window) - 1], targets[row, : len(window) - 1] = window[:-1], window[1:]
+        return {"tokens": tokens, "targets": targets}
 
 
 class Chats(Sequences):
-    """One chat to a row, so that none sees another. Lengths are multiples of `multiple`."""
+    """Chats, packed into one row for each pass. Lengths are multiples of `multiple`.
+
+    A graph masks a whole row's attention scores, so it gets several shorter rows instead.
+    """
 
     def __init__(self, rows: Array, bounds: Array, multiple: int) -> None:
         self._rows, self._bounds, self.count = rows, bounds, len(bounds) - 1
-        self._sizes, step = np.diff(bounds), math.lcm(8, multiple)
-        halvings = (self._sizes.max() / 2**times for times in range(_CHAT_LENGTHS))
-        self._lengths = [_rounded_up(length, step) for length in halvings]
-        self.longest = self._lengths[0]
+        self.mean_length = len(rows) // self.count
+        self._multiple = math.lcm(8, multiple)  # a card multiplies other sizes more slowly
+        self._graph_shapes: dict[Batching, tuple[int, list[RowShape]]] = {}
 
-    def _row(self, index: int) -> tuple[Array, Array]:
-        tokens, targets = self._rows[self._bounds[index] : self._bounds[index + 1]].T
-        return tokens, targets
+    def tokens(self, indices: Sequence[int]) -> int:
+        return sum(map(len, self._chats(indices)))
 
-    def _padded_length(self, indices: Sequence[int]) -> int:
-        needed = self._sizes[list(indices)].max()
-        return min(length for length in self._lengths if length >= needed)
+    def batch(self, indices: Sequence[int], batching: Batching) -> MicroBatches:
+        by_rank = self._passes(indices, batching)
+        own = by_rank[batching.rank]
+        if not batching.for_graph:
+            return MicroBatches(packed([row], RowShape.of([row], self._multiple)) for row in own)
+        if batching not in self._graph_shapes:
+            self._graph_shapes[batching] = self._choose_graph_shapes(batching)
+        rows, shapes = self._graph_shapes[batching]
+        needed = self._needed(by_rank, rows)
+        while needed.tokens > shapes[-1].tokens or needed.targets > shapes[-1].targets:
+            sizes = shapes[-1].tokens, shapes[-1].targets
+            grown = (rounded_up(size * _GROWTH, self._multiple) for size in sizes)
+            shapes.append(RowShape(*grown, shapes[-1].chats))
+        shape = next(s for s in shapes if s.tokens >= needed.tokens and s.targets >= needed.targets)
+        return MicroBatches(packed(balanced(chats, rows), shape) for chats in own)
 
-    def _evaluation_order(self) -> Array:
-        return np.argsort(self._sizes, kind="stable")  # so that little is padding
+    def _chats(self, indices: Sequence[int]) -> Row:
+        return [self._rows[self._bounds[index] : self._bounds[index + 1]] for index in indices]
+
+    def _passes(self, indices: Sequence[int], batching: Batching) -> list[list[Row]]:
+        """The chats of each rank's passes."""
+        limit = batching.micro_batch or batching.size
+        passes = math.ceil(batching.size / batching.ranks / limit)
+        shares = balanced(self._chats(indices), batching.ranks, passes * limit)
+        return [balanced(share, passes, limit) for share in shares]
+
+    def _needed(self, by_rank: list[list[Row]], rows: int) -> RowShape:
+        every = [row for passes in by_rank for chats in passes for row in balanced(chats, rows)]
+        return RowShape.of(every, self._multiple)
+
+    def _choose_graph_shapes(self, batching: Batching) -> tuple[int, list[RowShape]]:
+        """The rows of a pass, and their few shapes. Every rank finds the same."""
+        drawn = np.random.default_rng(0).integers(self.count, size=(_SAMPLE_BATCHES, batching.size))
+        sample = [self._passes(indices, batching) for indices in drawn.tolist()]
+        lengths = [[*map(len, chats)] for b in sample for passes in b for chats in passes if chats]
+        # As many rows as a pass's longest chat would fill, so that it seldom decides their length.
+        rows = sum(map(sum, lengths)) // sum(map(max, lengths))
+        needs = sorted((each.tokens, each.targets) for each in (self._needed(b, rows) for b in sample))
+        enough = np.maximum.accumulate(needs).tolist()
+        most_chats = batching.micro_batch or batching.size
+        chosen = (enough[math.ceil(share * len(needs)) - 1] for share in _GRAPH_QUANTILES)
+        return rows, [RowShape(tokens, targets, most_chats) for tokens, targets in chosen]
 
 
 def for_training(corpus: Corpus, length: int, multiple: int = 1) -> Sequences:
@@ -118,11 +162,7 @@ def for_evaluation(corpus: Corpus, length: int, multiple: int = 1) -> Sequences:
         return Chats(corpus.tokens, corpus.bounds, multiple)
     if corpus.count < 2:
         raise SetupError(f"{corpus.name} has {corpus.count} tokens; a loss needs at least 2.")
-    return Windows(corpus.tokens, min(length, _rounded_up(corpus.count - 1, multiple)))
-
-
-def _rounded_up(length: float, multiple: int) -> int:
-    return math.ceil(length / multiple) * multiple
+    return Windows(corpus.tokens, min(length, rounded_up(corpus.count - 1, multiple)))
 
 
 def _shuffled(key: str, index: int, count: int) -> int:

@@ -20,6 +20,10 @@ from polymp.support.tree import tree_leaves, tree_map
 CountFunction: TypeAlias = Callable[[Any], Any]
 
 
+class MicroBatches(list[Any]):
+    """A batch that is cut already. Its parts have equally many rows, but may differ in length."""
+
+
 class Batch:
     """One rank's batch: nested containers of arrays with one leading dimension, and constants."""
 
@@ -47,6 +51,8 @@ class Batch:
 
     def split(self, size: int | None) -> list[Batch]:
         """Micro-batches of at most `size` rows."""
+        if isinstance(self.tree, MicroBatches):
+            return [Batch(each, self._count_fn) for each in self.tree]
         if size is None or size >= self.rows:
             return [self]
         starts = range(0, self.rows, size)

@@ -47,15 +47,16 @@ class Compiler(ABC):
     """
 
     @abstractmethod
-    def new_program(self, weights: int = 0) -> Program:
+    def new_program(self, weights: int, free_dims: Sequence[int | None]) -> Program:
         """A program that compiles at its first call, and draws the random numbers of eager code.
 
         Of the first `weights` inputs, the backward pass may keep only the tensors themselves and
-        no casts, since ZeRO 3 frees those inputs and gathers them again.
+        no casts, since ZeRO 3 frees those inputs and gathers them again. `free_dims` has, for each
+        input, a dimension whose size may change from call to call, or None.
         """
 
     @abstractmethod
-    def describe(self, tensor: Tensor) -> Hashable:
+    def describe(self, tensor: Tensor, free_dim: int | None) -> Hashable:
         """All that compiled code assumes of an input: its shape, dtype, strides and the like."""
 
     @abstractmethod

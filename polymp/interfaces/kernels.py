@@ -137,7 +137,7 @@ class Kernels(ImageKernels):
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Apply a rotary embedding to the pairs `x[..., i]` and `x[..., half + i]`.
 
-        `x` has the shape `[..., length, 2 * half]`, and the tables `[length, half]`.
+        `x` has the shape `[..., length, 2 * half]`, and the tables broadcast to its halves.
         """
         half = cos.shape[-1]
         a, b = (self.narrow(x, x.ndim - 1, start, half) for start in (0, half))
@@ -175,6 +175,22 @@ class Kernels(ImageKernels):
                 gradient. -1e30 or less forbids a key. For a query with no allowed key any finite
                 result will do, since the caller multiplies it by zero.
             dropout: The probability, below 1, of dropping an attention weight.
+        """
+        return None
+
+    def fused_packed_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        starts: Tensor,
+        window: int | None,
+        scale: float,
+        dropout: float,
+    ) -> Tensor | None:
+        """Compute `ops.packed_attention` with a `dropout` below 1, or return None to decline.
+
+        `starts` may be in any order. Repeats, and those outside the row, begin no sequence.
         """
         return None
 

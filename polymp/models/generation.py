@@ -56,6 +56,9 @@ class Generator:
 
     def _next_logits(self, ids: Sequence[int], cache: KeyValueCache) -> Array:
         with polymp.backend().autograd.inference(), precision_context(self._policy):
+            positions = ops.arange(len(ids), "float32") + cache.position
+            cache.rotation = self._model.model.layers[0].self_attn.rotary_emb.tables(positions)
+            cache.position += len(ids)
             hidden = self._model.model(polymp.tensor([list(ids)]), cache)
             logits = self._model.lm_head(ops.narrow(hidden, 1, len(ids) - 1, 1))
         scores = polymp.to_numpy(ops.astype(logits, "float32")).reshape(-1)

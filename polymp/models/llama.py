@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polymp
@@ -16,6 +16,7 @@ from polymp.models.joined import JoinedLinears
 from polymp.native.patching import is_wrapped
 from polymp.nn.vocabulary import IGNORED, returning_loss
 from polymp.numerics.policy import downcast
+from polymp.ops.dot_product_attention import Packing
 
 
 class Rotary(nn.Module):
@@ -26,13 +27,16 @@ class Rotary(nn.Module):
         frequencies = polymp.tensor(config.rotary_frequencies())
         self.register_buffer("inv_freq", frequencies, persistent=False)
 
-    def forward(self, *heads: Tensor) -> list[Tensor]:
+    def forward(self, *heads: Tensor, packing: Packing | None = None) -> list[Tensor]:
         """Rotate each `[batch, heads, length, width]` tensor by position, in float32."""
-        cos, sin = self.tables(ops.arange(heads[0].shape[2], "float32"))
+        if packing is None:
+            cos, sin = self.tables(ops.arange(heads[0].shape[2], "float32"))
+        else:
+            cos, sin = self.tables(ops.unsqueeze(packing.positions, 1))
         return [ops.rotary(x, cos, sin) for x in heads]
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = ops.unsqueeze(positions, 1) * ops.unsqueeze(self.inv_freq, 0)
+        angles = ops.unsqueeze(positions, -1) * self.inv_freq
         return ops.cos(angles), ops.sin(angles)
 
 
@@ -57,7 +61,7 @@ class SelfAttention(nn.Module):
         self.rotary_emb = Rotary(config)
         self.joined: JoinedLinears | None = None
 
-    def forward(self, x: Tensor, cache: KeyValueCache | None = None) -> Any:
+    def forward(self, x: Tensor, context: KeyValueCache | Packing | None = None) -> Any:
         if self.joined:
             query, key, value = self.joined.split(self._by_head(self.joined(x)), 1)
         else:
@@ -65,14 +69,19 @@ class SelfAttention(nn.Module):
             query, key, value = map(self._by_head, parts)
         if self.normalizes_heads:
             query, key = self.q_norm(query), self.k_norm(key)
-        if cache is None:
-            query, key = self.rotary_emb(query, key)
+        if isinstance(context, KeyValueCache):
+            query, key = context.rotated(query, key)
+            key, value = context.extend(self, downcast(key), value, self.window)
         else:
-            query, key = cache.rotated(query, key)
-            key, value = cache.extend(self, downcast(key), value, self.window)
-        mask, causal = _visible(query.shape[2], key.shape[2], self.window)
+            query, key = self.rotary_emb(query, key, packing=context)
         dropout = self.dropout if self.training else 0.0
-        heads = ops.attention(query, key, value, mask, causal=causal, dropout=dropout)
+        if isinstance(context, Packing):
+            heads = ops.packed_attention(
+                query, key, value, context.starts, window=self.window, dropout=dropout
+            )
+        else:
+            mask, causal = _visible(query.shape[2], key.shape[2], self.window)
+            heads = ops.attention(query, key, value, mask, causal=causal, dropout=dropout)
         return self.o_proj(ops.flatten(ops.transpose(heads, 1, 2), 2))
 
     def _by_head(self, x: Tensor) -> Tensor:
@@ -120,10 +129,10 @@ class DecoderLayer(nn.Module):
             attention.joined = JoinedLinears([attention.q_proj, attention.k_proj, attention.v_proj])
             mlp.joined = JoinedLinears([mlp.gate_proj, mlp.up_proj])
 
-    def forward(self, x: Tensor, *cache: KeyValueCache) -> Tensor:
+    def forward(self, x: Tensor, *context: KeyValueCache | Packing) -> Tensor:
         # The residual stream is float32, so native and emulated precision round in the same places.
         x = ops.astype(x, "float32")
-        x = x + ops.astype(self.self_attn(self.input_layernorm(x), *cache), "float32")
+        x = x + ops.astype(self.self_attn(self.input_layernorm(x), *context), "float32")
         return x + ops.astype(self.mlp(self.post_attention_layernorm(x)), "float32")
 
 
@@ -141,15 +150,11 @@ class Decoder(nn.Module):
         )
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, ids: Tensor, cache: KeyValueCache | None = None) -> Any:
+    def forward(self, ids: Tensor, *context: KeyValueCache | Packing) -> Any:
         """With a cache, `ids` follow the tokens of the earlier calls."""
-        if cache is not None:
-            positions = ops.arange(ids.shape[1], "float32") + cache.position
-            cache.rotation = self.layers[0].self_attn.rotary_emb.tables(positions)
-            cache.position += ids.shape[1]
         x = self.embed_tokens(ids)
         for layer in self.layers:
-            x = layer(x) if cache is None else layer(x, cache)
+            x = layer(x, *context)
         return self.norm(x)
 
 
@@ -176,8 +181,27 @@ class Llama(nn.Module):
         tied_to = self.model.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = nn.VocabParallelHead(config.hidden_size, config.vocab_size, tied_to=tied_to)
 
-    def forward(self, ids: Tensor) -> Any:
-        return self.lm_head(self.model(ids))
+    def forward(self, ids: Tensor, starts: Tensor | None = None, keep: Tensor | None = None) -> Any:
+        """`starts` and `keep` are as in a batch of `next_token_loss`."""
+        return self._logits(self.model(ids, *_packing(ids, starts)), keep)
+
+    def _logits(self, x: Tensor, keep: Tensor | None) -> Any:
+        return self.lm_head(x) if keep is None else self.lm_head(x, keep)
+
+    def _forward_stage(
+        self,
+        layers: Sequence[nn.Module],
+        received: Tensor | None,
+        ids: Tensor,
+        starts: Tensor | None = None,
+        keep: Tensor | None = None,
+    ) -> Any:
+        x, context = ids if received is None else received, _packing(ids, starts)
+        for layer in layers:
+            if layer is self.lm_head:
+                return self._logits(x, keep)
+            x = layer(x) if layer in (self.model.embed_tokens, self.model.norm) else layer(x, *context)
+        return x
 
     def checkpoint_info(self) -> dict[str, Any]:
         """The source and config that a checkpoint keeps, for exporting it later."""
@@ -199,6 +223,11 @@ class Llama(nn.Module):
         return stages
 
 
+def _packing(ids: Tensor, starts: Tensor | None) -> tuple[Packing, ...]:
+    """The decoder layers' further arguments."""
+    return () if starts is None else (Packing.of(starts, *ids.shape),)
+
+
 @replayable
 def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     """A `loss_fn` for language models: the mean cross-entropy of each next token.
@@ -208,7 +237,10 @@ def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     Args:
         model: Any model that maps `[batch, length]` ids to `[batch, length, classes]` logits.
         batch: Has the ids under "tokens", and under "targets" the id that follows each, or -100
-            where no loss is wanted.
+            where no loss is wanted. For a `Llama`, two more keys avoid work on padding. With
+            "starts", as for `ops.packed_attention`, a row holds several sequences. "keep" has
+            `[batch, count]` places in each row: the head runs only there, and "targets" has that
+            shape too.
 
     Raises:
         SetupError: An id or a target is out of range, or the shapes do not match.
@@ -222,13 +254,14 @@ def next_token_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
         True
     """
     tokens, targets = batch["tokens"], batch["targets"]
+    packed = {key: batch[key] for key in ("starts", "keep") if key in batch}
     is_in_a_graph = polymp.backend().runtime.is_tracing()  # which would not chunk the loss anyway
     if type(model) is Llama and not is_in_a_graph and _nothing_reads_the_logits(model):
         # The head computes the loss, rather than being skipped, so that it works in a pipeline.
-        with returning_loss(model.lm_head, ops.reshape(targets, tokens.shape)):
-            loss: Tensor = model(tokens)
+        with returning_loss(model.lm_head, ops.reshape(targets, packed.get("keep", tokens).shape)):
+            loss: Tensor = model(tokens, **packed)
         return loss
-    logits = ops.flatten(model(tokens), 0, 1)
+    logits = ops.flatten(model(tokens, **packed), 0, 1)
     return ops.vocab_parallel_cross_entropy(logits, ops.flatten(targets), ignore_index=IGNORED)
 
 

@@ -18,6 +18,7 @@ from polymp.nn import initial
 from polymp.nn.parallel import ParallelLayer
 from polymp.numerics.policy import downcast
 from polymp.ops.head_loss import head_loss
+from polymp.ops.indexing import checked_index
 from polymp.ops.parallel import without_padding
 from polymp.ops.products import checked_ids, without_gradient_at
 from polymp.registry import backend
@@ -112,9 +113,13 @@ class VocabParallelHead(ParallelLayer):
         self.in_features, self.out_features = in_features, vocab_size
         self.weight, self.bias = tied_to.weight, None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
+        """`keep` has `[batch, count]` places in the rows of `x`; only those then get logits."""
         split, (head, labels) = self.splits["weight"], _wanted_loss.get()
         x = self.prepare(x, rounds=True)
+        if keep is not None:
+            places = ops.unsqueeze(checked_index(keep, x.shape[1]), 2)
+            x = ops.gather(x, 1, ops.expand(places, (*keep.shape, x.shape[2])))
         if head is self and labels is not None:
             return head_loss(x, self.weight, labels, IGNORED, "mean", split.size, self.group)
         logits = self._linear(x, self.weight, None)

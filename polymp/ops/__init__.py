@@ -67,6 +67,7 @@ from polymp.ops.elementwise import (
     tanh,
     trunc,
 )
+from polymp.ops.dot_product_attention import attention, packed_attention
 from polymp.ops.head_loss import linear_cross_entropy
 from polymp.ops.indexing import gather, index, index_select, one_hot, select, slice
 from polymp.ops.logic import (
@@ -104,7 +105,7 @@ from polymp.ops.pooling import (
     max_pool3d,
 )
 from polymp.ops.positions import rotary
-from polymp.ops.products import attention, embedding, linear, matmul
+from polymp.ops.products import embedding, linear, matmul
 from polymp.ops.random import rand, randn
 from polymp.ops.recurrent import gru, lstm, rnn
 from polymp.ops.reductions import (
@@ -281,6 +282,7 @@ __all__ = [
     "neg",
     "one_hot",
     "ones",
+    "packed_attention",
     "pad",
     "permute",
     "pow",

@@ -17,7 +17,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     Args:
         x: A tensor of shape `[..., length, 2 * half]`.
-        cos: The cosines of the angles, of shape `[length, half]`.
+        cos: The cosines of the angles, of shape `[length, half]`. Leading dimensions broadcast to
+            those of `x`, so rows whose positions differ take `[batch, 1, length, half]`.
         sin: The sines of the angles, of the same shape.
 
     Raises:
@@ -29,10 +30,12 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         >>> polymp.to_numpy(ops.rotary(x, cos, sin)).tolist()
         [[1.0, 2.0], [-2.0, 1.0]]
     """
-    table = shape_of(cos)
-    if len(table) != 2 or shape_of(sin) != table or shape_of(x)[-2:] != (table[0], 2 * table[1]):
+    shape, table = shape_of(x), shape_of(cos)
+    leading = zip(table[-3::-1], shape[-3::-1], strict=False)
+    fits = 2 <= len(table) <= len(shape) and all(ours in (1, size) for ours, size in leading)
+    if not fits or shape_of(sin) != table or shape[-2:] != (table[-2], 2 * table[-1]):
         raise SetupError(
-            "rotary needs x [..., length, 2 * half] and tables [length, half], but got "
+            "rotary needs x [..., length, 2 * half] and tables [..., length, half], but got "
             f"{shape_of(x)}, {table} and {shape_of(sin)}."
         )
     x, cos, sin = upcast(x), upcast(cos), upcast(sin)

@@ -13,6 +13,7 @@ from polymp.interfaces.types import Shape, Tensor
 from polymp.native.arrays import dtype_name, numel
 from polymp.ops._checks import checked_dim, shape_of
 from polymp.ops._promotion import result_dtype
+from polymp.ops._replaceable import replaceable
 from polymp.registry import backend
 
 
@@ -244,6 +245,12 @@ def split(x: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
         raise SetupError(f"sizes {tuple(sizes)} do not add up to dimension {dim} of {shape_of(x)}.")
     starts = itertools.accumulate(sizes, initial=0)
     return [narrow(x, dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@replaceable
+def read_only_split(x: Tensor, sizes: int | Sequence[int], dim: int) -> Sequence[Tensor]:
+    """`split`, for pieces that nothing writes to. A framework can then join their gradients once."""
+    return split(x, sizes, dim)
 
 
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:

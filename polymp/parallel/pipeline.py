@@ -127,9 +127,7 @@ class Pipeline:
     ) -> Any:
         if self._stages.cut:
             return self._stages.cut.run(forward, received, args, kwargs)
-        if not self._is_first:
-            args, kwargs = (received,), {}
-        return self._stages.run(self._group.rank, *args, **kwargs)
+        return self._stages.run(self._group.rank, received, args, kwargs)
 
     def _backward(self, one_pass: MicroBatch, inputs: Any, outputs: Any) -> Any:
         if self._is_last:

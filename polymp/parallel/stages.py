@@ -42,6 +42,8 @@ class Stages:
             self.chains = self.cut.chains
         else:
             self.chains = [[model]] if is_whole else _chains(model, self.count)
+        self._forward_stage = getattr(model, "_forward_stage", None)
+        """How polymp's Llama runs a stage, since each of its blocks needs the model's arguments."""
         self.slots = walking.slots(model)
         self._holders: dict[int, list[int]] = {}
         for stage, chain in enumerate(self.chains):
@@ -77,10 +79,13 @@ class Stages:
         foreign = (s for s in self.slots if s.is_parameter and rank not in self.holders_of(s))
         return list({id(slot.owner): slot.owner for slot in foreign}.values())
 
-    def run(self, stage: int, /, *args: Any, **kwargs: Any) -> Any:
-        first, *rest = self.chains[stage]
-        result = first(*args, **kwargs)
-        for layer in rest:
+    def run(self, stage: int, received: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run a stage on what the one before it gave, in a call of the model with these arguments."""
+        chain = self.chains[stage]
+        if self._forward_stage:
+            return self._forward_stage(chain, received, *args, **kwargs)
+        result = chain[0](received) if stage else chain[0](*args, **kwargs)
+        for layer in chain[1:]:
             result = layer(result)
         return result
 

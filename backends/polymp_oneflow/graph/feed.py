@@ -62,7 +62,7 @@ def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> F
         for micro_batch, count in zip(micro_batches, counts, strict=True)
     ]
     arrays = [flow.cat(parts) for parts in zip(*passes, strict=True)]
-    return Feed(batch.own, arrays, is_split, [count / sum(counts) for count in counts])
+    return Feed(heaviest, arrays, is_split, [count / sum(counts) for count in counts])
 
 
 def _recut(

@@ -96,16 +96,14 @@ class Trace:
 
     def _run_stages(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
+        result = None
         for stage in range(self._job.stages.count):
-            result = self.on_stage(
-                "layers", stage, functools.partial(self._run_stage, stage), args, kwargs
-            )
-            args, kwargs = (result,), {}
+            result = self.on_stage("layers", stage, self._run_stage, stage, result, args, kwargs)
         return result
 
-    def _run_stage(self, stage: int, args: Any, kwargs: Any) -> Any:
+    def _run_stage(self, stage: int, received: Any, args: Any, kwargs: Any) -> Any:
         with (
             patching.substituted(self._variables.tied_into(stage, self._read)),
             self._layout.tracing(stage),
         ):
-            return self._job.stages.run(stage, *args, **kwargs)
+            return self._job.stages.run(stage, received, args, kwargs)

@@ -19,6 +19,7 @@ from polymp.native.walking import Slot
 from polymp.numerics.fusion import fusing_with, unfused
 from polymp.numerics.policy import active_policy, precision_context
 from polymp.ops._indices import DeferredIndexChecks
+from polymp.ops.dot_product_attention import Packing
 from polymp.registry import backend
 from polymp.support.tree import tree_leaves, tree_map
 
@@ -63,6 +64,9 @@ class LayerCall:
         self.inputs = list((own | {id(each): each for each in given}).values())
         """Each tensor once. The first `own_inputs` are the weights, buffers and scales."""
         self.own_inputs = len(own)
+        is_packed = any(isinstance(each, Packing) for each in arguments[0])
+        self.free_dims = [1 if is_packed and n >= len(own) else None for n in range(len(self.inputs))]
+        """Packed rows have another length in each call, which must not need another trace."""
         self._positions = {id(each): position for position, each in enumerate(self.inputs)}
         self.result_form: ResultForm | None = None
         """Known once the function has run eagerly."""
@@ -76,7 +80,8 @@ class LayerCall:
         )
         ties = tuple(self._positions[id(tensor)] for _, tensor in self._weights)
         modes = backend().autograd.is_recording(), self._policy, self._scaling.key()
-        return repr(arguments), tuple(map(compiler.describe, self.inputs)), ties, modes
+        described = tuple(map(compiler.describe, self.inputs, self.free_dims))
+        return repr(arguments), described, ties, modes
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         is_tensor, is_eager = backend().tensors.is_tensor, not backend().runtime.is_tracing()

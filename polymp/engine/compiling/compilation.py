@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from polymp.engine.compiling.fp8 import LayerScaling
-from polymp.engine.compiling.layer import TRACES_A_LAYER, CompiledLayer, SharedContext
+from polymp.engine.compiling.layer import CompiledLayer, SharedContext
 from polymp.engine.compiling.notices import Notices
 from polymp.engine.compiling.programs import CheckedProgram, Programs
 from polymp.engine.job import Job
@@ -110,13 +110,13 @@ class Compilation:
     ) -> Sequence[Tensor]:
         assert self._shared is not None
         programs, bound = self._shared.programs, functools.partial(function, **constants)
-        key = function, *constants.items(), *map(programs.compiler.describe, inputs)
-        # A loss has two such functions, for full chunks of rows and for the last one.
-        if key not in self._fused and len(self._fused) < 4 * TRACES_A_LAYER:
+        free_dims = [0] * len(inputs)
+        key = function, *constants.items(), *map(programs.compiler.describe, inputs, free_dims)
+        if key not in self._fused:
             try:
-                self._fused[key] = programs.checked(bound, inputs)
+                self._fused[key] = programs.checked(bound, inputs, free_dims)
             except NotCompilable as refusal:
                 self._shared.notices.refuse("The loss", refusal)
                 self._fused[key] = None
-        checked = self._fused.get(key)
+        checked = self._fused[key]
         return checked.program(bound, inputs) if checked else bound(*inputs)

@@ -106,7 +106,7 @@ class CompiledLayer:
             weights = call.own_inputs if shared.zero.shards_weights else 0
             # The call guards its forward pass, and this also a tensor's hooks in the backward pass.
             guard = forbidding_side_effects(PythonState(self.layer))
-            program = shared.programs.checked(call, call.inputs, weights, guard)
+            program = shared.programs.checked(call, call.inputs, call.free_dims, weights, guard)
         except NotCompilable as refusal:
             shared.notices.refuse(self.name, refusal)
             self._traces_left[backend().autograd.is_recording()] = _REFUSED

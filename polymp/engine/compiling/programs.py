@@ -47,13 +47,14 @@ class Programs:
         self,
         function: TensorFunction,
         inputs: Sequence[Tensor],
+        free_dims: Sequence[int | None],
         weights: int = 0,
         guard: AbstractContextManager[object] | None = None,
     ) -> CheckedProgram:
         """Compile `function`, and compare both forms on copies of `inputs`, forward and backward.
 
         It leaves the inputs and the random state alone, and is collective over the tensor ranks.
-        `weights` is as for `Compiler.new_program`, and `guard` is entered around the eager run.
+        `guard` is entered around the eager run, and the rest is as for `Compiler.new_program`.
         """
         compiler, random = self.compiler, self._mesh.random
         start = random.snapshot_of_both() if self._mesh.tp_size > 1 else random.snapshot()
@@ -68,8 +69,8 @@ class Programs:
                 "they share"
             )
         draws_split = next(iter(drawn), None)
-        key = weights, *map(compiler.describe, inputs), *operators
-        program = self._by_operators.get(key) or compiler.new_program(weights)
+        key = weights, *map(compiler.describe, inputs, free_dims), *operators
+        program = self._by_operators.get(key) or compiler.new_program(weights, free_dims)
         checked = CheckedProgram(program, draws_split, ends_split)
         copies = list(map(compiler.duplicate, inputs))
         try:

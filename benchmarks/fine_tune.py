@@ -1,0 +1,126 @@
+"""The row of `speed.py` for polymp's main job: passes over 48 chats with SmolLM2-135M-Instruct.
+
+Each rival has a process of its own, for its peak memory, and they take turns step by step. The
+first pass warms up and compiles.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import resource
+import sys
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from statistics import NormalDist
+
+import numpy as np
+
+import polymp
+from polymp import models, ops, registry
+from polymp.data.batches import Batching, Chats
+from polymp.data.chats import IGNORED
+from polymp.interfaces.types import Array
+from polymp.models.hub import ModelFiles
+from polymp.models.memory import parameter_count
+
+MODEL, BATCH, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 2e-5
+CHATS, TOKENS, LONGEST, ANSWERED = 48, 5436, 259, 1746
+_SPREAD = 0.39  # of the logarithm of a chat's length
+LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
+
+_step: Callable[[Sequence[int]], float]
+"""In a rival's process, trains on the chats with these numbers."""
+
+
+def rows_and_bounds() -> tuple[Array, Array]:
+    """Random chats with log-normal lengths: each position's (token, target), and where they meet."""
+
+    def apportioned(total: int, shares: Array) -> Array:
+        return np.diff(np.round(np.cumsum([0, *shares]) * total / shares.sum())).astype(np.int64)
+
+    random, normal = np.random.default_rng(0), NormalDist(0, _SPREAD)
+    others = np.exp([normal.inv_cdf((n + 0.5) / CHATS) for n in range(CHATS - 1)])
+    lengths = random.permutation([*apportioned(TOKENS - LONGEST, others), LONGEST])
+    answers = apportioned(ANSWERED, lengths * random.uniform(0.15, 0.5, CHATS))
+    ids, bounds = random.integers(1000, 1200, TOKENS + 1), np.cumsum([0, *lengths])
+    is_answer = np.arange(TOKENS) >= np.repeat(bounds[1:] - answers, lengths)
+    return np.stack([ids[:-1], np.where(is_answer, ids[1:], IGNORED)], 1), bounds
+
+
+def in_polymp(precision: str, device: str) -> Callable[[Sequence[int]], float]:
+    """As `polymp train --clip 1` runs it."""
+    polymp.init(device=device)
+    trainer = polymp.Trainer(
+        models.load_llama(MODEL),
+        models.next_token_loss,
+        optimizer=polymp.AdamW(LR),
+        precision=precision,
+        count_fn=models.count_tokens,
+        max_grad_norm=1.0,
+        compile="auto",
+    )
+    chats = Chats(*rows_and_bounds(), multiple=1)
+    batching = Batching(BATCH, for_graph=trainer.plan()["engine"] == "graph")
+    return lambda indices: trainer.step(chats.batch(indices, batching)).loss
+
+
+def _set_up(rival: str, precision: str, device: str) -> None:
+    global _step
+    if rival == "polymp":
+        _step = in_polymp(precision, device)
+        return
+    from peers import fine_tuning  # it needs PyTorch
+
+    rows, bounds = rows_and_bounds()
+    chats, step = np.split(rows, bounds[1:-1]), getattr(fine_tuning, rival)(MODEL, precision, device, LR)
+    _step = lambda indices: step([chats[index] for index in indices])  # noqa: E731
+
+
+def _timed_step(indices: Sequence[int], device: str) -> tuple[float, float, float]:
+    """The loss, the seconds, and the peak GiB so far."""
+    started, loss = time.perf_counter(), _step(indices)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if device == "cuda":
+        cuda = sys.modules[registry.selected().framework].cuda
+        cuda.synchronize()  # the loss may be ready before the update has run
+        peak = cuda.max_memory_allocated()
+    return loss, time.perf_counter() - started, peak / 2**30
+
+
+def _matmul_speed(precision: str, device: str) -> float:
+    """Operations a second, in the best of some large products."""
+    size = 8192 if device == "cuda" else 2048
+    x = ops.ones([size, size], precision)
+    seconds = timeit.repeat(lambda: polymp.to_numpy(ops.linear(x, x)[0, :1]), number=1, repeat=9)
+    return 2 * size**3 / min(seconds)
+
+
+def compare(title: str, precision: str, device: str, passes: int) -> None:
+    rivals = ["polymp", *(["tuned", "padded"] if registry.selected().name == "torch" else [])]
+    spawn, chats = multiprocessing.get_context("spawn"), Chats(*rows_and_bounds(), multiple=1)
+    pools = [ProcessPoolExecutor(1, spawn, _set_up, (name, precision, device)) for name in rivals]
+    batches = [chats.training_order(0, seen, BATCH) for seen in range(0, CHATS, BATCH)]
+    steps = [
+        [pool.submit(_timed_step, indices, device).result() for pool in pools]
+        for indices in batches * (1 + passes)
+    ]
+    matmul_speed = pools[0].submit(_matmul_speed, precision, device).result()
+    for pool in pools:
+        pool.shutdown()
+    losses, seconds, peaks = np.transpose(steps)  # each by rival and step
+    first, *later = seconds.reshape(len(rivals), -1, len(batches)).sum(2).T
+    a_pass, config = np.median(later, 0), ModelFiles.find(MODEL).config
+    head = config.vocab_size * config.hidden_size
+    needed = 6 * ((parameter_count(config) - head) * TOKENS + head * ANSWERED)
+    print(f"{title}\n  one large product runs at {matmul_speed / 1e9:,.0f} GFLOP/s")
+    for n, name in enumerate(rivals):
+        print(
+            f"  {name:8}{a_pass[n]:7.2f} s a pass ({first[n]:.2f} in the first)"
+            f"   {a_pass[n] / a_pass[0]:.2f}x   {needed / a_pass[n] / matmul_speed:.0%} of that speed"
+            f"   peak {peaks[n, -1]:.2f} GiB   loss {losses[n, 0]:.4f} to {losses[n, -1]:.4f}",
+            flush=True,
+        )
+    if not np.ptp(losses, axis=0).max() < LOSS_TOLERANCE[precision]:
+        sys.exit(f"The losses differ: {losses.tolist()}")

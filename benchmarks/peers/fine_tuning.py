@@ -1,0 +1,52 @@
+"""transformers' model in a plain loop with autocast, fused AdamW and clipping."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from polymp.data.chats import IGNORED
+from polymp.interfaces.types import Array
+
+
+def padded_loss(model: Any, chats: Sequence[Any]) -> Any:
+    """A chat in each row. A causal model needs no mask for padding at the end."""
+    tokens, targets = pad_sequence(chats, batch_first=True, padding_value=IGNORED).unbind(2)
+    logits = model(tokens.clamp(min=0), use_cache=False).logits
+    return cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
+def tuned_loss(model: Any, chats: Sequence[Any]) -> Any:
+    """All chats in one row, and the head only on the answers."""
+    tokens, targets = torch.cat(chats).unbind(1)
+    positions = torch.cat([torch.arange(len(chat), device=chat.device) for chat in chats])
+    (keep,) = torch.where(targets != IGNORED)
+    output = model(tokens[None], position_ids=positions[None], logits_to_keep=keep, use_cache=False)
+    return cross_entropy(output.logits[0].float(), targets[keep])
+
+
+def _loop(
+    loss_fn: Callable[..., Any], name: str, precision: str, device: str, lr: float
+) -> Callable[[Sequence[Array]], float]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+
+    def step(chats: Sequence[Array]) -> float:
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+            loss = loss_fn(model, [torch.tensor(chat, device=device) for chat in chats])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(loss.item())
+
+    return step
+
+
+padded, tuned = (functools.partial(_loop, each) for each in (padded_loss, tuned_loss))
