@@ -35,10 +35,11 @@ _step: Callable[[Sequence[int]], float]
 
 
 def rows_and_bounds() -> tuple[Array, Array]:
-    """Random chats with log-normal lengths: each position's (token, target), and where they meet."""
+    """Random chats of log-normal lengths: each position's (token, target), and their bounds."""
 
     def apportioned(total: int, shares: Array) -> Array:
-        return np.diff(np.round(np.cumsum([0, *shares]) * total / shares.sum())).astype(np.int64)
+        edges: Array = np.round(np.cumsum([0, *shares]) * total / shares.sum())
+        return np.diff(edges.astype(np.int64))
 
     random, normal = np.random.default_rng(0), NormalDist(0, _SPREAD)
     others = np.exp([normal.inv_cdf((n + 0.5) / CHATS) for n in range(CHATS - 1)])
@@ -74,7 +75,10 @@ def _set_up(rival: str, precision: str, device: str) -> None:
     from peers import fine_tuning  # it needs PyTorch
 
     rows, bounds = rows_and_bounds()
-    chats, step = np.split(rows, bounds[1:-1]), getattr(fine_tuning, rival)(MODEL, precision, device, LR)
+    chats, step = (
+        np.split(rows, bounds[1:-1]),
+        getattr(fine_tuning, rival)(MODEL, precision, device, LR),
+    )
     _step = lambda indices: step([chats[index] for index in indices])  # noqa: E731
 
 
@@ -118,7 +122,8 @@ def compare(title: str, precision: str, device: str, passes: int) -> None:
     for n, name in enumerate(rivals):
         print(
             f"  {name:8}{a_pass[n]:7.2f} s a pass ({first[n]:.2f} in the first)"
-            f"   {a_pass[n] / a_pass[0]:.2f}x   {needed / a_pass[n] / matmul_speed:.0%} of that speed"
+            f"   {a_pass[n] / a_pass[0]:.2f}x"
+            f"   {needed / a_pass[n] / matmul_speed:.0%} of that speed"
             f"   peak {peaks[n, -1]:.2f} GiB   loss {losses[n, 0]:.4f} to {losses[n, -1]:.4f}",
             flush=True,
         )

@@ -5,13 +5,17 @@ from __future__ import annotations
 
 import os
 
+from polymp_oneflow.blas import choosing_fast_blas
 from polymp_oneflow.launchers import describe_run
 
 # OneFlow reads this at import. At a lower level it logs, for one, a missing GPU as an error.
 os.environ.setdefault("GLOG_minloglevel", "3")
+# oneDNN takes its slow reference kernel for most broadcasts.
+os.environ.setdefault("ONEFLOW_ENABLE_ONEDNN_OPTS", "0")
 describe_run()
 
-import oneflow as flow
+with choosing_fast_blas():
+    import oneflow as flow
 
 from polymp.base.backend import BaseBackend
 from polymp_oneflow import SPEC

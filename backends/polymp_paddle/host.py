@@ -7,8 +7,9 @@ NumPy's, and is private.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import paddle
@@ -17,6 +18,7 @@ from paddle import Tensor
 from polymp.errors import UnsupportedError
 from polymp.interfaces.types import Array, Shape
 from polymp.native.arrays import array_at
+from polymp.ops.dot_product_attention import sequence_spans
 from polymp_paddle import private
 from polymp_paddle.autograd import AUTOGRAD
 
@@ -25,6 +27,8 @@ _SMALL_PRODUCT = 2**18
 
 # NumPy must not warn of an overflow, which the loss scaler handles.
 _ignoring_overflow = functools.partial(np.errstate, all="ignore")
+
+_Place = tuple[slice, ...]
 
 
 def supports(*tensors: Tensor) -> bool:
@@ -57,43 +61,66 @@ def matmul(x: Tensor, y: Tensor, transpose_y: bool = False) -> Tensor:
     return AUTOGRAD.custom_function(forward, backward, x, y)
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> Tensor:
-    needed = [not each.stop_gradient for each in (query, key, value)]
-    batch, heads, length, _ = query.shape
+def attention(
+    operands: Sequence[Tensor],
+    causal: bool,
+    scale: float,
+    starts: Tensor | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """`operands` are the query, key and value. With `starts`, their rows are packed."""
+    (query, key, value), needed = operands, [not each.stop_gradient for each in operands]
+    rows, heads, length, _ = query.shape
+    places: list[_Place] = [np.s_[:, :, :]]
+    shapes = [(rows, heads, length, key.shape[2])]
+    if starts is not None:
+        spans = sequence_spans(starts, length)
+        places = [np.s_[row : row + 1, :, start:stop] for row, start, stop in spans]
+        shapes = [(1, heads, stop - start, stop - start) for _, start, stop in spans]
+    *offsets, total = itertools.accumulate(map(math.prod, shapes))
+
+    def by_place(weights: Array) -> Iterator[tuple[_Place, Array]]:
+        return zip(places, map(np.reshape, np.split(weights, offsets), shapes), strict=True)
 
     def grouped(of_queries: Array) -> Array:
         """Fold the query heads that share a key head into more rows."""
-        return of_queries.reshape(batch, key.shape[1], -1, of_queries.shape[-1])
+        return of_queries.reshape(len(of_queries), key.shape[1], -1, of_queries.shape[-1])
 
     @_ignoring_overflow()
-    def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        weights, scores = _empty_with_array([batch, heads, length, k.shape[2]])
-        np.matmul(grouped(_array(q) * scale), _array(k).swapaxes(2, 3), out=grouped(scores))
-        if causal:
-            scores += np.triu(np.full(scores.shape[2:], -np.inf, np.float32), 1)
-        scores -= scores.max(-1, keepdims=True)
-        np.exp(scores, out=scores)
-        scores /= scores.sum(-1, keepdims=True)
-        result = _product(grouped(scores), _array(v), [batch, heads, length, v.shape[3]])
-        return result, [*map(_contiguous, (q, k, v)), weights]
+    def forward(*operands: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        weights, result = map(
+            private.empty_on_cpu, ([total], [rows, heads, length, value.shape[3]])
+        )
+        q, k, v, mixed = map(_array, (*operands, result))
+        for at, scores in by_place(_array(weights)):
+            np.matmul(grouped(q[at] * scale), k[at].swapaxes(2, 3), out=grouped(scores))
+            if causal:
+                hidden = np.full(scores.shape[2:], -np.inf, np.float32)
+                scores += np.triu(hidden, 1) + (np.tril(hidden, -window) if window else 0)
+            scores -= scores.max(-1, keepdims=True)
+            np.exp(scores, out=scores)
+            scores /= scores.sum(-1, keepdims=True)
+            mixed[at] = (grouped(scores) @ v[at]).reshape(mixed[at].shape)
+        return result, [*map(_contiguous, operands), weights]
 
     @_ignoring_overflow()
     def backward(gradient: Tensor, *kept: Tensor) -> list[Tensor | None]:
         if paddle.is_grad_enabled():
             raise UnsupportedError("As in PyTorch, fused attention has no second derivative.")
-        q, k, v, weights = map(_array, kept)
-        outer, weights = grouped(_array(gradient)), grouped(weights)
-        scores = outer @ v.swapaxes(2, 3)
-        scores -= np.einsum("...i,...i", scores, weights)[..., None]
-        scores *= weights
-        scores *= scale
-        factors = (scores, k), (scores.swapaxes(2, 3), grouped(q)), (weights.swapaxes(2, 3), outer)
-        return [
-            _product(*pair, like.shape) if is_needed else None
-            for pair, like, is_needed in zip(factors, (q, k, v), needed, strict=True)
-        ]
+        found = [private.empty_on_cpu(each.shape) for each in kept[:3]]
+        (q, k, v, all_weights), (of_q, of_k, of_v) = map(_array, kept), map(_array, found)
+        for at, weights in by_place(all_weights):
+            outer, weights = grouped(_array(gradient)[at]), grouped(weights)
+            scores = outer @ v[at].swapaxes(2, 3)
+            scores -= np.einsum("...i,...i", scores, weights)[..., None]
+            scores *= weights
+            scores *= scale
+            of_q[at] = (scores @ k[at]).reshape(of_q[at].shape)
+            np.matmul(scores.swapaxes(2, 3), grouped(q[at]), out=of_k[at])
+            np.matmul(weights.swapaxes(2, 3), outer, out=of_v[at])
+        return [each if is_needed else None for each, is_needed in zip(found, needed, strict=True)]
 
-    return AUTOGRAD.custom_function(forward, backward, query, key, value)
+    return AUTOGRAD.custom_function(forward, backward, *operands)
 
 
 @_ignoring_overflow()

@@ -126,7 +126,21 @@ class PaddleKernels(TorchLikeKernels):
     ) -> Tensor | None:
         if bias is not None or dropout or not host.supports(query, key, value):
             return None
-        return host.attention(query, key, value, causal, scale)
+        return host.attention([query, key, value], causal, scale)
+
+    def fused_packed_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        starts: Tensor,
+        window: int | None,
+        scale: float,
+        dropout: float,
+    ) -> Tensor | None:
+        if dropout or not host.supports(query, key, value):
+            return None
+        return host.attention([query, key, value], True, scale, starts, window)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if host.supports(x, cos, sin) and not paddle.is_grad_enabled():
@@ -134,5 +148,7 @@ class PaddleKernels(TorchLikeKernels):
         return super().rotate(x, cos, sin)
 
     def fused_adamw_(self, update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> bool:
+        if self.tensors.device(update.weights[0]) == "cpu":  # there it is not vectorised
+            return False
         private.adamw_(update, betas, eps)
         return True

@@ -24,6 +24,7 @@ class Module(paddle.nn.Layer):
 
 
 class PaddleModules(TorchLikeModules):
+    statistic_names = ("_mean", "_variance")
     linear_is_transposed = True
     state_reader = private.STATE_READER
 
@@ -41,9 +42,6 @@ class PaddleModules(TorchLikeModules):
         if private.is_fused_rnn(layer):
             return StandIn(partial(private.run_fused_rnn, layer))
         return None
-
-    def is_statistic(self, module: paddle.nn.Layer, parameter: str) -> bool:
-        return parameter in ("_mean", "_variance")
 
 
 def _linear(layer: Any, forward: Any, /, *args: Any, **kwargs: Any) -> paddle.Tensor:

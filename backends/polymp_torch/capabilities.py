@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from pathlib import Path
-
 from polymp.base.capabilities import EAGER_ENGINE, WATCHDOG
 from polymp.interfaces.capabilities import Capabilities, Capability
+from polymp.support.cpu import cpu_flags
 
 
 def capabilities(device: str) -> Capabilities:
@@ -26,17 +24,8 @@ def capabilities(device: str) -> Capabilities:
         table["compile"] = Capability("limited", "Inductor needs a C++ compiler, and gains little.")
         table["fp16"] = Capability("emulated", "The CPU's fp16 matmul is slower than fp32's.")
         table["fp8"] = Capability("emulated", "The CPU's scaled matmul is slower than fp32's.")
-        if not _cpu_has_bf16():
+        if cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16", "bf16"}):
             table["bf16"] = Capability(
                 "emulated", "Native only on a CPU with bf16 instructions; otherwise fp32 is faster."
             )
     return table
-
-
-@functools.cache
-def _cpu_has_bf16() -> bool:
-    try:
-        words = Path("/proc/cpuinfo").read_text().split()
-    except OSError:
-        return False
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(words)

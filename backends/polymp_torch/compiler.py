@@ -101,11 +101,8 @@ class TorchCompiler(Compiler):
 
         return replay
 
-    def gradient_hooks(self, tensor: torch.Tensor) -> tuple[object, ...]:
-        return private.gradient_hooks(tensor)
-
-    def address(self, tensor: torch.Tensor) -> int:
-        return int(tensor.data_ptr())
+    gradient_hooks = staticmethod(private.gradient_hooks)
+    address = staticmethod(torch.Tensor.data_ptr)
 
     def adamw_(
         self,

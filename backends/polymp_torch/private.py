@@ -55,7 +55,7 @@ def scaled_mm(
 def gradient_hooks(tensor: torch.Tensor) -> tuple[object, ...]:
     """List a tensor's hooks, which have no public getter."""
     tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return tuple(hook for table in tables if table for hook in table.values())
+    return tuple(hook for each in tables if each for hook in each.values()) if any(tables) else ()
 
 
 def has_global_hooks() -> bool:

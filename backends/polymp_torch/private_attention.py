@@ -6,15 +6,14 @@ The public `varlen_attn` has no dropout, no float32 and no CPU kernel.
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from polymp.numerics.fusion import is_inside_compiled_layer
-from polymp.ops.dot_product_attention import sequence_lengths
+from polymp.ops.dot_product_attention import sequence_spans
 from polymp.registry import backend
 
 _ATEN = torch.ops.aten
@@ -68,8 +67,11 @@ def _on_a_card(
         result = flash(q, k, v, *sizes, dropout, True, False, scale=scale, **sides)[0]
     else:
         k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-        operands, efficient = (q[None], k[None], v[None]), _ATEN._efficient_attention_forward
-        result = efficient(*operands, None, *sizes, dropout, _CAUSAL, True, scale=scale)[0]
+        # With a scale of its own, this kernel's backward pass cannot be traced.
+        operands = q[None] * (scale * width**0.5), k[None], v[None]
+        result = _ATEN._efficient_attention_forward(
+            *operands, None, *sizes, dropout, _CAUSAL, True
+        )[0]
     return result.view(rows, length, heads, width).transpose(1, 2)
 
 
@@ -94,7 +96,8 @@ def _in_compiled_cpu_code(
         return operators.packed_attention_backward([*tensors], starts, *settings)
 
     wide = (x.float() if x.element_size() < 4 else x for x in (query, key, value))
-    return backend().autograd.custom_function(forward, backward, *wide).to(value.dtype)
+    result: Tensor = backend().autograd.custom_function(forward, backward, *wide)
+    return result.to(value.dtype)
 
 
 def _results_like(tensors: Sequence[Tensor], *_: object) -> list[Tensor]:
@@ -114,20 +117,16 @@ def _by_sequence(
     scale: float,
 ) -> list[Tensor]:
     outputs = outputs_like(tensors)
-    for row, start, stop in _spans(starts, tensors[0].shape[2]):
+    for row, start, stop in sequence_spans(starts, tensors[0].shape[2]):
         mask, place = None, (slice(row, row + 1), slice(None), slice(start, stop))
         if window and window < stop - start:
             mask = tensors[0].new_full((stop - start,) * 2, -torch.inf).tril(-window)
-        parts = kernel(*(x[place].contiguous() for x in tensors), 0.0, True, attn_mask=mask, scale=scale)
+        parts = kernel(
+            *(x[place].contiguous() for x in tensors), 0.0, True, attn_mask=mask, scale=scale
+        )
         for output, part in zip(outputs, parts, strict=True):
             output[place] = part
     return outputs
-
-
-def _spans(starts: Tensor, length: int) -> Iterator[tuple[int, int, int]]:
-    for row, lengths in enumerate(sequence_lengths(starts, length)):
-        for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
-            yield row, start, stop
 
 
 @functools.cache
@@ -136,6 +135,11 @@ def _operators() -> Any:
     schema = "(Tensor[] tensors, Tensor starts, int? window, float scale) -> Tensor[]"
     for suffix, outputs_like in ("", _results_like), ("_backward", _gradients_like):
         kernel = getattr(_ATEN, f"_scaled_dot_product_flash_attention_for_cpu{suffix}")
-        name, run = f"polymp::packed_attention{suffix}", functools.partial(_by_sequence, kernel, outputs_like)
-        torch.library.custom_op(name, run, mutates_args=(), schema=schema).register_fake(outputs_like)
+        name, run = (
+            f"polymp::packed_attention{suffix}",
+            functools.partial(_by_sequence, kernel, outputs_like),
+        )
+        torch.library.custom_op(name, run, mutates_args=(), schema=schema).register_fake(
+            outputs_like
+        )
     return torch.ops.polymp

@@ -17,6 +17,9 @@ class TorchTensors(TorchLikeTensors):
     def is_dense(self, tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and not tensor.is_nested
 
+    def form(self, tensor: torch.Tensor) -> tuple[Shape, object, object, bool]:
+        return tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()
+
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self.is_dense(tensor):
             return tensor.detach().clone()

@@ -84,7 +84,9 @@ class Report(contextlib.ExitStack):
         self.notice(f"0/{self._steps}  val loss {loss:.4f}")
         self._bar.update(self._task, description="first step")
 
-    def step(self, step: int, result: StepResult, tokens: int, seconds: float, val_loss: float | None) -> None:
+    def step(
+        self, step: int, result: StepResult, tokens: int, seconds: float, val_loss: float | None
+    ) -> None:
         fields = ("loss", "lr", "grad_norm", "loss_scale", "skipped")
         values = {name: getattr(result, name) for name in fields} | {"seconds": seconds}
         if val_loss is not None:

@@ -35,6 +35,7 @@ from polymp.errors import (
 )
 from polymp.models.memory import Footprint, is_surely_cpu
 from polymp.numerics.policy import PRECISIONS
+from polymp.support.cpu import keep_freed_memory
 
 # Nodes may be given different flags. The trainer compares its own settings.
 _ON_EVERY_RANK = ("steps", "batch", "seq_len", "seed", "save_every", "eval_every")
@@ -174,7 +175,8 @@ def train(
         corpora["Validation"] = inputs.read(val_data, chat_length, [*outputs, data])
     if sp and seq_len % tp and any(corpus.bounds is None for corpus in corpora.values()):
         raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
-    shape = seq_len, tp if sp else 1
+    # FP8 products take rows in sixteens.
+    shape = seq_len, math.lcm(tp if sp else 1, 16 if precision == "fp8" else 1)
     training = batches.for_training(corpora["Text"], *shape)
     validation = batches.for_evaluation(corpora["Validation"], *shape) if val_data else None
     check_memory(training.mean_length)
@@ -196,6 +198,10 @@ def train(
         polymp.deferred_weights(),
     ):
         llama = models.load_llama(files)
+    has_chats = isinstance(training, batches.Chats)
+    if has_chats and mesh.device == "cpu" and not (compile or auto_parallel):
+        # On a CPU a graph is no faster, and keeps every activation, once for each length of row.
+        engine = engine or "eager"
     trainer = polymp.Trainer(
         llama,
         models.next_token_loss,
@@ -210,7 +216,7 @@ def train(
         zero=zero,
         recompute=recompute,
         compile="auto" if compile is None else compile,
-        replay=False if isinstance(training, batches.Chats) else None,  # it needs one shape
+        replay=False if has_chats else None,  # it needs one shape
         auto_parallel=auto_parallel,
         engine=engine,  # type: ignore[arg-type]
     )
@@ -230,6 +236,8 @@ def train(
     for_graph = trainer.plan()["engine"] == "graph"
     batching = batches.Batching(batch, mesh.dp_rank, mesh.dp_size, micro_batch, for_graph)
     loop = TrainingLoop(trainer, training, validation, saver, batching, seed, steps, eval_every)
+    if mesh.device == "cpu":
+        keep_freed_memory()
     loop.run(report, before.get("sequences", trainer.steps * batch), extra)
     if saver and trainer.steps < steps:
         mesh.world_group.barrier()  # so that rank 0 has had its say

@@ -31,7 +31,7 @@ def by_sequence(query, key, value, window):
 @pytest.mark.parametrize("window", [None, 3])
 def test_operator_packed_attention(engine, window):
     polymp.init()
-    operands = {name: normal(*shape, seed=n) for n, (name, shape) in enumerate(zip("qkv", SHAPES))}
+    operands = {name: normal(*SHAPES[n], seed=n) for n, name in enumerate("qkv")}
     probe = normal(*SHAPES[0], seed=3)
 
     def attend(self, starts):
@@ -87,7 +87,15 @@ def test_operator_packed_attention_refuses_wrong_input(changes, message):
 
 
 CONFIG = models.LlamaConfig(
-    37, 16, 32, 2, 2, tie_word_embeddings=True, initializer_range=0.3, model_type="mistral", sliding_window=6
+    37,
+    16,
+    32,
+    2,
+    2,
+    tie_word_embeddings=True,
+    initializer_range=0.3,
+    model_type="mistral",
+    sliding_window=6,
 )
 CHAT_LENGTHS = [19, 3, 8, 12, 1, 5, 14, 7]
 
@@ -118,7 +126,9 @@ def check_packed_equals_padded(engine, layout, micro_batch=None, tolerance=1e-5,
     own = {key: np.split(rows, mesh.dp_size)[mesh.dp_rank] for key, rows in padded.items()}
     expected = [trainer.step(own), trainer.step(own), trainer.evaluate(own)]
     for field, count in ("loss", 3), ("count", 3), ("grad_norm", 2):
-        ours, theirs = ([getattr(each, field) for each in run[:count]] for run in (actual, expected))
+        ours, theirs = (
+            [getattr(each, field) for each in run[:count]] for run in (actual, expected)
+        )
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
@@ -130,7 +140,9 @@ def test_trainer_packed_chats_train_like_padded_ones(engine, micro_batch):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.1), ("fp16", 0.02)])
 def test_trainer_packed_chats_in_half_precision(precision, tolerance):
-    check_packed_equals_padded("eager", {}, tolerance=tolerance, precision=precision, loss_scale=False)
+    check_packed_equals_padded(
+        "eager", {}, tolerance=tolerance, precision=precision, loss_scale=False
+    )
 
 
 @pytest.mark.ranks(2)

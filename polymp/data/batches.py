@@ -81,7 +81,10 @@ class Windows(Sequences):
         tokens, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
         for row, place in enumerate(places[places < len(indices)]):
             window = self._tokens[indices[place] * length :][: length + 1]
-            tokens[row, : len(window) - 1], targets[row, : len(window) - 1] = window[:-1], window[1:]
+            tokens[row, : len(window) - 1], targets[row, : len(window) - 1] = (
+                window[:-1],
+                window[1:],
+            )
         return {"tokens": tokens, "targets": targets}
 
 
@@ -111,8 +114,8 @@ class Chats(Sequences):
         needed = self._needed(by_rank, rows)
         while needed.tokens > shapes[-1].tokens or needed.targets > shapes[-1].targets:
             sizes = shapes[-1].tokens, shapes[-1].targets
-            grown = (rounded_up(size * _GROWTH, self._multiple) for size in sizes)
-            shapes.append(RowShape(*grown, shapes[-1].chats))
+            tokens, targets = (rounded_up(size * _GROWTH, self._multiple) for size in sizes)
+            shapes.append(RowShape(tokens, targets, shapes[-1].chats))
         shape = next(s for s in shapes if s.tokens >= needed.tokens and s.targets >= needed.targets)
         return MicroBatches(packed(balanced(chats, rows), shape) for chats in own)
 
@@ -137,7 +140,9 @@ class Chats(Sequences):
         lengths = [[*map(len, chats)] for b in sample for passes in b for chats in passes if chats]
         # As many rows as a pass's longest chat would fill, so that it seldom decides their length.
         rows = sum(map(sum, lengths)) // sum(map(max, lengths))
-        needs = sorted((each.tokens, each.targets) for each in (self._needed(b, rows) for b in sample))
+        needs = sorted(
+            (each.tokens, each.targets) for each in (self._needed(b, rows) for b in sample)
+        )
         enough = np.maximum.accumulate(needs).tolist()
         most_chats = batching.micro_batch or batching.size
         chosen = (enough[math.ceil(share * len(needs)) - 1] for share in _GRAPH_QUANTILES)

@@ -29,9 +29,9 @@ class RowShape:
     def of(rows: Sequence[Row], multiple: int) -> RowShape:
         """The smallest that holds these rows."""
         tokens = max(sum(map(len, row)) for row in rows)
-        targets = max(sum(np.count_nonzero(c[:, 1] != IGNORED) for c in row) for row in rows)
-        sizes = (rounded_up(max(size, 1), multiple) for size in (tokens, targets))
-        return RowShape(*sizes, max(1, *map(len, rows)))
+        targets = max(sum(int((chat[:, 1] != IGNORED).sum()) for chat in row) for row in rows)
+        tokens, targets = (rounded_up(max(size, 1), multiple) for size in (tokens, targets))
+        return RowShape(tokens, targets, max(1, *map(len, rows)))
 
 
 def packed(rows: Sequence[Row], shape: RowShape) -> dict[str, Array]:

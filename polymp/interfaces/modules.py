@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
@@ -35,6 +35,8 @@ class Modules(ABC):
     linear: type[Module]
     """The framework's own linear layer."""
 
+    statistic_names: Collection[str] = ()
+    """The parameters in which the framework keeps what PyTorch keeps in buffers."""
     linear_is_transposed = False
     """Whether the weight of the framework's own linear layer is `[in, out]`."""
 
@@ -71,10 +73,6 @@ class Modules(ABC):
         polymp takes a short cut past a layer only if not, so True is always safe.
         """
         return True
-
-    def is_statistic(self, module: Module, parameter: str) -> bool:
-        """Whether the framework keeps as a parameter what PyTorch keeps as a buffer."""
-        return False
 
     def stand_in(self, layer: Module) -> StandIn | None:
         """How to run this layer under a trainer or a precision wrapper, if not as it is."""

@@ -110,6 +110,15 @@ class Tensors(ABC):
 
     # Optional access to memory, each part of which turns an optimisation on.
 
+    def form(self, tensor: Tensor) -> tuple[Shape, object, object, bool]:
+        """Return the shape, dtype, device and contiguity, in any types that can be compared."""
+        return (
+            tuple(tensor.shape),
+            self.dtype(tensor),
+            self.device(tensor),
+            self.is_contiguous(tensor),
+        )
+
     def host_view(self, tensor: Tensor) -> Array | None:
         """Return a contiguous CPU tensor's own memory as a flat array, or None if there is no way.
 

@@ -14,6 +14,7 @@ from polymp.models.config import LlamaConfig, window_of
 from polymp.models.families import family_of
 from polymp.models.joined import JoinedLinears
 from polymp.native.patching import is_wrapped
+from polymp.nn.parallel import join_columns
 from polymp.nn.vocabulary import IGNORED, returning_loss
 from polymp.numerics.policy import downcast
 from polymp.ops.dot_product_attention import Packing
@@ -65,7 +66,7 @@ class SelfAttention(nn.Module):
         if self.joined:
             query, key, value = self.joined.split(self._by_head(self.joined(x)), 1)
         else:
-            parts = nn.apply_columns(x, [self.q_proj, self.k_proj, self.v_proj])
+            parts = join_columns(x, [self.q_proj, self.k_proj, self.v_proj])
             query, key, value = map(self._by_head, parts)
         if self.normalizes_heads:
             query, key = self.q_norm(query), self.k_norm(key)
@@ -110,7 +111,7 @@ class MLP(nn.Module):
         if self.joined:
             gate, up = self.joined.split(self.joined(x), 2)
         else:
-            gate, up = nn.apply_columns(x, [self.gate_proj, self.up_proj])
+            gate, up = join_columns(x, [self.gate_proj, self.up_proj])
         return self.down_proj(ops.silu(gate) * up)
 
 
@@ -200,7 +201,11 @@ class Llama(nn.Module):
         for layer in layers:
             if layer is self.lm_head:
                 return self._logits(x, keep)
-            x = layer(x) if layer in (self.model.embed_tokens, self.model.norm) else layer(x, *context)
+            x = (
+                layer(x)
+                if layer in (self.model.embed_tokens, self.model.norm)
+                else layer(x, *context)
+            )
         return x
 
     def checkpoint_info(self) -> dict[str, Any]:

@@ -18,11 +18,11 @@ class SavedBuffers:
         modules, tensors = backend().modules, backend().tensors
         self._places: list[tuple[Module, Table, str, Tensor | None]] = []
         for layer in layers:
-            buffers, parameters = modules.buffers(layer), walking.real_parameter_table(layer)
-            self._places += [(layer, buffers, *item) for item in buffers.items()]
-            for key, value in parameters.items():
-                if modules.is_statistic(layer, key):
-                    self._places.append((layer, parameters, key, value))
+            if buffers := modules.buffers(layer):
+                self._places += [(layer, buffers, *item) for item in buffers.items()]
+            for key in modules.statistic_names:
+                if key in (parameters := walking.real_parameter_table(layer)):
+                    self._places.append((layer, parameters, key, parameters[key]))
         self._values = {
             id(buffer): (buffer, tensors.clone(buffer))
             for *_, buffer in self._places

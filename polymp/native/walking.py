@@ -122,7 +122,7 @@ def slots(model: Module, parameters: bool = True) -> list[Slot]:
         parameter_table = real_parameter_table(layer)
         for table in (parameter_table, modules.buffers(layer)):
             for key, value in table.items():
-                is_parameter = table is parameter_table and not modules.is_statistic(layer, key)
+                is_parameter = table is parameter_table and key not in modules.statistic_names
                 if value is not None and (parameters if is_parameter else is_allocated(value)):
                     persistent = table is parameter_table or modules.is_persistent(layer, key)
                     name = _join(prefix, key)

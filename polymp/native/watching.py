@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
+from itertools import chain, compress
 
 from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
-from polymp.native.arrays import form_of
 from polymp.registry import backend
+
+_values = operator.methodcaller("values")
 
 
 class ModelWatch:
@@ -24,13 +26,13 @@ class ModelWatch:
 
     def accept_forms(self) -> None:
         """Take the parameters' present shapes as given, since an engine may have sharded them."""
-        self._forms = list(map(_form, self.parameters))
+        self._forms = list(map(backend().tensors.form, self.parameters))
 
     def has_changed(self) -> bool:
         return (
             self.has_other_members()
             or self._current_flags() != self._trains
-            or list(map(_form, self.parameters)) != self._forms
+            or list(map(backend().tensors.form, self.parameters)) != self._forms
         )
 
     def has_other_members(self) -> bool:
@@ -41,26 +43,25 @@ class ModelWatch:
     def reformed(self) -> list[Tensor]:
         """The parameters that now have another shape, dtype, device or order in memory."""
         pairs = zip(self.parameters, self._forms, strict=True)
-        return [parameter for parameter, form in pairs if _form(parameter) != form]
+        return [parameter for parameter, form in pairs if backend().tensors.form(parameter) != form]
 
     def shapes(self) -> dict[int, tuple[int, ...]]:
         """The shape that each parameter had, by its `id`."""
-        return {id(p): form[0] for p, form in zip(self.parameters, self._forms, strict=True)}
+        return {id(p): tuple(form[0]) for p, form in zip(self.parameters, self._forms, strict=True)}
 
     def _current_flags(self) -> list[bool]:
         return list(map(backend().autograd.requires_grad, self.parameters))
 
     def _current_members(self) -> list[object]:
-        modules, found = backend().modules, list[object]()
-        for layer in self.layers:
-            children, parameters = modules.children(layer), modules.parameters(layer)
-            found += type(layer), *children, *children.values(), *parameters, *parameters.values()
-            # By name only, since a layer may replace a buffer in each step.
+        """Every step pays for this, so it leaves the loops to C."""
+        modules, layers = backend().modules, self.layers
+        tables = [*map(modules.children, layers), *map(modules.parameters, layers)]
+        filled = list(filter(None, tables))
+        found: list[object] = [*map(type, layers), *map(bool, tables)]
+        found += chain(*filled, *map(_values, filled))
+        # By name only, since a layer may replace a buffer in each step.
+        for layer in compress(layers, map(modules.buffers, layers)):
             for key, buffer in modules.buffers(layer).items():
                 if buffer is not None and modules.is_persistent(layer, key):
                     found.append(key)
         return found
-
-
-def _form(parameter: Tensor) -> tuple[tuple[int, ...], str, str, bool]:
-    return *form_of(parameter), backend().tensors.is_contiguous(parameter)

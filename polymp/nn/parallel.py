@@ -8,7 +8,7 @@ the group has one rank. `sequence_parallel` and `group` default to the mesh's. T
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from polymp import ops
@@ -20,11 +20,13 @@ from polymp.interfaces.tensor_parallel import Placement, Split
 from polymp.interfaces.types import Tensor
 from polymp.native.patching import is_wrapped
 from polymp.native.splits import check_divisible, even_split
+from polymp.native.walking import is_sharded
 from polymp.nn import initial
 from polymp.nn.module import Layer, Module
 from polymp.numerics.fusion import is_inside_compiled_layer
 from polymp.numerics.policy import active_policy, downcast, upcast
 from polymp.ops.parallel import SEQUENCE_DIM
+from polymp.ops.tensors import read_only_split
 from polymp.registry import backend
 
 
@@ -272,7 +274,7 @@ class FeedForward(Module):
         self.w3 = RowParallelLinear(hidden, outputs, bias, **options)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = apply_columns(x, [self.w1, self.w2])
+        gate, up = join_columns(x, [self.w1, self.w2])
         y: Tensor = self.w3(ops.silu(gate) * up)
         return y
 
@@ -290,13 +292,28 @@ def apply_columns(x: Tensor, layers: Iterable[ColumnParallelLinear]) -> list[Ten
     layers = list(layers)
     if len({(id(layer.group), layer.sequence_parallel) for layer in layers}) != 1:
         raise SetupError("apply_columns needs layers with one group and one sequence_parallel.")
-    if is_inside_compiled_layer() and all(map(_is_plain, layers)):
-        weights = [layer.weight for layer in layers]
-        joined = ops.linear(x, ops.cat(weights))  # one wide product fills a card better
-        return ops.split(joined, [weight.shape[0] for weight in weights], -1)
     # A layer that is kept in float32 has a wrapper.
     prepared = layers[0].prepare(x, rounds=not any(map(is_wrapped, layers)))
     return [layer(prepared, prepared=True) for layer in layers]
+
+
+def join_columns(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[Tensor]:
+    """`apply_columns` as one wide product where that pays, so the results must not be written to.
+
+    It pays where the weights are copied anyway: by a compiler, or by a cast to half precision.
+    """
+    policy, is_compiled = active_policy(), is_inside_compiled_layer()
+    casts = policy and policy.is_half and not (policy.emulated or backend().runtime.is_tracing())
+    # ZeRO 3 can free a layer's weight between the passes, but not a joined copy of it.
+    pays = is_compiled or (casts and not any(map(is_sharded, layers)))
+    if not (pays and all(_is_plain(each, layers[0]) for each in layers)):
+        return apply_columns(x, layers)
+    weight = ops.cat([downcast(each.weight) for each in layers])
+    biases = [each.bias for each in layers if each.bias is not None]
+    y = ops.linear(layers[0].prepare(x, rounds=True), weight, ops.cat(biases) if biases else None)
+    if layers[0].group.size > 1:
+        current_mesh().random.select(split=True)
+    return read_only_split(y, [each.weight.shape[0] for each in layers], -1)
 
 
 def _result_dtype() -> str | None:
@@ -311,11 +328,13 @@ def _operand_dtype() -> str | None:
     return None if policy and policy.fp8 else _result_dtype()
 
 
-def _is_plain(layer: ColumnParallelLinear) -> bool:
-    """Whether calling the layer is nothing but a product with its weight."""
-    is_changed = is_wrapped(layer) or is_wrapped(layer, "_linear") or layer.transposed
-    is_local = layer.group.size == 1 and layer.bias is None
-    return type(layer) is ColumnParallelLinear and is_local and not is_changed
+def _is_plain(layer: ColumnParallelLinear, first: ColumnParallelLinear) -> bool:
+    """Whether calling the layer is nothing but a product, of the same kind as the first one's."""
+    if type(layer) is not ColumnParallelLinear or layer.transposed or layer.gather_output:
+        return False
+    is_watched = is_wrapped(layer) or backend().modules.has_hooks(layer)
+    kinds = [(each.group, each.sequence_parallel, each.bias is None) for each in (layer, first)]
+    return kinds[0] == kinds[1] and not (is_watched or is_wrapped(layer, "_linear"))
 
 
 def _scale_gradient(weight: Tensor, scale: float) -> Tensor:

@@ -11,7 +11,7 @@ from polymp.interfaces.compiler import TensorFunction
 from polymp.interfaces.types import Tensor
 
 Fuser: TypeAlias = Callable[[TensorFunction, Sequence[Tensor], dict[str, Any]], Sequence[Tensor]]
-"""Gives `function(*tensors, **constants)`, for any number of rows. It must not communicate or draw."""
+"""Gives `function(*tensors, **constants)` for any number of rows. It cannot communicate or draw."""
 
 _fuser: ContextVar[Fuser | None] = ContextVar("polymp_fuser", default=None)
 

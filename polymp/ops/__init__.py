@@ -32,6 +32,7 @@ from polymp.ops.arranging import (
 from polymp.ops.bitwise import bitwise_and, bitwise_not, bitwise_or, bitwise_xor
 from polymp.ops.contraction import einsum
 from polymp.ops.convolution import conv1d, conv2d, conv3d
+from polymp.ops.dot_product_attention import attention, packed_attention
 from polymp.ops.elementwise import (
     abs,
     acos,
@@ -67,7 +68,6 @@ from polymp.ops.elementwise import (
     tanh,
     trunc,
 )
-from polymp.ops.dot_product_attention import attention, packed_attention
 from polymp.ops.head_loss import linear_cross_entropy
 from polymp.ops.indexing import gather, index, index_select, one_hot, select, slice
 from polymp.ops.logic import (

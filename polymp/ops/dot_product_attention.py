@@ -15,7 +15,6 @@ from polymp.numerics.policy import downcast, upcast
 from polymp.ops import activations, logic, reductions, tensors
 from polymp.ops._checks import shape_of
 from polymp.ops.normalization import dropout as drop
-from polymp.ops.tensors import read_only_split as split
 from polymp.registry import backend
 
 _MASKED = -1e30  # finite, so that a row with nothing to attend to does not become NaN
@@ -105,24 +104,21 @@ def packed_attention(
         raise SetupError(f"packed_attention got {length} queries, but {key.shape[2]} keys.")
     if window is not None:
         check_integer("window", window)
-    kernels, operands = backend().kernels, [downcast(each) for each in (query, key, value)]
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, positions: Tensor | None) -> Tensor:
-        bias = _packing_bias(query, positions, window)
-        return _attend(query, key, value, bias is None, scale, bias, dropout)
-
-    if dropout < 1:
-        fused = kernels.fused_packed_attention(*operands, starts, window, scale, dropout)
-        if fused is not None:
-            return downcast(fused)
+    query, key, value = downcast(query), downcast(key), downcast(value)
+    fuse = backend().kernels.fused_packed_attention
+    fused = fuse(query, key, value, starts, window, scale, dropout) if dropout < 1 else None
+    if fused is not None:
+        return downcast(fused)
     if backend().runtime.is_tracing() or is_inside_compiled_layer():  # a trace has no values
-        return downcast(attend(*operands, Packing.of(starts, rows, length).positions))
-    by_row = zip(*(split(each, 1, 0) if rows > 1 else [each] for each in operands), strict=True)
+        bias = _packing_bias(query, Packing.of(starts, rows, length).positions, window)
+        return downcast(_attend(query, key, value, False, scale, bias, dropout))
+    lengths = [stop - start for _, start, stop in sequence_spans(starts, length)]
+    pieces = (tensors.read_only_split(_as_rows(x, 1), lengths, 2) for x in (query, key, value))
     results = []
-    for row, lengths in zip(by_row, sequence_lengths(starts, length), strict=True):
-        sequences = zip(*(split(each, lengths, 2) for each in row), strict=True)
-        results.append(tensors.cat([attend(*sequence, None) for sequence in sequences], 2))
-    return downcast(tensors.cat(results) if rows > 1 else results[0])
+    for q, k, v in zip(*pieces, strict=True):
+        outside = _packing_bias(q, None, window) if window and window < q.shape[2] else None
+        results.append(_attend(q, k, v, outside is None, scale, outside, dropout))
+    return downcast(_as_rows(tensors.cat(results, 2), rows))
 
 
 class Packing(NamedTuple):
@@ -142,10 +138,20 @@ class Packing(NamedTuple):
         return Packing(starts, places - backend().kernels.reduce("amax", passed, [1], False))
 
 
-def sequence_lengths(starts: Tensor, length: int) -> list[list[int]]:
-    """Read the lengths of each row's sequences, which waits for a card."""
-    rows = backend().tensors.to_numpy(starts).clip(0, length).tolist()
-    return [[b - a for a, b in itertools.pairwise(sorted({0, *row, length}))] for row in rows]
+def sequence_spans(starts: Tensor, length: int) -> list[tuple[int, int, int]]:
+    """Read each sequence's row, and where in that it starts and stops. It waits for a card."""
+    by_row = enumerate(backend().tensors.to_numpy(starts).clip(0, length).tolist())
+    return [
+        (n, *span) for n, row in by_row for span in itertools.pairwise(sorted({0, *row, length}))
+    ]
+
+
+def _as_rows(x: Tensor, rows: int) -> Tensor:
+    """Lay the tokens of `[batch, heads, length, width]` out in that many rows."""
+    if x.shape[0] == rows:
+        return x
+    by_token = tensors.reshape(tensors.transpose(x, 1, 2), (rows, -1, x.shape[1], x.shape[3]))
+    return tensors.transpose(by_token, 1, 2)
 
 
 def _check_starts(starts: Tensor, rows: int) -> None:
@@ -213,11 +219,9 @@ def _causal_bias(query: Tensor, key: Tensor) -> Tensor:
     return _as_bias(tensors.unsqueeze(columns, 0) > tensors.unsqueeze(rows, 1), query)
 
 
-def _packing_bias(query: Tensor, positions: Tensor | None, window: int | None) -> Tensor | None:
-    """Hide the future, other sequences and what has left the window; None if only the future."""
+def _packing_bias(query: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
+    """Hide the future, what has left the window, and what lies before a query's own sequence."""
     length = query.shape[2]
-    if positions is None and (window is None or length <= window):
-        return None
     places = tensors.arange(length, "float32")
     behind = tensors.unsqueeze(places, 1) - places
     hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)

@@ -249,7 +249,7 @@ def split(x: Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tensor]:
 
 @replaceable
 def read_only_split(x: Tensor, sizes: int | Sequence[int], dim: int) -> Sequence[Tensor]:
-    """`split`, for pieces that nothing writes to. A framework can then join their gradients once."""
+    """`split` for pieces that nothing writes to, whose gradients a framework joins in one copy."""
     return split(x, sizes, dim)
 
 

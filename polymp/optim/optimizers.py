@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+import numpy as np
 
 from polymp.errors import SetupError, check_number
 from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.optim.groups import ParameterGroup, checked_groups
 from polymp.registry import backend
+
+_CACHED_ELEMENTS = 2**15
 
 
 class Optimizer(ABC):
@@ -100,13 +105,37 @@ class AdamW(Optimizer):
         tensors, kernels = backend().tensors, backend().kernels
         if kernels.fused_adamw_(update, self.betas, self.eps):
             return
-        (beta1, beta2), step, lr = self.betas, update.step, update.lr
-        for weight, gradient, (mean, square) in update.each():
-            tensors.copy_(mean, mean * beta1 + gradient * (1 - beta1))
-            tensors.copy_(square, square * beta2 + gradient * gradient * (1 - beta2))
-            size = kernels.elementwise("sqrt", square) / math.sqrt(1 - beta2**step) + self.eps
-            change = mean / size * (lr / (1 - beta1**step))
-            tensors.copy_(weight, weight * (1 - lr * update.weight_decay) - change)
+        for weight, gradient, moments in zip(
+            update.weights, update.gradients, update.moments, strict=True
+        ):
+            operands = weight, gradient, *moments
+            views = [view for each in operands if (view := tensors.host_view(each)) is not None]
+            if not views:
+                self._rule(
+                    update, tensors.copy_, functools.partial(kernels.elementwise, "sqrt"), *operands
+                )
+                continue
+            # In chunks that stay in a CPU's cache, so that the rule goes through memory only once.
+            with np.errstate(all="ignore"):
+                for start in range(0, len(views[0]), _CACHED_ELEMENTS):
+                    chunks = (view[start : start + _CACHED_ELEMENTS] for view in views)
+                    self._rule(update, np.copyto, np.sqrt, *chunks)
+
+    def _rule(
+        self,
+        update: OptimizerUpdate,
+        copy_: Callable[..., None],
+        sqrt: Callable[..., Any],
+        *operands: Any,
+    ) -> None:
+        """One weight's update, on tensors or on arrays."""
+        (weight, gradient, mean, square), (beta1, beta2) = operands, self.betas
+        gradient, root = gradient * update.gradient_factor, math.sqrt(1 - beta2**update.step)
+        copy_(mean, mean * beta1 + gradient * (1 - beta1))
+        copy_(square, square * beta2 + gradient * gradient * (1 - beta2))
+        rate = update.lr * root / (1 - beta1**update.step)
+        change = mean / (sqrt(square) + self.eps * root) * rate
+        copy_(weight, weight * (1 - update.lr * update.weight_decay) - change)
 
     def _apply_on_device(
         self, update: OptimizerUpdate, settings: DeviceSettings, compiler: Compiler

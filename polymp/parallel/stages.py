@@ -80,7 +80,7 @@ class Stages:
         return list({id(slot.owner): slot.owner for slot in foreign}.values())
 
     def run(self, stage: int, received: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run a stage on what the one before it gave, in a call of the model with these arguments."""
+        """Run a stage on the result of the one before it. The other arguments are the model's."""
         chain = self.chains[stage]
         if self._forward_stage:
             return self._forward_stage(chain, received, *args, **kwargs)

@@ -67,7 +67,7 @@ def parameter_names(layer: Module, only_half: bool = False) -> list[str]:
     return [
         key
         for key, value in walking.real_parameter_table(layer).items()
-        if value is not None and not modules.is_statistic(layer, key)
+        if value is not None and key not in modules.statistic_names
         if not only_half or dtype(value) in HALF_DTYPES
     ]
 

@@ -8,11 +8,12 @@ import pytest
 RUN = "--steps 20 --seq-len 32"
 SAVE_START = """
 import sys, pathlib, polymp.models, torch
-from polymp.data.batches import for_training
+from polymp.data.batches import Batching, for_training
 from polymp.data.corpus import Corpus
 from polymp.data.tokenizer import Tokenizer
 windows = for_training(Corpus.read(pathlib.Path(sys.argv[1]), Tokenizer(), 256), 32)
-arrays = [windows.training_batch(0, seen, 12).values() for seen in range(0, 240, 12)]
+orders = [windows.training_order(0, seen, 12) for seen in range(0, 240, 12)]
+arrays = [windows.batch(order, Batching(12)).values() for order in orders]
 batches = [[*map(torch.tensor, each)] for each in arrays]
 torch.save((polymp.models.load_llama("tiny").state_dict(), batches), sys.argv[2] + "/start.pt")
 """

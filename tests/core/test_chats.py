@@ -1,6 +1,7 @@
 """Chats: their text, which of their tokens count, and their batches."""
 
 import csv
+import dataclasses
 import itertools
 import json
 
@@ -203,27 +204,62 @@ def test_the_template_is_found_wherever_transformers_saves_it(read, tmp_path):
     assert np.array_equal(read(CHATS, "stale").tokens, expected)
 
 
-def test_a_row_holds_one_chat_and_batches_have_few_shapes(read):
-    corpus = read(
-        [{"prompt": "snow " * size, "completion": str(size)} for size in range(0, 200, 5)]
-    )
-    chats, expected = (
-        batches.for_training(corpus, 64, 3),
-        np.split(corpus.tokens, corpus.bounds[1:-1]),
-    )
+def chats_in(micro_batch):
+    """Take a packed micro-batch apart, into each chat's (token, target) up to its last target."""
+    for tokens, starts, keep, targets in zip(*micro_batch.values(), strict=True):
+        spread = np.full_like(tokens, -100)
+        spread[keep[targets >= 0]] = targets[targets >= 0]
+        for chat in np.split(np.stack([tokens, spread], 1), np.unique(starts)[1:]):
+            if end := np.flatnonzero(chat[:, 1] >= 0).max(initial=-1) + 1:
+                yield chat[:end].tolist()
 
-    def rows_of(found):
-        pairs = [np.stack(row, 1) for each in found for row in zip(*each.values(), strict=True)]
-        ends = [np.flatnonzero(row[:, 1] >= 0).max(initial=-1) + 1 for row in pairs]
-        return sorted(row[:end].tolist() for row, end in zip(pairs, ends, strict=True) if end)
 
-    epoch = [chats.training_batch(0, at, 2, rank, 2) for at in range(0, 40, 2) for rank in (0, 1)]
-    evaluation = [each for rank in (0, 1) for each in chats.evaluation_batches(6, rank, 2)]
-    assert rows_of(epoch) == rows_of(evaluation) == sorted(each.tolist() for each in expected)
-    lengths = [each["tokens"].shape[1] for each in epoch]
-    assert lengths[::2] == lengths[1::2]
-    assert 1 < len(set(lengths)) <= 4
-    assert all(length % 3 == 0 for length in lengths)
+@pytest.mark.parametrize("for_graph", [False, True])
+@pytest.mark.parametrize("micro_batch", [None, 1, 3])
+def test_packed_batches_have_every_chat_once(read, micro_batch, for_graph):
+    corpus = read([{"prompt": "snow " * n, "completion": str(n)} for n in range(0, 200, 5)])
+    chats = batches.for_training(corpus, 64, 3)
+    expected = sorted(each.tolist() for each in np.split(corpus.tokens, corpus.bounds[1:-1]))
+    ranks = [batches.Batching(10, rank, 3, micro_batch, for_graph) for rank in range(3)]
+    orders = [chats.training_order(0, seen, 10) for seen in range(0, 40, 10)]
+    epoch = [chats.batch(order, rank) for order in orders for rank in ranks]
+    ranks = [dataclasses.replace(rank, size=13) for rank in ranks]  # the last batch has one chat
+    for found in epoch, [each for rank in ranks for each in chats.evaluation_batches(rank)]:
+        passes = [one_pass for batch in found for one_pass in batch]
+        assert sorted(chat for one_pass in passes for chat in chats_in(one_pass)) == expected
+        assert max(len(list(chats_in(each))) for each in passes) <= (micro_batch or 13)
+        assert all(each["tokens"].shape[1] % 3 == 0 for each in passes)
+    assert sum(map(chats.tokens, orders)) == len(corpus.tokens)
+
+
+def skewed_chats():
+    bounds = np.cumsum([0, *np.random.default_rng(0).lognormal(4.5, 0.6, 500).astype(int) + 2])
+    return batches.Chats(np.ones((bounds[-1], 2), np.int64), bounds, 1)
+
+
+def test_ranks_get_about_equally_many_tokens_and_hardly_any_padding():
+    chats = skewed_chats()
+    for seen in range(0, 480, 24):
+        order = chats.training_order(0, seen, 24)
+        shares = [chats.batch(order, batches.Batching(24, rank, 3)) for rank in range(3)]
+        sizes = [only["tokens"].size for (only,) in shares]
+        assert max(sizes) < 1.1 * min(sizes)
+        assert 0 <= sum(sizes) - chats.tokens(order) < 3 * 8
+
+
+def test_a_graph_gets_few_shapes_and_the_same_on_every_rank_and_pass():
+    chats, shapes, padded, real = skewed_chats(), set(), 0, 0
+    ranks = [batches.Batching(24, rank, 2, 6, for_graph=True) for rank in range(2)]
+    orders = [chats.training_order(0, seen, 24) for seen in range(0, 24_000, 24)]
+    for order in orders:
+        passes = [one_pass for rank in ranks for one_pass in chats.batch(order, rank)]
+        (shape,) = {tuple(array.shape for array in each.values()) for each in passes}
+        shapes.add(shape)
+        padded, real = padded + 4 * passes[0]["tokens"].size, real + chats.tokens(order)
+    assert len(shapes) <= 5
+    assert padded < 1.4 * real
+    longest = max(range(chats.count), key=lambda index: chats.tokens([index]))
+    assert sum(len(list(chats_in(each))) for each in chats.batch([longest] * 24, ranks[0])) == 12
 
 
 def test_streamed_text_has_whole_characters(tmp_path):

@@ -9,7 +9,7 @@ import tokenizers
 
 from polymp import SetupError
 from polymp.data import corpus
-from polymp.data.batches import Windows
+from polymp.data.batches import Batching, Windows
 from polymp.data.corpus import Corpus
 from polymp.data.text import default_text
 from polymp.data.tokenizer import Tokenizer
@@ -88,13 +88,18 @@ def test_tokenizing_in_blocks_changes_no_token(tmp_path, monkeypatch, kind):
     assert np.array_equal(Corpus.read(text, saved, 900).tokens, saved.encode(text))
 
 
+def training_batch(windows, seed, seen, size, *share):
+    return windows.batch(windows.training_order(seed, seen, size), Batching(size, *share))
+
+
 def test_a_large_corpus_is_not_held_in_memory(tmp_path):
     path = tmp_path / "large.jsonl"
     path.write_text((json.dumps({"text": "some words " * 1000}) + "\n") * 4000)
     tracemalloc.start()
     try:
         tokens = Corpus.read(path, BYTES, 256).tokens
-        Windows(tokens, 4).training_batch(0, 0, 8), next(Windows(tokens, 4).evaluation_batches(2))
+        training_batch(Windows(tokens, 4), 0, 0, 8)
+        next(Windows(tokens, 4).evaluation_batches(Batching(2)))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -103,14 +108,14 @@ def test_a_large_corpus_is_not_held_in_memory(tmp_path):
 
 @pytest.mark.parametrize("count", [1, 2, 10, 64, 65])
 def test_each_epoch_visits_every_window_once(count):
-    epoch = Windows(np.arange(4 * count + 1), 4).training_batch(0, count, count)
+    epoch = training_batch(Windows(np.arange(4 * count + 1), 4), 0, count, count)
     assert sorted(epoch["tokens"].flat) == list(range(4 * count))
     assert np.array_equal(epoch["targets"], epoch["tokens"] + 1)
 
 
 def test_data_order_depends_on_the_seed_and_the_step_alone():
     def starts(seed, seen, *share):
-        return Windows(np.arange(41), 4).training_batch(seed, seen, 10, *share)["tokens"][:, 0]
+        return training_batch(Windows(np.arange(41), 4), seed, seen, 10, *share)["tokens"][:, 0]
 
     assert np.array_equal(np.hstack([starts(0, 5, rank, 3) for rank in range(3)]), starts(0, 5))
     assert len({tuple(starts(seed, seen)) for seed in (0, 1) for seen in (0, 10)}) == 4

@@ -20,7 +20,7 @@ def test_the_public_surface_is_that_of_the_reference():
 
 def test_the_capability_table_is_current(monkeypatch):
     registry.specs()
-    monkeypatch.setattr(sys.modules["polymp_torch.capabilities"], "_cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(sys.modules["polymp_torch.capabilities"], "cpu_flags", frozenset)
     assert (ROOT / "docs" / "capabilities.md").read_text().rstrip().endswith(capability_page())
 
 

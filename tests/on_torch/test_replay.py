@@ -321,6 +321,24 @@ def test_the_compiled_step_that_is_replayed_never_waits_for_the_device(on_meta, 
     assert on_meta == [0]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_packed_rows_are_compiled_and_replayed_without_a_wait(on_meta, monkeypatch, dtype):
+    # In place of autocast, so that each dtype's variable-length kernel is traced.
+    attend = ops.packed_attention
+    monkeypatch.setattr(
+        ops,
+        "packed_attention",
+        lambda *given, **options: attend(
+            *(x.to(getattr(torch, dtype)) for x in given[:3]), given[3], **options
+        ).float(),
+    )
+    trainer = meta_trainer(compile=True, precision="fp32", emulate=None)
+    places = np.tile([0, 2, 5], (4, 1))
+    trainer.step(tokens(0) | {"starts": places, "keep": places, "targets": places})
+    assert (trainer.plan()["replayed"], len(trainer.plan()["compiled"])) == (True, 2)
+    assert on_meta == [0]
+
+
 def test_only_polymps_own_python_is_skipped_unasked(on_meta):
     def replays(trainer):
         trainer.step(tokens(0))

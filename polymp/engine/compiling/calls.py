@@ -65,7 +65,9 @@ class LayerCall:
         """Each tensor once. The first `own_inputs` are the weights, buffers and scales."""
         self.own_inputs = len(own)
         is_packed = any(isinstance(each, Packing) for each in arguments[0])
-        self.free_dims = [1 if is_packed and n >= len(own) else None for n in range(len(self.inputs))]
+        self.free_dims = [
+            1 if is_packed and n >= len(own) else None for n in range(len(self.inputs))
+        ]
         """Packed rows have another length in each call, which must not need another trace."""
         self._positions = {id(each): position for position, each in enumerate(self.inputs)}
         self.result_form: ResultForm | None = None

@@ -75,9 +75,12 @@ class PythonState:
 
     def is_current(self, any_tensors: bool = False) -> bool:
         """Whether all values are as they were. With `any_tensors`, one may replace another."""
-        now = list(itertools.chain.from_iterable(self._views))
+        # Most are a layer's empty tables of hooks, which take longer to iterate than to skip.
+        now = list(itertools.chain.from_iterable(filter(None, self._views)))
         if len(now) != len(self._values):
             return False
+        if all(map(operator.is_, now, self._values)):
+            return True
         replaced = itertools.compress(
             zip(now, self._values, strict=True), map(operator.is_not, now, self._values)
         )

@@ -1,0 +1,24 @@
+"""Getting AVX2 products from the OpenBLAS inside OneFlow.
+
+That copy takes any CPU newer than itself for a very old one, and multiplies at half the speed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from polymp.support.cpu import cpu_flags
+
+_VARIABLE = "OPENBLAS_CORETYPE"
+
+
+@contextlib.contextmanager
+def choosing_fast_blas() -> Iterator[None]:
+    """Enclose OneFlow's import. Child processes' NumPy has an OpenBLAS that chooses better."""
+    with contextlib.ExitStack() as undo:
+        if _VARIABLE not in os.environ and {"avx2", "fma"} <= cpu_flags():
+            os.environ[_VARIABLE] = "HASWELL"
+            undo.callback(os.environ.pop, _VARIABLE)
+        yield
