@@ -1,7 +1,7 @@
-"""The row of `speed.py` for polymp's main job: passes over 48 chats with SmolLM2-135M-Instruct.
+"""The row of `speed.py` for polymp's main job: 48 chats, and a Llama of SmolLM2's shape.
 
 Each rival has a process of its own, for its peak memory, and they take turns step by step. The
-first pass warms up and compiles.
+first pass warms up and compiles. The weights are seeded, so nothing is downloaded.
 """
 
 from __future__ import annotations
@@ -18,14 +18,15 @@ from statistics import NormalDist
 import numpy as np
 
 import polymp
+from peers import Work
 from polymp import models, ops, registry
-from polymp.data.batches import Batching, Chats
+from polymp.data.batches import Batching, PackedChats
 from polymp.data.chats import IGNORED
 from polymp.interfaces.types import Array
-from polymp.models.hub import ModelFiles
 from polymp.models.memory import parameter_count
 
-MODEL, BATCH, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 2e-5
+CONFIG = models.LlamaConfig(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True)
+BATCH, LR = 8, 2e-5
 CHATS, TOKENS, LONGEST, ANSWERED = 48, 5436, 259, 1746
 _SPREAD = 0.39  # of the logarithm of a chat's length
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
@@ -52,33 +53,33 @@ def rows_and_bounds() -> tuple[Array, Array]:
 
 def in_polymp(precision: str, device: str) -> Callable[[Sequence[int]], float]:
     """As `polymp train --clip 1` runs it."""
-    polymp.init(device=device)
     trainer = polymp.Trainer(
-        models.load_llama(MODEL),
+        models.Llama(CONFIG),
         models.next_token_loss,
         optimizer=polymp.AdamW(LR),
         precision=precision,
         count_fn=models.count_tokens,
         max_grad_norm=1.0,
         compile="auto",
+        engine="eager" if device == "cpu" else None,
     )
-    chats = Chats(*rows_and_bounds(), multiple=1)
+    chats = PackedChats(*rows_and_bounds(), multiple=1)
     batching = Batching(BATCH, for_graph=trainer.plan()["engine"] == "graph")
     return lambda indices: trainer.step(chats.batch(indices, batching)).loss
 
 
 def _set_up(rival: str, precision: str, device: str) -> None:
     global _step
+    mesh = polymp.init(seed=0, device=device)
     if rival == "polymp":
         _step = in_polymp(precision, device)
         return
     from peers import fine_tuning  # it needs PyTorch
 
     rows, bounds = rows_and_bounds()
-    chats, step = (
-        np.split(rows, bounds[1:-1]),
-        getattr(fine_tuning, rival)(MODEL, precision, device, LR),
-    )
+    weights = {name: polymp.to_numpy(w) for name, w in models.Llama(CONFIG).state_dict().items()}
+    work = Work(CONFIG, weights, LONGEST, precision, mesh.device, 1, LR)
+    chats, step = np.split(rows, bounds[1:-1]), getattr(fine_tuning, rival)(work)
     _step = lambda indices: step([chats[index] for index in indices])  # noqa: E731
 
 
@@ -103,7 +104,7 @@ def _matmul_speed(precision: str, device: str) -> float:
 
 def compare(title: str, precision: str, device: str, passes: int) -> None:
     rivals = ["polymp", *(["tuned", "padded"] if registry.selected().name == "torch" else [])]
-    spawn, chats = multiprocessing.get_context("spawn"), Chats(*rows_and_bounds(), multiple=1)
+    spawn, chats = multiprocessing.get_context("spawn"), PackedChats(*rows_and_bounds(), multiple=1)
     pools = [ProcessPoolExecutor(1, spawn, _set_up, (name, precision, device)) for name in rivals]
     batches = [chats.training_order(0, seen, BATCH) for seen in range(0, CHATS, BATCH)]
     steps = [
@@ -115,9 +116,8 @@ def compare(title: str, precision: str, device: str, passes: int) -> None:
         pool.shutdown()
     losses, seconds, peaks = np.transpose(steps)  # each by rival and step
     first, *later = seconds.reshape(len(rivals), -1, len(batches)).sum(2).T
-    a_pass, config = np.median(later, 0), ModelFiles.find(MODEL).config
-    head = config.vocab_size * config.hidden_size
-    needed = 6 * ((parameter_count(config) - head) * TOKENS + head * ANSWERED)
+    a_pass, head = np.median(later, 0), CONFIG.vocab_size * CONFIG.hidden_size
+    needed = 6 * ((parameter_count(CONFIG) - head) * TOKENS + head * ANSWERED)
     print(f"{title}\n  one large product runs at {matmul_speed / 1e9:,.0f} GFLOP/s")
     for n, name in enumerate(rivals):
         print(

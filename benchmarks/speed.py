@@ -145,7 +145,7 @@ def compare_fine_tuning(only: str, device: str, passes: int) -> None:
     for precision in "bf16", "fp32":
         if only not in (title := f"chats, {precision}"):
             continue
-        if registry.capability(precision, device).support == "emulated" and precision != "fp32":
+        if precision != "fp32" and registry.capability(precision, device).support == "emulated":
             print(f"{title}: not measured, because this backend only emulates it here")
         else:
             fine_tune.compare(title, precision, device, passes)

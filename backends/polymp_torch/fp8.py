@@ -78,7 +78,8 @@ class TorchNativeFp8(TorchEmulatedFp8):
         summed_in = torch.float32 if a.is_cpu else wanted  # the CPU computes in the result's dtype
         with torch.autocast(a.device.type, enabled=False):
             product = private.scaled_mm(_aligned(rows), _aligned(b.T).T, factor, summed_in)
-        return product[: len(rows), : b.shape[1]].to(wanted).contiguous().view(*a.shape[:-1], -1)
+        unpadded = product[: rows.shape[0], : b.shape[1]]  # `len` would fix a compiler's free size
+        return unpadded.to(wanted).contiguous().view(*a.shape[:-1], -1)
 
 
 def _chunks(x: torch.Tensor) -> tuple[torch.Tensor, ...]:

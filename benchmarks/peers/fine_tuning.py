@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
 
+from peers import Work
+from peers.compiled import StockLlama
 from polymp.data.chats import IGNORED
 from polymp.interfaces.types import Array
 
@@ -31,14 +32,12 @@ def tuned_loss(model: Any, chats: Sequence[Any]) -> Any:
     return cross_entropy(output.logits[0].float(), targets[keep])
 
 
-def _loop(
-    loss_fn: Callable[..., Any], name: str, precision: str, device: str, lr: float
-) -> Callable[[Sequence[Array]], float]:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
+def _loop(loss_fn: Callable[..., Any], work: Work) -> Callable[[Sequence[Array]], float]:
+    model, device, is_half = StockLlama(work).llama, work.device, work.precision == "bf16"
+    optimizer = torch.optim.AdamW(model.parameters(), work.lr, fused=True)
 
     def step(chats: Sequence[Array]) -> float:
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=is_half):
             loss = loss_fn(model, [torch.tensor(chat, device=device) for chat in chats])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -63,8 +63,8 @@ def evaluate(
         count_fn=models.count_tokens,
         engine="eager",  # compiling would take longer than evaluating
     )
-    is_packed = isinstance(sequences, batches.Chats)
-    size = mesh.dp_size * (math.ceil(CHAT_LENGTH / sequences.mean_length) if is_packed else 1)
+    mean_length = len(corpus.tokens) / sequences.count
+    size = mesh.dp_size * (1 if corpus.bounds is None else math.ceil(CHAT_LENGTH / mean_length))
     shares = sequences.evaluation_batches(batches.Batching(size, mesh.dp_rank, mesh.dp_size))
     loss, count = mean_loss(trainer, shares)
     if not math.isfinite(loss):

@@ -35,6 +35,7 @@ from polymp.errors import (
 )
 from polymp.models.memory import Footprint, is_surely_cpu
 from polymp.numerics.policy import PRECISIONS
+from polymp.recording import recorder
 from polymp.support.cpu import keep_freed_memory
 
 # Nodes may be given different flags. The trainer compares its own settings.
@@ -177,9 +178,10 @@ def train(
         raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
     # FP8 products take rows in sixteens.
     shape = seq_len, math.lcm(tp if sp else 1, 16 if precision == "fp8" else 1)
-    training = batches.for_training(corpora["Text"], *shape)
+    # How chats are packed depends on the layout, and traces of two layouts must be comparable.
+    training = batches.for_training(corpora["Text"], *shape, packs=not recorder.requested())
     validation = batches.for_evaluation(corpora["Validation"], *shape) if val_data else None
-    check_memory(training.mean_length)
+    check_memory(len(corpora["Text"].tokens) // training.count)
     become_ranks(ranks, *corpora.values())
 
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)

@@ -7,7 +7,7 @@ import polymp
 from polymp import models, ops, tensor
 from polymp.conformance import reference as ref
 from polymp.conformance.samples import assert_close, each_engine, grad, module, normal
-from polymp.data.batches import Batching, Chats
+from polymp.data.batches import Batching, PackedChats
 
 # In any order, with repeats, without the 0, and with a sequence of one token.
 STARTS, LENGTHS = [[0, 4, 5, 0], [7, 0, 2, 2], [9, 9, 9, 9]], [[4, 1, 4], [2, 5, 2], [9]]
@@ -106,7 +106,10 @@ def chats_and_padded():
     lengths, places = np.array(CHAT_LENGTHS)[:, None], np.arange(20)
     targets = np.where((places >= lengths // 2) & (places < lengths), ids[1], -100)
     rows = np.stack([ids[0], targets], 2)[places < lengths]
-    return Chats(rows, np.cumsum([0, *CHAT_LENGTHS]), 1), {"tokens": ids[0], "targets": targets}
+    return PackedChats(rows, np.cumsum([0, *CHAT_LENGTHS]), 1), {
+        "tokens": ids[0],
+        "targets": targets,
+    }
 
 
 def llama_trainer(layout, **options):

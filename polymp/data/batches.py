@@ -41,18 +41,28 @@ class Batching:
 
 
 class Sequences(ABC):
-    """A corpus as numbered sequences."""
+    """A corpus as numbered sequences. A batch has one in each row, padded with ignored targets."""
 
     count: int
-    mean_length: int
+    longest: int
 
     @abstractmethod
+    def _sequence(self, index: int) -> Array:
+        """A (token, target) for each position."""
+
     def batch(self, indices: Sequence[int], batching: Batching) -> Batch:
-        """Return one rank's share of these sequences. Padding has ignored targets."""
+        """Return one rank's share of these sequences."""
+        places = np.array_split(np.arange(batching.size), batching.ranks)[batching.rank]
+        shape = len(places), self.longest
+        tokens, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+        for row, place in enumerate(places[places < len(indices)]):
+            pairs = self._sequence(indices[place])
+            tokens[row, : len(pairs)], targets[row, : len(pairs)] = pairs.T
+        return {"tokens": tokens, "targets": targets}
 
     def tokens(self, indices: Sequence[int]) -> int:
         """How many tokens these sequences have, without padding."""
-        return len(indices) * self.mean_length
+        return sum(len(self._sequence(index)) for index in indices)
 
     def training_order(self, seed: int, seen: int, size: int) -> list[int]:
         """Return the `size` sequences that follow `seen` others.
@@ -72,36 +82,35 @@ class Windows(Sequences):
     """A text in windows of `length` tokens. Over all, each token but the first is a target once."""
 
     def __init__(self, tokens: Array, length: int) -> None:
-        self._tokens, self.mean_length = tokens, length
+        self._tokens, self.longest = tokens, length
         self.count = math.ceil((len(tokens) - 1) / length)
 
-    def batch(self, indices: Sequence[int], batching: Batching) -> dict[str, Array]:
-        places = np.array_split(np.arange(batching.size), batching.ranks)[batching.rank]
-        shape = len(places), (length := self.mean_length)
-        tokens, targets = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
-        for row, place in enumerate(places[places < len(indices)]):
-            window = self._tokens[indices[place] * length :][: length + 1]
-            tokens[row, : len(window) - 1], targets[row, : len(window) - 1] = (
-                window[:-1],
-                window[1:],
-            )
-        return {"tokens": tokens, "targets": targets}
+    def _sequence(self, index: int) -> Array:
+        window = self._tokens[index * self.longest :][: self.longest + 1]
+        return np.stack([window[:-1], window[1:]], 1)
 
 
 class Chats(Sequences):
-    """Chats, packed into one row for each pass. Lengths are multiples of `multiple`.
+    """Chats, in rows whose length is a multiple of `multiple`."""
+
+    def __init__(self, rows: Array, bounds: Array, multiple: int) -> None:
+        self._rows, self._bounds, self.count = rows, bounds, len(bounds) - 1
+        self._multiple = math.lcm(8, multiple)  # a card multiplies other sizes more slowly
+        self.longest = rounded_up(np.diff(bounds).max(), self._multiple)
+
+    def _sequence(self, index: int) -> Array:
+        return self._rows[self._bounds[index] : self._bounds[index + 1]]
+
+
+class PackedChats(Chats):
+    """Chats, packed into one row for each pass.
 
     A graph masks a whole row's attention scores, so it gets several shorter rows instead.
     """
 
     def __init__(self, rows: Array, bounds: Array, multiple: int) -> None:
-        self._rows, self._bounds, self.count = rows, bounds, len(bounds) - 1
-        self.mean_length = len(rows) // self.count
-        self._multiple = math.lcm(8, multiple)  # a card multiplies other sizes more slowly
+        super().__init__(rows, bounds, multiple)
         self._graph_shapes: dict[Batching, tuple[int, list[RowShape]]] = {}
-
-    def tokens(self, indices: Sequence[int]) -> int:
-        return sum(map(len, self._chats(indices)))
 
     def batch(self, indices: Sequence[int], batching: Batching) -> MicroBatches:
         by_rank = self._passes(indices, batching)
@@ -119,14 +128,11 @@ class Chats(Sequences):
         shape = next(s for s in shapes if s.tokens >= needed.tokens and s.targets >= needed.targets)
         return MicroBatches(packed(balanced(chats, rows), shape) for chats in own)
 
-    def _chats(self, indices: Sequence[int]) -> Row:
-        return [self._rows[self._bounds[index] : self._bounds[index + 1]] for index in indices]
-
     def _passes(self, indices: Sequence[int], batching: Batching) -> list[list[Row]]:
         """The chats of each rank's passes."""
         limit = batching.micro_batch or batching.size
         passes = math.ceil(batching.size / batching.ranks / limit)
-        shares = balanced(self._chats(indices), batching.ranks, passes * limit)
+        shares = balanced(list(map(self._sequence, indices)), batching.ranks, passes * limit)
         return [balanced(share, passes, limit) for share in shares]
 
     def _needed(self, by_rank: list[list[Row]], rows: int) -> RowShape:
@@ -149,10 +155,10 @@ class Chats(Sequences):
         return rows, [RowShape(tokens, targets, most_chats) for tokens, targets in chosen]
 
 
-def for_training(corpus: Corpus, length: int, multiple: int = 1) -> Sequences:
+def for_training(corpus: Corpus, length: int, multiple: int = 1, packs: bool = True) -> Sequences:
     """Return chats, or a text's whole windows. Sequence parallel needs a `multiple` of lengths."""
     if corpus.bounds is not None:
-        return Chats(corpus.tokens, corpus.bounds, multiple)
+        return (PackedChats if packs else Chats)(corpus.tokens, corpus.bounds, multiple)
     if not (count := (corpus.count - 1) // length):
         raise SetupError(
             f"{corpus.name} has {corpus.count} tokens, but one sequence needs {length + 1}. "
@@ -164,7 +170,7 @@ def for_training(corpus: Corpus, length: int, multiple: int = 1) -> Sequences:
 def for_evaluation(corpus: Corpus, length: int, multiple: int = 1) -> Sequences:
     """Return chats, or windows that cover all of a text."""
     if corpus.bounds is not None:
-        return Chats(corpus.tokens, corpus.bounds, multiple)
+        return PackedChats(corpus.tokens, corpus.bounds, multiple)
     if corpus.count < 2:
         raise SetupError(f"{corpus.name} has {corpus.count} tokens; a loss needs at least 2.")
     return Windows(corpus.tokens, min(length, rounded_up(corpus.count - 1, multiple)))

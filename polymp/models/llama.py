@@ -33,7 +33,7 @@ class Rotary(nn.Module):
         if packing is None:
             cos, sin = self.tables(ops.arange(heads[0].shape[2], "float32"))
         else:
-            cos, sin = self.tables(ops.unsqueeze(packing.positions, 1))
+            cos, sin = self.tables(ops.unsqueeze(ops.astype(packing.positions, "float32"), 1))
         return [ops.rotary(x, cos, sin) for x in heads]
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -152,7 +152,7 @@ class Decoder(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, ids: Tensor, *context: KeyValueCache | Packing) -> Any:
-        """With a cache, `ids` follow the tokens of the earlier calls."""
+        """With a cache, `ids` follow the earlier calls' tokens; a packing says where they lie."""
         x = self.embed_tokens(ids)
         for layer in self.layers:
             x = layer(x, *context)
@@ -197,15 +197,12 @@ class Llama(nn.Module):
         starts: Tensor | None = None,
         keep: Tensor | None = None,
     ) -> Any:
+        """What `forward` does, for one of the `pipeline_stages`."""
         x, context = ids if received is None else received, _packing(ids, starts)
         for layer in layers:
             if layer is self.lm_head:
                 return self._logits(x, keep)
-            x = (
-                layer(x)
-                if layer in (self.model.embed_tokens, self.model.norm)
-                else layer(x, *context)
-            )
+            x = layer(x, *context) if layer in list(self.model.layers) else layer(x)
         return x
 
     def checkpoint_info(self) -> dict[str, Any]:

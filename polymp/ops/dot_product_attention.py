@@ -127,7 +127,7 @@ class Packing(NamedTuple):
     starts: Tensor
     """As for `packed_attention`."""
     positions: Tensor
-    """Each token's position in its own sequence, in float32."""
+    """Each token's position in its own sequence."""
 
     @staticmethod
     def of(starts: Tensor, rows: int, length: int) -> Packing:
@@ -135,7 +135,8 @@ class Packing(NamedTuple):
         places = tensors.arange(length, "float32")
         begins = tensors.unsqueeze(tensors.astype(starts, "float32"), 2)
         passed = begins * tensors.astype((begins > 0) & (begins <= places), "float32")
-        return Packing(starts, places - backend().kernels.reduce("amax", passed, [1], False))
+        positions = places - backend().kernels.reduce("amax", passed, [1], False)
+        return Packing(starts, tensors.astype(positions, "int64"))
 
 
 def sequence_spans(starts: Tensor, length: int) -> list[tuple[int, int, int]]:
@@ -226,7 +227,8 @@ def _packing_bias(query: Tensor, positions: Tensor | None, window: int | None) -
     behind = tensors.unsqueeze(places, 1) - places
     hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
     if positions is not None:
-        hidden = hidden | (behind > tensors.reshape(positions, (-1, 1, length, 1)))
+        reach = tensors.reshape(tensors.astype(positions, "float32"), (-1, 1, length, 1))
+        hidden = hidden | (behind > reach)
     return _as_bias(hidden, query)
 
 

@@ -6,6 +6,8 @@ import pytest
 from chat_model import CHATS, write_chat_model, write_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from polymp.conformance import samples
+
 
 def steps_in(log):
     return [each for each in map(json.loads, log.read_text().splitlines()) if "step" in each]
@@ -43,3 +45,16 @@ def test_a_model_learns_chats_and_then_answers(run, tmp_path):
 
     done = polymp("generate", "--model", out, "--prompt", CHATS[3]["prompt"])
     assert (done.stdout, done.stderr) == (CHATS[3]["completion"] + "\n", "")
+
+
+def test_packed_chats_give_the_losses_of_a_recorded_run_whose_traces_compare(run, tmp_path):
+    model, data = write_chat_model(tmp_path / "model"), write_lines(tmp_path / "c.jsonl", CHATS)
+    train = "-m", "polymp", "train", "--model", model, "--data", data, "--steps", 4, "--batch", 3
+    logs, traces = ([tmp_path / f"{kind}{n}.jsonl" for n in (0, 1)] for kind in ("log", "trace"))
+    for trace, flags in zip(traces, (["--log", logs[0]], ["--nproc", 2]), strict=True):
+        run("-m", "polymp", "record", "--out", trace, "--", *train, *flags)
+    run("-m", "polymp", "compare", *traces)
+
+    run(*train, "--log", logs[1], "--micro-batch", 2, "--engine", samples.engines()[-1])
+    padded, packed = ([each["loss"] for each in steps_in(log)] for log in logs)
+    assert packed == pytest.approx(padded, abs=1e-5)

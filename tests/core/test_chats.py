@@ -234,7 +234,7 @@ def test_packed_batches_have_every_chat_once(read, micro_batch, for_graph):
 
 def skewed_chats():
     bounds = np.cumsum([0, *np.random.default_rng(0).lognormal(4.5, 0.6, 500).astype(int) + 2])
-    return batches.Chats(np.ones((bounds[-1], 2), np.int64), bounds, 1)
+    return batches.PackedChats(np.ones((bounds[-1], 2), np.int64), bounds, 1)
 
 
 def test_ranks_get_about_equally_many_tokens_and_hardly_any_padding():

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import polymp
 from polymp import models, nn, ops
-from polymp.data.batches import Batching, Chats
+from polymp.data.batches import Batching, PackedChats
 from polymp.distributed import mesh
 from polymp_torch import private_attention
 
@@ -32,7 +32,7 @@ def packed_batches(sizes, multiple=1):
     bounds = np.cumsum([0, *random.integers(9, 30, 16)])
     rows = random.integers(0, CONFIG.vocab_size, (bounds[-1], 2))
     rows[::3, 1] = -100
-    chats, own = Chats(rows, bounds, multiple), polymp.current_mesh()
+    chats, own = PackedChats(rows, bounds, multiple), polymp.current_mesh()
     batchings = [Batching(size, own.dp_rank, own.dp_size) for size in sizes]
     return [chats.batch(chats.training_order(0, b.size, b.size), b) for b in batchings]
 

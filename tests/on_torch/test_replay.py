@@ -15,6 +15,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -322,6 +323,7 @@ def test_the_compiled_step_that_is_replayed_never_waits_for_the_device(on_meta, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.filterwarnings("ignore:A batch has another shape")
 def test_packed_rows_are_compiled_and_replayed_without_a_wait(on_meta, monkeypatch, dtype):
     # In place of autocast, so that each dtype's variable-length kernel is traced.
     attend = ops.packed_attention
@@ -332,11 +334,13 @@ def test_packed_rows_are_compiled_and_replayed_without_a_wait(on_meta, monkeypat
             *(x.to(getattr(torch, dtype)) for x in given[:3]), given[3], **options
         ).float(),
     )
-    trainer = meta_trainer(compile=True, precision="fp32", emulate=None)
-    places = np.tile([0, 2, 5], (4, 1))
-    trainer.step(tokens(0) | {"starts": places, "keep": places, "targets": places})
+    trainer, graphs = meta_trainer(compile=True, precision="fp32", emulate=None), set()
+    for length in 6, 9, 9:  # a length that comes twice is captured
+        places = np.tile(np.arange(length - 3), (4, 1))
+        trainer.step(tokens(0, 4, length) | {"starts": places, "keep": places, "targets": places})
+        graphs.add(counters["stats"]["unique_graphs"])
     assert (trainer.plan()["replayed"], len(trainer.plan()["compiled"])) == (True, 2)
-    assert on_meta == [0]
+    assert (on_meta, len(graphs)) == ([0, 0], 1)
 
 
 def test_only_polymps_own_python_is_skipped_unasked(on_meta):
