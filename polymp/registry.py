@@ -120,7 +120,7 @@ def require(feature: str, device: str) -> Capability:
     if found.support == "unsupported":
         raise UnsupportedError(
             f"The {selected().name} backend does not support {feature} ({FEATURES[feature]}) "
-            f"on {device}: {found.reason}",
+            f"on {device.partition(':')[0]}: {found.reason}",
             feature,
         )
     return found

@@ -53,8 +53,13 @@ def start():
         yield start
 
 
+@pytest.fixture(scope="session")
+def device():
+    return "cpu"
+
+
 @pytest.fixture(scope="module")
-def on_two_ranks(pytestconfig):
+def on_two_ranks(pytestconfig, device):
     """Calls a function of a module in `pythonpath` on two ranks, which stay up between tests."""
     folders = [*map(str, pytestconfig.getini("pythonpath")), os.environ.get("PYTHONPATH", "")]
     pools = []
@@ -63,7 +68,7 @@ def on_two_ranks(pytestconfig):
         if not pools:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, folders)))
-                pools.append(Pool(2, "cpu"))
+                pools.append(Pool(2, device))
         try:
             assert pools[0].run(module, function, arguments) is None
         except RankFailure:

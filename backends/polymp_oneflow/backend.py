@@ -12,6 +12,8 @@ from polymp_oneflow.launchers import describe_run
 os.environ.setdefault("GLOG_minloglevel", "3")
 # oneDNN takes its slow reference kernel for most broadcasts.
 os.environ.setdefault("ONEFLOW_ENABLE_ONEDNN_OPTS", "0")
+# Otherwise a card rounds the operands of an fp32 product to TF32.
+os.environ.setdefault("ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION", "0")
 describe_run()
 
 with choosing_fast_blas():

@@ -13,6 +13,7 @@ from paddle.nn import functional
 from polymp.base.kernels import TorchLikeKernels
 from polymp.interfaces.kernels import Elementwise, Kernels, OptimizerUpdate, Pair, Reduction
 from polymp.interfaces.types import Shape
+from polymp.support.cpu import cpu_flags
 from polymp_paddle import host, private
 from polymp_paddle.autograd import AUTOGRAD
 from polymp_paddle.replacements import REPLACEMENTS
@@ -124,9 +125,14 @@ class PaddleKernels(TorchLikeKernels):
         bias: Tensor | None = None,
         dropout: float = 0.0,
     ) -> Tensor | None:
-        if bias is not None or dropout or not host.supports(query, key, value):
+        if bias is not None or dropout:
             return None
-        return host.attention([query, key, value], causal, scale)
+        if host.supports(query, key, value):
+            return host.attention([query, key, value], causal, scale)
+        is_square = query.shape[2] == key.shape[2]
+        if _has_flash_attention(query, value) and (is_square or not causal):
+            return flash_attention(query, key, value, causal, scale)
+        return None
 
     def fused_packed_attention(
         self,
@@ -148,7 +154,27 @@ class PaddleKernels(TorchLikeKernels):
         return super().rotate(x, cos, sin)
 
     def fused_adamw_(self, update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> bool:
-        if self.tensors.device(update.weights[0]) == "cpu":  # there it is not vectorised
-            return False
+        if self.tensors.device(update.weights[0]) == "cpu" and "avx512f" not in cpu_flags():
+            return False  # Paddle's kernel is then not vectorised, and slower than NumPy
         private.adamw_(update, betas, eps)
         return True
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
+) -> Tensor:
+    """Paddle takes `[batch, length, heads, width]`, and its flash kernel takes no scale."""
+    scaled = query * (scale * query.shape[3] ** 0.5)
+    operands = (x.transpose([0, 2, 1, 3]) for x in (scaled, key, value))
+    result = functional.scaled_dot_product_attention(*operands, is_causal=causal, enable_gqa=True)
+    return result.transpose([0, 2, 1, 3])
+
+
+def _has_flash_attention(query: Tensor, value: Tensor) -> bool:
+    """Otherwise Paddle may fall back on a softmax in half precision."""
+    return (
+        query.place.is_gpu_place()
+        and query.dtype == value.dtype in (paddle.float16, paddle.bfloat16)
+        and query.shape[3] == value.shape[3] in range(8, 257, 8)
+        and paddle.device.cuda.get_device_capability(query.place.gpu_device_id()) >= (8, 0)
+    )

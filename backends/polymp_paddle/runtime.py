@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -22,6 +22,8 @@ from polymp.distributed import environment
 from polymp.interfaces.runtime import Runtime, Transport, Wait
 from polymp_paddle import launchers, private
 from polymp_paddle.tensors import place
+
+_HOST = -1  # in the place of a card's number, in a generator's state
 
 
 class PaddleTransport(Transport):
@@ -189,6 +191,8 @@ class PaddleRuntime(Runtime):
     def start(self, device: str, timeout: float) -> tuple[int, int]:
         self._device, self._timeout = device, timeout
         paddle.set_device(place(device))
+        if device != "cpu":  # in Paddle 3.3, those kernels overrun a buffer
+            paddle.set_flags({"FLAGS_use_stride_compute_kernel": False})
         self._card = int(device.partition(":")[2] or 0)
         launchers.describe_run()
         if dist.get_world_size() > 1 and not dist.is_initialized():
@@ -212,23 +216,34 @@ class PaddleRuntime(Runtime):
     def seed(self, seed: int) -> None:
         paddle.seed(seed)
 
-    def random_state(self) -> Any:
+    @contextlib.contextmanager
+    def keeping_host_generator(self) -> Iterator[None]:
+        host = paddle.get_rng_state("cpu")
+        yield
+        if self._device != "cpu":
+            paddle.set_rng_state(host, "cpu")
+
+    def random_state(self) -> list[Any]:
         """Take only this rank's generator, of the list that has one for each visible card."""
-        return paddle.get_rng_state(place(self._device))[self._card]
+        own = paddle.get_rng_state(place(self._device))[self._card]
+        return [own] if self._device == "cpu" else [own, *paddle.get_rng_state("cpu")]
 
-    def set_random_state(self, state: Any) -> None:
+    def set_random_state(self, state: list[Any]) -> None:
         states = paddle.get_rng_state(place(self._device))
-        states[self._card] = state
+        states[self._card], *host = state
         paddle.set_rng_state(states, place(self._device))
+        if host:
+            paddle.set_rng_state(host, "cpu")
 
-    def encode_random_state(self, state: Any) -> list[Any]:
-        return [state.__getstate__()]
+    def encode_random_state(self, state: list[Any]) -> list[Any]:
+        return [each.__getstate__() for each in state]
 
-    def decode_random_state(self, encoded: list[Any]) -> Any:
-        """Of an older checkpoint's generators, take the one from which the rank has drawn."""
+    def decode_random_state(self, encoded: list[Any]) -> list[Any]:
+        """An older checkpoint has a state for each card. Take the one that has drawn."""
         device, seed, offset, engine = max(encoded, key=lambda fields: fields[2])
         device = device if self._device == "cpu" else self._card
-        return private.generator_state((device, seed, offset, engine))
+        host = [tuple(fields) for fields in encoded[1:] if fields[0] == _HOST]
+        return list(map(private.generator_state, [(device, seed, offset, engine), *host]))
 
     def _connect_gloo(self, partition: Sequence[Sequence[int]]) -> Transport:
         """Connect each group through a store of its own, which global rank 0 serves."""

@@ -17,8 +17,11 @@ from polymp_torch.tracing import is_tracing
 
 # Up to this key length, a CPU's bf16 attention is slower than casting and its float32 one.
 _SHORT_KEY_LENGTH = 512
+_FLASH_WIDTH = 192  # wider heads have no backward kernel with dropout on some cards
 # A bias whose neighbouring values lie this far apart rounds a score away, as -1e9 does in float32.
 _ABSORBING_SPACING = 16
+# cuDNN's kernel makes a new plan for each length, which takes far longer than a token.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attention(
@@ -37,6 +40,9 @@ def attention(
             return _attend(*wide, causal, scale, bias, dropout).to(value.dtype)
     if value.dtype != query.dtype and not torch.is_autocast_enabled(query.device.type):
         return None
+    if query.is_cuda and torch.is_inference_mode_enabled():  # generating: each key length is new
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            return _attend(query, key, value, causal, scale, bias, dropout)
     return _attend(query, key, value, causal, scale, bias, dropout)
 
 
@@ -104,13 +110,19 @@ def _with_rows_shifted(query: Tensor, bias: Tensor, key_length: int) -> tuple[Te
 def _fuses_grouped_heads(query: Tensor, key: Tensor, causal: bool, bias: Tensor | None) -> bool:
     """Tell whether a fused kernel is sure to take keys with fewer heads than the query.
 
-    On CUDA, the flash kernel does, but only in half precision, with no bias, and with a causal
-    mask only if that is square. The memory-efficient kernel takes the rest, but with equal heads.
+    On CUDA, the flash kernel does, but only with no bias, and with a causal mask only if that is
+    square. The memory-efficient kernel takes the rest, but with equal heads.
     cuDNN's takes a bias with grouped heads, but not on every card or at every dropout rate.
     """
-    is_half = query.dtype in (torch.float16, torch.bfloat16)
     is_square = query.shape[2] == key.shape[2]
-    return query.is_cpu or (is_half and bias is None and (is_square or not causal))
+    return query.is_cpu or (has_flash(query) and bias is None and (is_square or not causal))
+
+
+def has_flash(query: Tensor) -> bool:
+    """Tell whether the query's card has a flash kernel for its dtype and width."""
+    is_half = query.dtype in (torch.float16, torch.bfloat16)
+    is_recent = torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return is_half and is_recent and query.shape[3] <= _FLASH_WIDTH
 
 
 def _repeated(x: Tensor, heads: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,6 +26,11 @@ class TorchAutograd(TorchLikeAutograd):
         if tensor.grad is not None and tensor.grad.is_sparse:
             tensor.grad = tensor.grad.to_dense()
         return tensor.grad
+
+    def backward(self, outputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+        # A card's own backward thread would recompute layers without the step's context variables.
+        with torch.autograd.set_multithreading_enabled(False):
+            super().backward(outputs, gradients)
 
     def on_grad(self, parameter: torch.Tensor, callback: Callable[[], None]) -> None:
         parameter.register_post_accumulate_grad_hook(lambda _: callback())

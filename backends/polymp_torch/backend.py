@@ -31,6 +31,5 @@ class TorchBackend(BaseBackend):
         return TorchEmulatedFp8() if emulated else TorchNativeFp8()
 
     def has_kernels(self, precision: str, device: str) -> bool:
-        if precision == "fp8" and device != "cpu":
-            return bool(torch.cuda.get_device_capability(device) >= (8, 9))
-        return True
+        needed = {"bf16": (8, 0), "fp8": (8, 9)}.get(precision)
+        return not needed or device == "cpu" or torch.cuda.get_device_capability(device) >= needed

@@ -9,7 +9,9 @@ from polymp.support.cpu import cpu_flags
 
 def capabilities(device: str) -> Capabilities:
     table = {
-        "bf16": Capability("native", "PyTorch's bf16 kernels."),
+        "bf16": Capability(
+            "native", "PyTorch's bf16 kernels; emulated before compute capability 8.0."
+        ),
         "fp16": Capability("native", "PyTorch's fp16 kernels."),
         "fp8": Capability("native", "The scaled matmul; emulated before compute capability 8.9."),
         "all_reduce": Capability("native", "Asynchronous torch.distributed calls."),

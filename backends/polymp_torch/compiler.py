@@ -21,7 +21,7 @@ from polymp_torch import private, private_compiler, tracing
 _SAME_AS_EAGER = {"fallback_random": True, "emulate_precision_casts": True}
 _CHECKPOINTING = "gradient_checkpointing"
 _CAPTURE_FAILED = (
-    "CUDA could not capture the step. One cause is a loss or an output that was computed with "
+    "CUDA could not capture the step: {}. One cause is a loss or an output that was computed with "
     "gradients before training, and is still held. Delete it, or pass replay=False."
 )
 
@@ -88,12 +88,7 @@ class TorchCompiler(Compiler):
                     step()
             finally:
                 torch.cuda.synchronize()
-            try:
-                # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                    result = step()
-            except RuntimeError as error:  # it may leave the random generator unusable
-                raise PolympError(_CAPTURE_FAILED) from error
+            result = _captured(step, graph, stream)
 
         def replay() -> torch.Tensor:
             graph.replay()
@@ -149,6 +144,22 @@ class InductorProgram:
             raise NotCompilable(private_compiler.reason_for(error)) from error
         finally:
             self._current.pop()
+
+
+def _captured(step: Callable[[], torch.Tensor], graph: Any, stream: Any) -> torch.Tensor:
+    """Capture a step. An error that CUDA survives, such as too little memory, passes as it is."""
+    failure = None
+    try:
+        # Other threads, such as a data loader's, may go on using CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            try:
+                return step()
+            except RuntimeError as error:
+                failure = error
+    except RuntimeError as error:  # a capture that cannot end may leave the generator unusable
+        cause = private_compiler.reason_for(failure or error)
+        raise PolympError(_CAPTURE_FAILED.format(cause)) from error
+    raise failure
 
 
 @contextlib.contextmanager

@@ -19,6 +19,11 @@ from polymp_torch.tracing import is_tracing
 class TorchKernels(TorchLikeKernels):
     replacements = REPLACEMENTS
 
+    def matmul(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if x.is_cuda and not (x.is_floating_point() or x.is_complex()):  # CUDA has no such kernel
+            return torch.matmul(x.cpu(), y.cpu()).to(x.device)
+        return torch.matmul(x, y)
+
     def fused_attention(
         self,
         query: torch.Tensor,

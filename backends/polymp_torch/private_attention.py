@@ -15,10 +15,10 @@ from torch import Tensor
 from polymp.numerics.fusion import is_inside_compiled_layer
 from polymp.ops.dot_product_attention import sequence_spans
 from polymp.registry import backend
+from polymp_torch.attention import has_flash
 
 _ATEN = torch.ops.aten
 _CAUSAL = 1  # the memory-efficient kernel's number for that mask
-_FLASH_WIDTH = 192  # wider heads have no backward kernel with dropout on some cards
 
 
 def packed_attention(
@@ -51,17 +51,14 @@ def _on_a_card(
 ) -> Tensor | None:
     """The row's length stands in for the longest sequence's, which only the card knows."""
     rows, heads, length, width = query.shape
-    is_half = query.dtype in (torch.float16, torch.bfloat16)
-    is_old = query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0)
-    has_flash = is_half and width <= _FLASH_WIDTH and not is_old
     # The memory-efficient kernel's backward pass forgets a window, and old cards lack its bf16.
     has_other = query.dtype in (torch.float32, torch.float16) and (window or length) >= length
-    if width % 8 or not (has_flash or has_other):
+    if width % 8 or not (has_flash(query) or has_other):
         return None
     bounds = _cumulative_lengths(starts, length)
     q, k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in (query, key, value))
     sizes = bounds, bounds, length, length
-    if has_flash:
+    if has_flash(query):
         sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
         flash = _ATEN._flash_attention_forward
         result = flash(q, k, v, *sizes, dropout, True, False, scale=scale, **sides)[0]

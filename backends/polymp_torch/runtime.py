@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -169,7 +170,7 @@ class TorchRuntime(Runtime):
 
     def start(self, device: str, timeout: float) -> tuple[int, int]:
         self._device, self._timeout = device, timedelta(seconds=timeout)
-        self._generator_module = torch if device == "cpu" else torch.cuda
+        self._generator_modules = [torch] if device == "cpu" else [torch.cuda, torch]
         if device != "cpu":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
@@ -205,17 +206,23 @@ class TorchRuntime(Runtime):
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
-    def random_state(self) -> torch.Tensor:
-        return self._generator_module.get_rng_state()
+    def keeping_host_generator(self) -> AbstractContextManager[object]:
+        return torch.random.fork_rng([], enabled=self._device != "cpu")
 
-    def set_random_state(self, state: torch.Tensor) -> None:
-        self._generator_module.set_rng_state(state)
+    def random_state(self) -> list[torch.Tensor]:
+        return [module.get_rng_state() for module in self._generator_modules]
 
-    def encode_random_state(self, state: torch.Tensor) -> str:
-        return bytes(state.tolist()).hex()
+    def set_random_state(self, state: list[torch.Tensor]) -> None:
+        # A checkpoint of 0.2.0 or earlier has only the card's state.
+        for module, each in zip(self._generator_modules, state, strict=False):
+            module.set_rng_state(each)
 
-    def decode_random_state(self, encoded: str) -> torch.Tensor:
-        return torch.tensor(list(bytes.fromhex(encoded)), dtype=torch.uint8, device="cpu")
+    def encode_random_state(self, state: list[torch.Tensor]) -> str:
+        return " ".join(each.numpy().tobytes().hex() for each in state)
+
+    def decode_random_state(self, encoded: str) -> list[torch.Tensor]:
+        states = (list(bytes.fromhex(each)) for each in encoded.split())
+        return [torch.tensor(each, dtype=torch.uint8, device="cpu") for each in states]
 
 
 def _any_card_is_shared(device: str) -> bool:

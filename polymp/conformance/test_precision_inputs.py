@@ -17,6 +17,7 @@ from polymp.conformance.samples import (
     normal,
 )
 from polymp.conformance.test_precision import half_precisions, modes
+from polymp.native import walking
 
 LOWEST = np.finfo(np.float32).min
 MASK = np.float32([[0, LOWEST], [LOWEST, LOWEST]])
@@ -61,6 +62,7 @@ def test_precision_keeps_a_norm_with_an_activation_in_fp32():
 
     model, x = ActivatedNorm(3), tensor(normal(4, 3))
     model.activation = native_layer("ReLU")
+    walking.move_(model, polymp.current_mesh().device)
     for emulate in modes():
         assert_equal(polymp.PrecisionWrapper(model, emulate=emulate)(x), to_numpy(model(x)))
 

@@ -78,10 +78,11 @@ class RandomStreams:
         if split == self.is_split or runtime.is_tracing():  # a graph seeds each operator
             return
         leaving = runtime.random_state()
-        if self._other_state is None:
-            runtime.seed(self._derive(_SHARD, self._rank, self._fresh_start))
-        else:
-            runtime.set_random_state(self._other_state)
+        with runtime.keeping_host_generator():  # tensor ranks must shuffle and skip layers alike
+            if self._other_state is None:
+                runtime.seed(self._derive(_SHARD, self._rank, self._fresh_start))
+            else:
+                runtime.set_random_state(self._other_state)
         self.is_split, self._other_state = split, leaving
 
     def seed_stage(self, stage: int) -> None:

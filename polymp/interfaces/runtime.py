@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, TypeAlias
 
 from polymp.interfaces.kernels import Kernels
@@ -165,7 +166,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def random_state(self) -> Any:
-        """Return a copy of the state of the generator that dropout uses on this rank's device."""
+        """Return a copy of the states of this rank's default generators, on card and host."""
 
     @abstractmethod
     def set_random_state(self, state: Any) -> None:
@@ -178,6 +179,10 @@ class Runtime(ABC):
     @abstractmethod
     def decode_random_state(self, encoded: Any) -> Any:
         """Undo `encode_random_state`, whose result has been through JSON."""
+
+    def keeping_host_generator(self) -> AbstractContextManager[object]:
+        """On a card, undo whatever happens meanwhile to the state of the host's generator."""
+        return nullcontext()
 
     def is_tracing(self) -> bool:
         """Tell whether operators are being recorded into a graph, rather than run."""

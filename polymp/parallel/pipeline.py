@@ -131,9 +131,11 @@ class Pipeline:
 
     def _backward(self, one_pass: MicroBatch, inputs: Any, outputs: Any) -> Any:
         if self._is_last:
-            one_pass.backward(outputs.backward)
-            return inputs
-        received, _ = self._receive(self._group.rank + 1)
+            tensors = backend().tensors
+            one = tensors.full(outputs.shape, 1, tensors.dtype(outputs), tensors.device(outputs))
+            received: Sequence[Any] = [one]
+        else:
+            received, _ = self._receive(self._group.rank + 1)
         pairs = [
             pair for pair in zip(_listed(outputs), received, strict=True) if pair[1] is not None
         ]

@@ -77,6 +77,8 @@ class LayerCasts:
         return all_half
 
     def _declare_parametrizations(self, layer: Module) -> bool:
+        for hook in kinds.weight_hooks(layer):  # a card's autocast would round its products
+            self._patches.wrap(hook, functools.partial(_run_in_fp32, ()), "compute_weight")
         found = kinds.parametrizations(layer)
         for each in found:
             self._declare_fp32(each)

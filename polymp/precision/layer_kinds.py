@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from typing import Any
 
 from polymp.interfaces.types import HALF_DTYPES, Module
 from polymp.native import walking
@@ -48,6 +49,12 @@ def parametrizations(layer: Module) -> list[Module]:
     """The layers that each compute one of this layer's weights, whenever that is read."""
     holder = backend().modules.children(layer).get(_PARAMETRIZATIONS)
     return [] if holder is None else children(holder)
+
+
+def weight_hooks(layer: Module) -> list[Any]:
+    """The hooks of `weight_norm` and `spectral_norm`, which compute a weight before each call."""
+    hooks = vars(layer).get("_forward_pre_hooks", {}).values()
+    return [hook for hook in hooks if hasattr(hook, "compute_weight")]
 
 
 def hooked_weights(layer: Module) -> dict[str, Slot]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -171,7 +172,8 @@ class FlatRecords:
         tensors.copy_(old["inverse_scale"], inverse_of(scale))
         tensors.add_(old["count"], counts)
         self.forget()
-        if self._is_filling:
+        self._updates_to_fill -= 1
+        if self._updates_to_fill == 0:
             self._note_filled()
 
     def forget(self) -> None:
@@ -198,8 +200,9 @@ class FlatRecords:
         return found
 
     def _note_filled(self) -> None:
-        is_delayed = self._recipe.scaling == "delayed"
-        filled = (to_numpy(self.fields["count"])[:, 0] >= self._recipe.window) & is_delayed
-        for record, is_filled in zip(self.records.values(), filled.tolist(), strict=True):
-            vars(record)["uses_history"] = is_filled
-        self._is_filling = is_delayed and not filled.all()
+        """Reading the counts waits for the device, so it is put off until one can be full."""
+        window = self._recipe.window if self._recipe.scaling == "delayed" else math.inf
+        missing = [window - count for count in to_numpy(self.fields["count"])[:, 0].tolist()]
+        for record, updates in zip(self.records.values(), missing, strict=True):
+            vars(record)["uses_history"] = updates <= 0
+        self._updates_to_fill = min((each for each in missing if each > 0), default=math.inf)

@@ -1,0 +1,21 @@
+import pytest
+from simulated_card import state
+
+import polymp
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda"
+
+
+@pytest.fixture(autouse=True)
+def on_a_card():
+    assert polymp.init(seed=0).device == "cuda:0"
+    state.calls.clear()
+
+
+@pytest.fixture
+def old_card(monkeypatch):
+    """A T4's compute capability: no bf16, FP8 or flash attention."""
+    monkeypatch.setattr(state, "capability", (7, 5))

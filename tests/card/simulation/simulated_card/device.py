@@ -1,0 +1,26 @@
+"""Building and loading device.cpp. This runs before PyTorch is imported."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from simulated_card import CARDS
+
+SOURCE = Path(__file__).with_suffix(".cpp")
+library = None
+
+
+def load(torch):
+    global library
+    key = hashlib.sha256(SOURCE.read_bytes() + Path(torch, "version.py").read_bytes())
+    built = Path(sys.prefix, f"simulated-card-{key.hexdigest()[:12]}.so")
+    if not built.exists():
+        draft = built.with_suffix(f".{os.getpid()}")  # other processes may be building it too
+        flags = "-std=c++20", "-shared", "-fPIC", f"-DCARDS={CARDS}", f"-I{torch}/include"
+        links = f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"
+        subprocess.run(["g++", *flags, SOURCE, "-o", draft, *links], check=True)
+        draft.rename(built)
+    library = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)
