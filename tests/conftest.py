@@ -12,10 +12,16 @@ from polymp.conformance.pool import Pool, RankFailure
 
 TIME_LIMIT, SLOW_TIME_LIMIT = 600, 2400
 
+if os.environ.get("POLYMP_BACKEND") == "oneflow":
+    collect_ignore = ["common/test_sparse_and_complex.py"]
+
 
 def pytest_configure():
     # A shell ignores Ctrl-C in its background jobs, and some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Under nohup, children would inherit the deafness to a closed terminal, but not this handler.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

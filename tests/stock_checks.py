@@ -66,7 +66,7 @@ class Zoo:
         assert not any(step.skipped for step in steps)
         assert losses[-1] < losses[0]
         assert np.abs(np.subtract(losses, expected)).max() > 2e-6, "nothing was rounded"
-        np.testing.assert_allclose(losses, expected, rtol=0.1, atol=0.1)
+        np.testing.assert_allclose(losses, expected, rtol=0, atol=np.ptp(expected) / 4)
 
     def _build(self, name):
         self.seed(0)

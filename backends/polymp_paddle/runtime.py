@@ -241,9 +241,10 @@ class PaddleRuntime(Runtime):
     def decode_random_state(self, encoded: list[Any]) -> list[Any]:
         """An older checkpoint has a state for each card. Take the one that has drawn."""
         device, seed, offset, engine = max(encoded, key=lambda fields: fields[2])
-        device = device if self._device == "cpu" else self._card
-        host = [tuple(fields) for fields in encoded[1:] if fields[0] == _HOST]
-        return list(map(private.generator_state, [(device, seed, offset, engine), *host]))
+        if self._device == "cpu":
+            return [private.generator_state((device, seed, offset, engine))]
+        host = [tuple(fields) for fields in encoded if fields[0] == _HOST]
+        return list(map(private.generator_state, [(self._card, seed, offset, engine), *host]))
 
     def _connect_gloo(self, partition: Sequence[Sequence[int]]) -> Transport:
         """Connect each group through a store of its own, which global rank 0 serves."""

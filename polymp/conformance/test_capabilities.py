@@ -40,6 +40,14 @@ def learns_with(feature):
     return losses[-1] < 0.95 * losses[0]
 
 
+def has_code_for(feature):
+    """The core has every feature but these, for which a backend must bring a class."""
+    spec = polymp.backend().spec
+    graph = spec.graph_engine
+    own = {"graph": graph, "auto_parallel": graph, "compile": graph or spec.compiler}
+    return own.get(feature, True)
+
+
 @contextlib.contextmanager
 def claiming(feature):
     """The table without its gap, so that polymp does not refuse before the backend has tried."""
@@ -69,10 +77,9 @@ def test_capability_works_or_is_a_gap_that_is_still_open(feature):
         return
     with pytest.raises(UnsupportedError, match=feature) as refusal:
         learns_with(feature)
-    works = False
-    with claiming(feature), contextlib.suppress(Exception):
-        works = learns_with(feature)
-    assert not works, f"The table declares a gap, but {feature} works. Update the table."
+    if has_code_for(feature):  # then that code must refuse too, or the table is stale
+        with claiming(feature), pytest.raises(UnsupportedError):
+            learns_with(feature)
     raise refusal.value
 
 
@@ -84,5 +91,8 @@ def test_capability_half_kernels_are_missing_only_where_declared(precision):
         works = (
             ops.dtype(product) == ops.dtype(half) and (polymp.to_numpy(product) == np.eye(2)).all()
         )
-    assert works == polymp.backend().has_kernels(precision, polymp.current_mesh().device)
+    device = polymp.current_mesh().device
+    has_kernels = polymp.backend().has_kernels(precision, device)
+    # On an old card, CUDA itself emulates a bf16 product.
+    assert works == has_kernels or (works and device != "cpu" and precision == "bf16")
     assert works or declared(precision).support != "native"

@@ -8,7 +8,7 @@ import pytest
 
 import polymp
 from polymp import ops, tensor
-from polymp.conformance.samples import assert_close, assert_equal
+from polymp.conformance.samples import assert_close, assert_equal, framework
 from polymp.distributed.group import Group
 from polymp.distributed.messages import all_gather_json
 from polymp.distributed.shared_memory.transport import chosen_transport
@@ -45,11 +45,11 @@ def test_collectives_of_strided_tensors(dtype, transport):
     everyone = np.random.default_rng(0).integers(
         0, 2 if dtype == "bool" else 40, (group.size, 6, 2)
     )
-    try:
-        own = ops.transpose(tensor(everyone[group.rank].T, dtype), 0, 1)
-    except polymp.SetupError as refusal:  # a dtype that the framework lacks
-        assert dtype in str(refusal)  # noqa: PT017
+    if not hasattr(framework(), dtype):  # OneFlow has no int16
+        with pytest.raises(polymp.SetupError, match=dtype):
+            tensor(everyone, dtype)
         return
+    own = ops.transpose(tensor(everyone[group.rank].T, dtype), 0, 1)
     total = everyone.max(0) if dtype == "bool" else everyone.sum(0)
     for result, expected in (
         (group.all_reduce(own), total),

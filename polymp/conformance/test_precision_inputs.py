@@ -173,17 +173,3 @@ def test_precision_takes_empty_strided_and_scalar_tensors(precision):
         assert_close(y, to_numpy(wrapped(empty, tensor(x.T.copy()), scalar)[1]), 1e-2)
         ops.sum(y).backward()
         assert_equal(grad(model.inner.bias), [8 * (1 + modes().index(emulate))] * 2)
-
-
-@half_precisions
-def test_precision_takes_a_sparse_input(precision):
-    identity, x = tensor(np.eye(4, dtype=np.float32)), tensor(normal(4, 3))
-    if not hasattr(identity, "to_sparse_coo"):  # OneFlow has no sparse tensors
-        return
-    takes_dimensions = hasattr(framework(), "optimizer")
-    graph = identity.to_sparse_coo(2) if takes_dimensions else identity.to_sparse_coo()
-    inner = native_layer("Linear", 3, 2)
-    model = module(lambda self, graph, x: graph.to_dense() @ self.inner(x), inner=inner)
-    for emulate in modes():
-        y = polymp.PrecisionWrapper(model, precision, emulate=emulate)(graph, x)
-        assert_equal(y, to_numpy(polymp.PrecisionWrapper(inner, precision, emulate=emulate)(x)))

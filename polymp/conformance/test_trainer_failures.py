@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp import SGD, Trainer, nn, ops, tensor
+from polymp import SGD, Trainer, nn, ops
 from polymp.conformance.samples import (
     arrays,
     assert_close,
     assert_equal,
     each_engine,
-    framework,
     freeze,
     mlp,
     mlp_batch,
@@ -189,18 +188,3 @@ def test_trainer_shards_frozen_half_weights_and_gives_them_as_fp32(layout):
     for weight in trainer.state_dict()["0.weight"], trainer.whole_model()[0].weight:
         assert ops.dtype(weight) == "float32"
         assert_equal(weight, before)
-
-
-@pytest.mark.ranks(2)
-def test_trainer_takes_a_complex_buffer_and_refuses_a_complex_parameter():
-    if not hasattr(framework(), "complex"):  # OneFlow has no such dtype
-        return
-    turn = framework().complex(tensor([0.0]), tensor([1.0]))
-    model = module(lambda self, x: x * self.weight * framework().imag(self.turn), weight=[1.0])
-    model.register_buffer("turn", turn, persistent=False)
-    model.other = polymp.backend().tensors.parameter(turn * 1)
-    with pytest.raises(polymp.SetupError, match="other is complex64"):
-        Trainer(model, mse)
-    del model.other
-    trainer = Trainer(model, lambda m, x: ops.mean(m(x)), optimizer=SGD(0.1), zero=3)
-    assert_close([trainer.step(np.ones((1, 1))).loss for _ in range(2)], [1, 0.9])

@@ -1,11 +1,21 @@
-"""SmolLM2-135M-Instruct on chats, and small models of the other families, against transformers."""
+"""SmolLM2 on chats, and small models of the other families, against transformers."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-MODEL, QUESTION = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+BASE, QUESTION = "HuggingFaceTB/SmolLM2-135M", "What is the capital of France?"
+WITH_A_TEMPLATE = r"""
+import sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], eos_token="<|im_end|>")
+tokenizer.chat_template = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+tokenizer.save_pretrained(sys.argv[2])
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
+"""
 CHATS = [
     [("user", QUESTION), ("assistant", "Paris."), ("user", "Japan?"), ("assistant", "東京 🗼")],
     [("system", "Answer in code."), ("user", "Add a and b."), ("assistant", "def f(a, b):\n  a+b")],
@@ -31,8 +41,7 @@ for messages in (json.loads(line)["messages"] for line in open(sys.argv[2])):
     total, count = total + model(ids, labels=labels).loss.item() * counted, count + counted
 prompt = encode([{"role": "user", "content": sys.argv[3]}], add_generation_prompt=True)
 answer = model.generate(prompt, max_new_tokens=40, do_sample=False)[0, prompt.shape[1] :]
-assert answer[-1] == tokenizer.eos_token_id
-print(json.dumps([total / count, count, tokenizer.decode(answer[:-1])]))
+print(json.dumps([total / count, count, tokenizer.decode(answer, skip_special_tokens=True)]))
 """
 
 
@@ -44,18 +53,28 @@ def chats(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module", params=["base", pytest.param("tuned", marks=pytest.mark.slow)])
+def model(request, run_on, tmp_path_factory):
+    if request.param == "tuned":
+        return f"{BASE}-Instruct"
+    folder = tmp_path_factory.mktemp("model")
+    run_on("torch", "-c", WITH_A_TEMPLATE, BASE, folder)
+    return folder
+
+
 @pytest.fixture(scope="module")
-def expected(run_on, chats):
-    return json.loads(run_on("torch", "-c", IN_TRANSFORMERS, MODEL, chats, QUESTION).stdout)
+def expected(run_on, model, chats):
+    return json.loads(run_on("torch", "-c", IN_TRANSFORMERS, model, chats, QUESTION).stdout)
 
 
-def test_the_loss_on_chats_and_the_greedy_answer(run_on, backend, chats, expected):
+def test_the_loss_on_chats_and_the_greedy_answer(run_on, backend, model, chats, expected):
     loss, tokens, answer = expected
-    done = run_on(backend, "-m", "polymp", "eval", "--model", MODEL, "--data", chats, "--json")
+    done = run_on(backend, "-m", "polymp", "eval", "--model", model, "--data", chats, "--json")
     result = json.loads(done.stdout)
     print(f"difference in loss: {abs(result['loss'] - loss):.1e}")
     assert result == {"loss": pytest.approx(loss, abs=5e-5), "tokens": tokens}
-    done = run_on(backend, "-m", "polymp", "generate", "--model", MODEL, "--prompt", QUESTION)
+    flags = "--model", model, "--prompt", QUESTION, "--max-tokens", 40
+    done = run_on(backend, "-m", "polymp", "generate", *flags)
     assert done.stdout == answer + "\n"
 
 

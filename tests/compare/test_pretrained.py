@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = (
     "The quick brown fox jumps over the lazy dog. "
     "It was the best of times, it was the worst of times."
 )
-GRAD_NORM = 23.645
-LOSSES = [1.693064, 1.364005, 1.188794, 1.068383, 0.989779]  # AdamW's defaults, at a rate of 1e-5
+GRAD_NORM = 37.935
+LOSSES = [1.605484, 1.382668, 1.216507, 1.043068, 0.866049]  # AdamW's defaults, at a rate of 1e-5
 
 pytestmark = pytest.mark.parametrize("tp", [1, pytest.param(3, marks=pytest.mark.slow)])
 

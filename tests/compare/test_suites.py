@@ -31,8 +31,25 @@ def test_graphs_that_compile_slowly(conformance):
 
 
 def test_conformance_on_the_frameworks_own_transport(conformance, backend):
-    """A single rank uses no transport."""
-    conformance(backend, "native", "ranks and not 1ranks and not slow_graph")
+    """A transport is reached only through the collectives, which these tests use in every way."""
+    parts = "test_collectives or test_all_reduce or zero_shards_what_it_should"
+    conformance(backend, "native", f"ranks and not 1ranks and not slow_graph and ({parts})")
+
+
+def test_conformance_on_two_simulated_cards(run):
+    python, selection = os.environ["POLYMP_PYTHON_CARD"], "2ranks and not slow_graph"
+    environment = {"POLYMP_BACKEND": "torch", "PYTHONPATH": str(TESTS / "card" / "simulation")}
+    run(
+        "-m",
+        "polymp",
+        "conformance",
+        "--device",
+        "cuda",
+        "-k",
+        selection,
+        python=python,
+        **environment,
+    )
 
 
 @pytest.mark.alone

@@ -26,7 +26,7 @@ def two_lines(launcher):
 
 
 def test_a_closed_terminal_leaves_the_ranks_time_to_save(start, script, tmp_path):
-    launcher = start(*LAUNCH, script(WAITS_FOR_A_FILE), 129, under=["env", "--default-signal=HUP"])
+    launcher = start(*LAUNCH, script(WAITS_FOR_A_FILE), 129)
     assert two_lines(launcher) == ["ready\n"] * 2
     launcher.send_signal(signal.SIGHUP)
     assert two_lines(launcher) == ["hung up\n"] * 2

@@ -1,5 +1,7 @@
 """What OneFlow lacks on a card, as far as a CPU can show it, and joining at import."""
 
+import os
+
 import numpy as np
 import oneflow as flow
 import pytest
@@ -46,3 +48,8 @@ def test_a_task_that_imports_oneflow_too_early_is_refused(start):
     task = start("-c", "import oneflow, polymp; polymp.init()", **place)
     errors = task.communicate(timeout=120)[1]
     assert "SetupError: mpirun has started 2 tasks, but OneFlow was imported before" in errors
+
+
+def test_a_card_would_not_round_products_to_tf32():
+    polymp.backend()
+    assert os.environ["ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION"] == "0"

@@ -7,6 +7,18 @@ import numpy as np
 import paddle
 
 import polymp
+from polymp import ops
+from polymp.conformance.samples import assert_close, normal
+from polymp_paddle.kernels import flash_attention
+
+
+def test_the_call_for_the_flash_kernel_has_attentions_meaning():
+    """On a CPU, Paddle answers the same call with its unfused kernel."""
+    polymp.init()
+    operands = [polymp.tensor(normal(2, heads, 5, 8, seed=n)) for n, heads in enumerate([4, 2, 2])]
+    for causal in False, True:
+        expected = ops.attention(*operands, causal=causal, scale=0.7)
+        assert_close(flash_attention(*operands, causal, 0.7), expected.numpy(), 1e-5)
 
 
 def test_a_state_for_several_cards_resumes_with_the_generator_that_has_drawn():

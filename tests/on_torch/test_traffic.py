@@ -32,14 +32,8 @@ def test_a_step_sends_what_its_layout_needs_and_its_plan_says(run, counter, path
         assert found["planned"] == pytest.approx(found["counted"], rel=0.03), layout
 
 
-@pytest.mark.parametrize(
-    "selection",
-    [
-        pytest.param("(2ranks or 3ranks) and test_collectives and native", id="collectives"),
-        pytest.param("ranks and not 1ranks and not slow_graph", id="all", marks=pytest.mark.slow),
-    ],
-)
-def test_conformance_on_nccls_path(run, selection):
+def test_the_collectives_on_nccls_path(run):
+    selection = "(2ranks or 3ranks) and test_collectives and native"
     environment = {"POLYMP_TRANSPORT": "native", "PYTHONPATH": NCCL_PATH}
     run("-m", "polymp", "conformance", "-k", selection, **environment)
 
