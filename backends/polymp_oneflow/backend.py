@@ -10,8 +10,6 @@ from polymp_oneflow.launchers import describe_run
 
 # OneFlow reads this at import. At a lower level it logs, for one, a missing GPU as an error.
 os.environ.setdefault("GLOG_minloglevel", "3")
-# oneDNN takes its slow reference kernel for most broadcasts.
-os.environ.setdefault("ONEFLOW_ENABLE_ONEDNN_OPTS", "0")
 # Otherwise a card rounds the operands of an fp32 product to TF32.
 os.environ.setdefault("ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION", "0")
 describe_run()

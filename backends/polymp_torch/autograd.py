@@ -49,9 +49,10 @@ class TorchAutograd(TorchLikeAutograd):
         return is_called_from(*_BACKWARD_ENTRIES)
 
     def on_backward_end(self, callback: Callable[[], None]) -> Callable[[], bool]:
-        # On a card, hooks run in a thread without Python frames. A pass that fails drops its queue.
+        # On a card, hooks run in a thread without Python frames. A pass that fails drops its queue,
+        # but that thread may do so only after the caller has caught the error.
         private.queue_for_end_of_backward(CallWhenDropped(callback))
-        return lambda: True
+        return private.is_any_backward_running
 
     def may_have_hooks(self, parameter: torch.Tensor) -> bool:
         return bool(private.gradient_hooks(parameter))

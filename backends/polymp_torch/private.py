@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from polymp.interfaces.compiler import DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
+from polymp.support.frames import outwards
 
 
 def adamw_(update: OptimizerUpdate, betas: tuple[float, float], eps: float) -> None:
@@ -68,6 +70,14 @@ def has_global_hooks() -> bool:
 def queue_for_end_of_backward(callback: Callable[[], None]) -> None:
     """Have the running backward pass call a function last, for which there is no public hook."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_any_backward_running() -> bool:
+    """Tell whether this thread computes a backward pass, or another one is waiting for one."""
+    entry = torch.autograd.graph._engine_run_backward.__code__
+    return torch._C._current_graph_task_id() != -1 or any(
+        frame.f_code is entry for top in sys._current_frames().values() for frame in outwards(top)
+    )
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -218,7 +218,7 @@ class TorchRuntime(Runtime):
             module.set_rng_state(each)
 
     def encode_random_state(self, state: list[torch.Tensor]) -> str:
-        return " ".join(each.numpy().tobytes().hex() for each in state)
+        return " ".join(bytes(each.tolist()).hex() for each in state)
 
     def decode_random_state(self, encoded: str) -> list[torch.Tensor]:
         states = (list(bytes.fromhex(each)) for each in encoded.split())

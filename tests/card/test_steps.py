@@ -126,6 +126,17 @@ def attention_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.parametrize(
+    ("dtype", "is_masked", "stays_grouped"),
+    [("bf16", False, True), ("bf16", True, False), ("fp32", False, False)],
+)
+def test_heads_stay_grouped_only_for_flash(attention_calls, dtype, is_masked, stays_grouped):
+    query, key = (polymp.tensor(normal(1, heads, 5, 8), dtype) for heads in (4, 2))
+    mask = polymp.tensor(normal(5, 5) > 0) if is_masked else None
+    assert reads_in(lambda: ops.attention(query, key, key, mask, causal=True, dropout=0.1)) == 0
+    assert attention_calls == {(stays_grouped, True)}
+
+
 def test_an_old_card_gets_equal_heads_which_its_fused_kernel_needs(old_card, attention_calls):
     llama_trainer(precision="fp16").step(tokens(0))
     assert attention_calls == {(False, True)}

@@ -1,6 +1,5 @@
 """`ops.attention` stays on PyTorch's fused operator, and means what the plain formula means."""
 
-import dataclasses
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import polymp
 from polymp import ops
-from polymp.distributed import mesh
 
 FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -134,21 +132,6 @@ def test_dropout_is_off_while_the_mesh_says_so(monkeypatch):
     assert_alike(ops.attention(*leaves, dropout=0.5), formula(*leaves), leaves)
     with pytest.raises(polymp.SetupError, match=r"1\.5"):
         ops.attention(*leaves, dropout=1.5)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "masked", "key_heads"),
-    [(torch.bfloat16, False, 2), (torch.bfloat16, True, 4), (torch.float32, False, 4)],
-)
-def test_off_the_cpu_heads_are_repeated_unless_flash_applies(dtype, masked, key_heads, monkeypatch):
-    """On the meta device, reading a tensor's value would also raise."""
-    monkeypatch.setattr(mesh, "_mesh", dataclasses.replace(polymp.init(), device="meta"))
-    mask = allowed(5).to("meta") if masked else None
-    with AttentionCalls() as calls:
-        ops.attention(*inputs(dtype, 5, "meta"), mask, causal=True, dropout=0.1).sum().backward()
-    ((_, key, value, bias, *_),) = calls.arguments
-    assert key.shape[1] == value.shape[1] == key_heads
-    assert not masked or (bias.dtype, bias.stride(-1)) == (dtype, 1)
 
 
 def test_it_compiles_into_one_graph():

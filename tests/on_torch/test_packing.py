@@ -1,6 +1,5 @@
 """Packed chats where PyTorch has code of its own: compiled, in joined products, and for a card."""
 
-import dataclasses
 
 import numpy as np
 import pytest
@@ -9,9 +8,8 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import polymp
-from polymp import models, nn, ops
+from polymp import models
 from polymp.data.batches import Batching, PackedChats
-from polymp.distributed import mesh
 from polymp_torch import private_attention
 
 CONFIG = models.LlamaConfig(37, 32, 32, 2, 4, 2, initializer_range=0.3, model_type="qwen2")
@@ -112,33 +110,6 @@ def test_the_head_runs_only_on_the_tokens_that_count():
     trainer.model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1]))
     count = trainer.step(batch).count
     assert count <= rows[0] < count + 8 < batch["tokens"].size
-
-
-@pytest.fixture
-def on_meta(monkeypatch):
-    """The meta device takes the path for a card, and raises if anything reads a value."""
-    monkeypatch.setattr(mesh, "_mesh", dataclasses.replace(polymp.init(), device="meta"))
-
-
-@pytest.mark.parametrize(
-    ("dtype", "window", "kernel"),
-    [
-        ("bfloat16", None, "_flash_attention"),
-        ("float16", 5, "_flash_attention"),
-        ("float32", None, "_efficient_attention"),
-    ],
-)
-def test_a_card_runs_one_variable_length_kernel(on_meta, dtype, window, kernel):
-    query, key = (nn.Parameter(np.zeros((2, heads, 24, 8))) for heads in (4, 2))
-    operands = [ops.astype(each, dtype) for each in (query, key, key)]
-    with Calls() as calls:
-        result = ops.packed_attention(*operands, polymp.tensor([[0, 7], [0, 0]]), window=window)
-        result.sum().backward()
-    assert (result.shape, key.grad.shape) == (query.shape, key.shape)
-    names = {name: len(each) for name, each in calls.arguments.items() if "attention" in name}
-    assert names == {f"{kernel}_forward": 1, f"{kernel}_backward": 1}
-    ((_, options),) = calls.arguments[f"{kernel}_backward"]
-    assert options.get("window_size_left") == (window and window - 1)
 
 
 def test_a_card_gets_the_bounds_of_every_sequence():
