@@ -1,6 +1,5 @@
 """`ops.attention` stays on PyTorch's fused operator, and means what the plain formula means."""
 
-
 import pytest
 import torch
 from torch.nn import functional

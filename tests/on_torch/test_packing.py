@@ -1,6 +1,5 @@
 """Packed chats where PyTorch has code of its own: compiled, in joined products, and for a card."""
 
-
 import numpy as np
 import pytest
 import torch
