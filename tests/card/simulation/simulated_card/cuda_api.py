@@ -65,9 +65,9 @@ def exchange_device(index):
 
 def properties(card=None):
     major, minor = state.capability
-    return SimpleNamespace(
-        name="Simulated card", uuid=index_of(card), major=major, minor=minor, total_memory=80 << 30
-    )
+    sizes = {"total_memory": 80 << 30, "multi_processor_count": 132, "warp_size": 32}
+    names = {"name": "Simulated card", "gcnArchName": "", "uuid": index_of(card)}
+    return SimpleNamespace(major=major, minor=minor, **sizes, **names)
 
 
 def outside_captures(function):
@@ -100,7 +100,7 @@ def install():
         _maybe_exchange_device=lambda index: exchange_device(index),
         get_device_properties=properties,
         get_device_capability=lambda card=None: state.capability,
-        is_bf16_supported=lambda: True,
+        is_bf16_supported=lambda including_emulation=True: True,
         manual_seed=outside_captures(generator.manual_seed),
         manual_seed_all=outside_captures(generator.manual_seed),
         get_rng_state=outside_captures(lambda card=None: generator.get_state()),

@@ -54,7 +54,7 @@ struct CUDAHooks final : CUDAHooksInterface {
   int getNumGPUs() const override { return CARDS; }
   Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
 };
-REGISTER_CUDA_HOOKS(CUDAHooks);
+C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, CUDAHooks)
 
 // New memory holds NaN, so that a read of a tensor which nothing has written shows.
 static struct CardAllocator final : Allocator {

@@ -20,7 +20,8 @@ def load(torch):
     if not built.exists():
         draft = built.with_suffix(f".{os.getpid()}")  # other processes may be building it too
         flags = "-std=c++20", "-shared", "-fPIC", f"-DCARDS={CARDS}", f"-I{torch}/include"
-        links = f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"
+        # All of PyTorch loads first, so that this replaces what a CUDA build registers.
+        links = f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib,--no-as-needed", "-ltorch"
         subprocess.run(["g++", *flags, SOURCE, "-o", draft, *links], check=True)
         draft.rename(built)
     library = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)

@@ -109,10 +109,12 @@ def install():
         for full_name in torch._C._dispatch_get_all_op_names():
             space, _, overload = full_name.partition("::")
             name, _, variant = overload.partition(".")
-            if space != "aten" or name in _IN_CPP:
+            if space != "aten" or name in _IN_CPP or name in kernels.COMPOSED:
                 continue
             keys = [f"{k}CUDA" for k in ("", "Sparse") if has_kernel(full_name, f"{k}CPU")]
-            if overload in _FOR_ALL_DEVICES | kernels.STAND_INS.keys():
+            if overload in _FOR_ALL_DEVICES | kernels.STAND_INS.keys() or has_kernel(
+                full_name, "CUDA"
+            ):
                 keys = {*keys, "CUDA"}
             for key in keys:
                 operator = getattr(getattr(aten, name), variant or "default")
