@@ -23,6 +23,7 @@ from polymp.interfaces.capabilities import FEATURES
 from polymp.launch.supervisor import started_ranks
 
 TEST_SECONDS = 240
+_MANY_MODULES = 100
 
 
 class RankFailure(Exception):
@@ -93,10 +94,8 @@ def _serve(connection: Connection, device: str) -> None:
     if device == "cuda":  # ranks share cards if there are too few
         cards = max(polymp.backend().runtime.cuda_devices(), 1)
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % cards}"
-    # Importing a framework leaves so many objects that scanning them takes longer than most tests.
-    polymp.backend()
-    gc.freeze()
     polymp.init(device=device)  # at once, since the launcher may be waiting for rank 0 to listen
+    modules = 0
     while True:
         module, function, arguments = connection.recv()
         report = gap = None
@@ -112,6 +111,10 @@ def _serve(connection: Connection, device: str) -> None:
                     report += "\nThe capability table declares no such gap, so this is a failure."
         if report is None:
             gc.collect()  # every rank drops the last test's graphs at the same point
+            # Imports leave so many objects that scanning them again takes longer than most tests.
+            if len(sys.modules) > modules + _MANY_MODULES:
+                modules = len(sys.modules)
+                gc.freeze()
         connection.send((report, gap))
 
 

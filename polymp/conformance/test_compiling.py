@@ -25,13 +25,14 @@ def llama_trainer(**options):
     return polymp.Trainer(models.Llama(CONFIG), models.next_token_loss, **settings | options)
 
 
-@on_their_ranks(LAYOUTS)
+@on_their_ranks(LAYOUTS, is_slow=True)
 def test_trainer_compiled_matches_one_process(setting):
     compiled = check(setting, engine=None, compile=True, replay=False).plan()["compiled"]
     own = [BLOCKS[polymp.current_mesh().pp_rank]] if setting.pp > 1 else BLOCKS
     assert compiled == ([""] if has_graph() else own)
 
 
+@pytest.mark.slow_graph
 def test_scaling_of_a_compiled_step_follows_the_eager_one():
     # The history fills after two steps, so both ways of finding a scale run.
     options = {"precision": "fp8", "fp8": polymp.FP8(window=2, layers="up_proj"), "recompute": True}

@@ -1,7 +1,7 @@
 """A Llama under each feature alone and under every pair of them, against one process.
 
-Its graphs on four ranks or in low precision compile slowly, and are marked `slow_graph`. A model of
-two layers goes through a few such layouts in seconds.
+Its graphs on several ranks compile slowly, and are marked `slow_graph`. A model of two linear
+layers goes through a few such layouts in seconds.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from polymp.conformance.samples import (
     engines,
     from_every_rank,
     grad,
+    has_graph,
     mlp_batch,
     mse,
     own_share,
@@ -138,49 +139,45 @@ def check(setting, engine, length=6, config=CONFIG, **options):
     return trainer
 
 
-def on_their_ranks(settings):
-    cases = [pytest.param(each.ranks, each, id=f"{each.ranks}ranks-{each}") for each in settings]
+def case_of(setting, *more, is_slow=False):
+    name = "-".join(map(str, [f"{setting.ranks}ranks", setting, *more]))
+    marks = [pytest.mark.slow_graph] * (is_slow and setting.ranks > 1)
+    return pytest.param(setting.ranks, setting, *more, id=name, marks=marks)
+
+
+def on_their_ranks(settings, is_slow=False):
+    cases = [case_of(each, is_slow=is_slow) for each in settings]
     return pytest.mark.parametrize(("ranks", "setting"), cases)
 
 
-def on_their_ranks_and_each_engine(settings):
-    def case(setting, engine):
-        is_slow = engine == "graph" and (setting.ranks == 4 or setting.precision != "fp32")
-        name, marks = f"{setting.ranks}ranks-{setting}-{engine}", [pytest.mark.slow_graph] * is_slow
-        return pytest.param(setting.ranks, setting, engine, id=name, marks=marks)
-
-    cases = [case(setting, engine) for setting in settings for engine in engines()]
-    return pytest.mark.parametrize(("ranks", "setting", "engine"), cases)
+def on_their_ranks_and_each_engine(cases, names=""):
+    cases = [case_of(*each, name, is_slow=name == "graph") for each in cases for name in engines()]
+    return pytest.mark.parametrize(("ranks", "setting", *names.split(), "engine"), cases)
 
 
-@on_their_ranks_and_each_engine(ALONE + every_pair())
+def config_for(setting, engine, **changes):
+    """A second block doubles a graph's compile time, and only a pipeline learns from it."""
+    layers = setting.pp if engine == "graph" else CONFIG.num_hidden_layers
+    return dataclasses.replace(CONFIG, num_hidden_layers=layers, **changes)
+
+
+@on_their_ranks_and_each_engine(zip(ALONE + every_pair()))
 def test_trainer_layout_matches_one_process(setting, engine):
-    check(setting, engine)
-
-
-def family_case(family, setting, engine):
-    is_quick = engine == "eager" or (family, setting.tensor) == ("qwen3", "sp")
-    name, marks = f"{family}-{setting.ranks}ranks-{setting}-{engine}", [pytest.mark.slow_graph]
-    return pytest.param(
-        setting.ranks, family, setting, engine, id=name, marks=marks * (not is_quick)
-    )
+    check(setting, engine, config=config_for(setting, engine))
 
 
 FAMILY_LAYOUTS = [
-    ("qwen3", Setting(tensor="sp")),
-    ("qwen3", Setting("bf16", zero=3, tensor="tp", recompute=True)),
-    ("qwen2", Setting(tensor="tp", pp=2)),
-    ("mistral", Setting(zero=2, accumulate=True)),
+    (Setting(tensor="sp"), "qwen3"),
+    (Setting("bf16", zero=3, tensor="tp", recompute=True), "qwen3"),
+    (Setting(tensor="tp", pp=2), "qwen2"),
+    (Setting(zero=2, accumulate=True), "mistral"),
 ]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "family", "setting", "engine"),
-    [family_case(*case, engine) for case in FAMILY_LAYOUTS for engine in engines()],
-)
-def test_trainer_layout_of_another_family_matches_one_process(family, setting, engine):
-    settings = {"model_type": family, "sliding_window": 3, "mlp_bias": False}
-    check(setting, engine, config=dataclasses.replace(CONFIG, **settings))
+@on_their_ranks_and_each_engine(FAMILY_LAYOUTS, "family")
+def test_trainer_layout_of_another_family_matches_one_process(setting, family, engine):
+    changes = {"model_type": family, "sliding_window": 3, "mlp_bias": False}
+    check(setting, engine, config=config_for(setting, engine, **changes))
 
 
 SMALL = [
@@ -226,7 +223,7 @@ def test_trainer_layout_of_a_small_model_matches_numpy(setting, engine):
     assert trainer.plan()["engine"] == engine
 
 
-@on_their_ranks([Setting(zero=3, recompute=True)])
+@on_their_ranks([Setting(zero=3, recompute=True)], is_slow=has_graph())
 def test_trainer_layout_at_a_realistic_length(setting):
     check(setting, engine=None, length=512)
 
@@ -251,7 +248,7 @@ FP8 = [
 ]
 
 
-@on_their_ranks_and_each_engine(FP8)
+@on_their_ranks_and_each_engine(zip(FP8))
 def test_scaling_layout_stays_near_one_process(setting, engine):
     # A column layer on one stage, and a row layer on the other. More would compile slowly.
     recipe = polymp.FP8(window=2, layers=["0.mlp.up_proj", "1.self_attn.o_proj"])
@@ -270,6 +267,7 @@ def test_all_reduce_in_fp8_under_zero(setting):
     assert "fp8_reduce" in trainer.plan()["support"]
 
 
+@pytest.mark.slow_graph
 @pytest.mark.ranks(2)
 def test_trainer_auto_parallel_matches_one_process():
     settings = polymp.AutoParallel(ignore_user_sbp=True, sbp_collector=True)

@@ -60,6 +60,7 @@ def test_train_learns_on_two_ranks_and_logs(run, tmp_path):
     assert [(each.step, each.value) for each in board.Scalars("loss")] == logged
 
 
+@pytest.mark.once
 def test_eval_counts_every_token_once_at_any_layout(run, folder):
     command = ("-m", "polymp", "eval", "--model", folder, "--json", "--seq-len", 4)
     alone, shared = (

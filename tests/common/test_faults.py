@@ -59,6 +59,7 @@ def test_the_rank_at_fault_comes_first(run, script, transport, fault, first, las
     assert errors.endswith(f"polymp: rank 1 {last}, so the run has ended.\n")
 
 
+@pytest.mark.once
 def test_waiting_code_is_known_by_its_declaration_wherever_it_lies(run, tmp_path):
     """Rank 1 gives up, rank 2 still waits, and rank 0 hangs in a function of the same name."""
     source = """
@@ -103,6 +104,7 @@ def test_a_rank_that_takes_a_minute_is_no_fault(start, script):
         assert process.returncode == 0
 
 
+@pytest.mark.once
 def test_a_killed_launcher_leaves_no_process_and_no_memory(start, script):
     source = """
         import os, subprocess, time
@@ -127,7 +129,7 @@ def test_a_killed_launcher_leaves_no_process_and_no_memory(start, script):
 @pytest.mark.parametrize(
     "step",
     [
-        "trainer.step(x)",
+        pytest.param("trainer.step(x)", marks=pytest.mark.once),
         pytest.param(
             "model(x).sum().backward(); buffer.finish(); buffer.zero()", marks=pytest.mark.slow
         ),
@@ -148,6 +150,7 @@ def test_ranks_with_three_and_two_batches_say_why_they_fail(run, script, step):
     assert "same number of batches" in run(*LAUNCH, script(source), code=1).stderr
 
 
+@pytest.mark.once
 def test_a_bucket_that_shared_memory_cannot_hold_is_still_summed(run, script):
     source = """
         import resource, polymp
@@ -175,6 +178,7 @@ def test_without_shared_memory_the_framework_carries_everything(run, script):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_ranks_with_different_versions_are_told_so(run, script):
     source = """
         import os, polymp
@@ -205,6 +209,7 @@ def test_memory_does_not_grow_over_2000_steps(run, script):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_twenty_kills_lose_no_finished_checkpoint(start, run, tmp_path):
     train = "-m", "polymp", "train", "--nproc", 2, "--engine", "eager", "--out", tmp_path
     run(*train, "--steps", 1, "--seq-len", 8, "--batch", 2)

@@ -35,6 +35,7 @@ def outcomes(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("?.json"))]
 
 
+@pytest.mark.once
 def test_ranks_get_their_place_their_threads_and_the_arguments(run, script, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     source = """
@@ -84,6 +85,7 @@ def test_two_tasks_of_srun_make_one_run(start, script):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_tasks_that_cannot_meet_are_refused(start):
     task = start("-c", "import polymp; polymp.init()", **as_srun_task(1, nodes=2))
     errors = task.communicate(timeout=120)[1]

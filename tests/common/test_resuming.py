@@ -22,7 +22,10 @@ def losses(log):
     }
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGTERM, 1)])
+@pytest.mark.parametrize(
+    ("number", "ranks"),
+    [pytest.param(signal.SIGINT, 2, marks=pytest.mark.once), (signal.SIGTERM, 1)],
+)
 def test_a_signal_saves_and_the_run_resumes_with_its_flags(run, tmp_path, number, ranks):
     out, log, unbroken = tmp_path / "my run", tmp_path / "log", tmp_path / "unbroken"
     flags = [*TRAIN, "--lr", 0.01, "--seed", 3, "--nproc", ranks]
@@ -46,6 +49,7 @@ def test_a_signal_saves_and_the_run_resumes_with_its_flags(run, tmp_path, number
     assert losses(log) == losses(unbroken)
 
 
+@pytest.mark.once
 def test_a_kill_during_a_save_leaves_the_checkpoint_before(run, script, tmp_path):
     out = tmp_path / "run"
     run(*TRAIN, "--steps", 10, "--out", out)

@@ -1,5 +1,7 @@
 """`polymp conformance` on a separately installed backend, with one fault at a time."""
 
+import functools
+import json
 import os
 import re
 from pathlib import Path
@@ -7,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+CONFORMANCE = "-m", "polymp", "conformance"
 # Each with the tests that are run for it, which pass without the fault.
 FAULTS = {
     "a sum for a mean": "all_reduce_trains and 2ranks",
@@ -34,35 +37,51 @@ REFUSALS = [
 
 
 @pytest.fixture(scope="module")
-def conformance(run, tmp_path_factory):
+def on_broken(run, tmp_path_factory):
     site, python = tmp_path_factory.mktemp("site"), os.environ["POLYMP_PYTHON_TORCH"]
     package = Path(__file__).with_name("broken_backend")
     run("-m", "pip", "install", "--no-deps", "--target", site, package, python=python)
-
-    def conformance(fault, *flags, code):
-        path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-        environment = {"PYTHONPATH": path, "POLYMP_BACKEND": "broken", "POLYMP_FAULT": fault}
-        return run("-m", "polymp", "conformance", *flags, python=python, code=code, **environment)
-
-    return conformance
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return functools.partial(run, python=python, PYTHONPATH=path, POLYMP_BACKEND="broken")
 
 
-def test_without_a_fault_the_tests_pass_and_gaps_are_skips(conformance, tmp_path):
-    selection = " or ".join(f"({each})" for each in [*FAULTS.values(), "capability and graph"])
-    done = conformance("", "-k", selection, "--junit", tmp_path / "junit.xml", code=0)
+@pytest.fixture(scope="module")
+def outcomes(on_broken):
+    """The exit code and the report for each fault."""
+    selections = FAULTS | dict.fromkeys(REFUSALS, FAULTS["recompute that does nothing"])
+    selections["none"] = " or ".join(f"({each})" for each in FAULTS.values())
+    return json.loads(on_broken("-m", "polymp_broken.in_turn", json.dumps(selections)).stdout)
+
+
+def test_without_a_fault_the_tests_pass(outcomes):
+    """They run last, so this also shows that no fault leaves anything behind in the rank."""
+    code, report = outcomes["none"]
+    assert code == 0, report
+
+
+def test_the_command_prints_its_table_and_gaps_are_skips(on_broken, tmp_path):
+    selection = "precision_rounds_values or (capability and graph)"
+    done = on_broken(*CONFORMANCE, "-k", selection, "--junit", tmp_path / "junit.xml")
     assert re.search(r"conformance of broken.*\nprecision +[1-9]\d* +0 +0\n", done.stdout, re.S)
     (skip,) = ElementTree.parse(tmp_path / "junit.xml").iter("skipped")
     assert "It trains through the eager engine" in skip.get("message")
 
 
+def test_a_failure_is_the_commands_exit_code(on_broken):
+    fault = "a truncating cast"
+    on_broken(*CONFORMANCE, "-x", "-k", FAULTS[fault], code=1, POLYMP_FAULT=fault)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_suite_catches(conformance, fault):
-    done = conformance(fault, "-x", "-k", FAULTS[fault], code=1)
-    assert re.search(r"^E +(AssertionError|assert|Failed)", done.stdout, re.M), done.stdout
+def test_the_suite_catches(outcomes, fault):
+    code, report = outcomes[fault]
+    assert code == 1, report
+    assert re.search(r"^E +(AssertionError|assert|Failed)", report, re.M), report
 
 
 @pytest.mark.parametrize("fault", REFUSALS)
-def test_an_undeclared_gap_is_a_failure(conformance, fault):
-    done = conformance(fault, "-x", "-k", FAULTS["recompute that does nothing"], code=1)
-    assert "Recomputation is out of order" in done.stdout
-    assert "The capability table declares no such gap" in done.stdout
+def test_an_undeclared_gap_is_a_failure(outcomes, fault):
+    code, report = outcomes[fault]
+    assert code == 1, report
+    assert "Recomputation is out of order" in report
+    assert "The capability table declares no such gap" in report

@@ -3,24 +3,21 @@
 import functools
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 SCRIPTS = Path(__file__).parents[1] / "porting"
 QUICK = ("llama", "resnet", "mixture_of_experts")
-GROUPS = {
-    "decoders": ("gpt2", "qwen2", "qwen3", "mistral", "gemma"),
-    "encoders": ("bert", "distilbert", "roberta", "transformer_encoder", "lstm"),
-    "two stacks": ("t5", "bart", "whisper"),
-    "images": ("vit", "convnext", "segformer"),
-    "more decoders": ("opt", "gpt_neox", "bloom", "gemma2", "phi3", "mixtral"),
-    "other kinds": ("albert", "deberta_v2", "clip", "wav2vec2"),
-    "newer text models": ("falcon", "gptj", "gemma3", "mamba", "mpnet", "modernbert", "pegasus"),
-    "more images and sound": ("dinov2", "beit", "swinv2", "regnet", "wavlm"),
-    "other libraries": ("timm_vit", "timm_swin", "timm_efficientnet", "unet"),
-}
-SLOW = [pytest.param(names, id=group, marks=pytest.mark.slow) for group, names in GROUPS.items()]
+OF_TRANSFORMERS = (
+    "gpt2", "qwen2", "qwen3", "mistral", "gemma", "bert", "distilbert", "roberta",
+    "transformer_encoder", "lstm", "t5", "bart", "whisper", "vit", "convnext", "segformer", "opt",
+    "gpt_neox", "bloom", "gemma2", "phi3", "mixtral", "albert", "deberta_v2", "clip", "wav2vec2",
+    "falcon", "gptj", "gemma3", "mamba", "mpnet", "modernbert", "pegasus", "dinov2", "beit",
+    "swinv2", "regnet", "wavlm",
+)  # fmt: skip
+OF_OTHER_LIBRARIES = ("timm_vit", "timm_swin", "timm_efficientnet", "unet")
 # Each feature's largest gap to PyTorch's float32 losses.
 FEATURES = {
     "zero 3 with recomputation": 1e-4,
@@ -39,7 +36,7 @@ def ported(run, tmp_path_factory):
     @functools.cache
     def ported(names):
         folder = tmp_path_factory.mktemp("ports")
-        environment = "STOCK" if names == GROUPS["other libraries"] else "TORCH"
+        environment = "STOCK" if names == OF_OTHER_LIBRARIES else "TORCH"
         python = os.environ[f"POLYMP_PYTHON_{environment}"]
         run(SCRIPTS / "port_and_train.py", folder, *names, python=python, POLYMP_BACKEND="torch")
         return folder
@@ -55,10 +52,7 @@ def engine_of(backend):
     return "graph" if backend == "oneflow" else "eager"
 
 
-@pytest.mark.parametrize("backend", ["paddle", "oneflow"])
-@pytest.mark.parametrize("names", [pytest.param(QUICK, id="quick"), *SLOW])
-def test_five_steps_and_an_evaluation_follow_plain_pytorch(run_on, ported, names, backend):
-    folder = ported(names)
+def check_five_steps(run_on, backend, folder, names):
     printed = run_on(backend, SCRIPTS / "follow.py", folder, *names).stdout
     results = json.loads(printed.splitlines()[-1])
     for name in names:
@@ -66,6 +60,31 @@ def test_five_steps_and_an_evaluation_follow_plain_pytorch(run_on, ported, names
         assert abs(expected[0] - expected[4]) > 1e-3, f"{name} must learn for this to test much"
         assert results[name]["losses"] == pytest.approx(expected, abs=1e-4), name
         assert results[name]["engine"] == engine_of(backend)
+
+
+@pytest.mark.parametrize("backend", ["paddle", "oneflow"])
+def test_five_steps_and_an_evaluation_follow_plain_pytorch(run_on, ported, backend):
+    check_five_steps(run_on, backend, ported(QUICK), QUICK)
+
+
+def with_every_operator(folder, names):
+    """Yield few of the ports, which together use each operator and stock layer that any does."""
+    programs = {name: (folder / name / "program.json").read_text() for name in names}
+    pattern = r'"(?:function|kind)": ?"([^"]+)"'
+    unseen = {name: set(re.findall(pattern, text)) for name, text in programs.items()}
+    assert all(unseen.values())
+    while any(unseen.values()):
+        yield (best := max(unseen, key=lambda name: len(unseen[name])))
+        unseen = {name: operators - unseen[best] for name, operators in unseen.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [OF_TRANSFORMERS, OF_OTHER_LIBRARIES], ids=["hub", "others"])
+def test_many_architectures_follow_plain_pytorch(run_on, ported, names):
+    """OneFlow takes long to compile each, so it gets those that bring another operator."""
+    folder = ported(names)
+    check_five_steps(run_on, "paddle", folder, names)
+    check_five_steps(run_on, "oneflow", folder, [*with_every_operator(folder, names)])
 
 
 @pytest.mark.parametrize(

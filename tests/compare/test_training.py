@@ -17,11 +17,10 @@ arrays = [windows.batch(order, Batching(12)).values() for order in orders]
 batches = [[*map(torch.tensor, each)] for each in arrays]
 torch.save((polymp.models.load_llama("tiny").state_dict(), batches), sys.argv[2] + "/start.pt")
 """
-TENSOR_PARALLEL = ["--tp 2", "--tp 2 --sp", "--tp 2 --nproc 4"]
 
 
-def slow(layouts):
-    return [pytest.param(each, marks=pytest.mark.slow) for each in layouts]
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -37,16 +36,14 @@ def largest_difference(steps, expected, key="loss"):
     return difference
 
 
+# The conformance suite has every layout. These show that the command's flags reach them.
 @pytest.mark.parametrize(
     "layout",
     [
         "--nproc 1",
-        "--tp 2 --sp",
-        *slow(
-            ["--nproc 3 --micro-batch 2", "--nproc 4 --pp 2 --zero 2 --recompute --micro-batch 3"]
-        ),
-        *slow(["--nproc 2", "--nproc 3", "--micro-batch 2", "--nproc 2 --micro-batch 2"]),
-        *slow(["--tp 2", "--tp 2 --nproc 4"]),
+        slow("--tp 2 --sp"),
+        slow("--nproc 3 --micro-batch 2"),
+        slow("--nproc 4 --pp 2 --zero 2 --recompute --micro-batch 3"),
     ],
 )
 def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
@@ -55,8 +52,7 @@ def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
     assert largest_difference(steps, expected, "grad_norm") < 2e-4
 
 
-@pytest.mark.parametrize("precision", ["bf16", *slow(["fp16"])])
-@pytest.mark.parametrize("layout", ["--nproc 2", *slow(TENSOR_PARALLEL)])
+@pytest.mark.parametrize(("layout", "precision"), [("--nproc 2", "bf16"), slow("--tp 2", "fp16")])
 def test_half_precision_stays_near_fp32(train, expected, backend, layout, precision):
     steps, plan = train(backend, f"{RUN} {layout} --precision {precision}")
     assert plan["precision"] == precision
@@ -77,19 +73,3 @@ def test_fp8_trains_as_well_as_bf16(train, backend):
         ratio = final_loss(flags) / expected
         print(f"{flags}: {ratio - 1:+.2%} of bf16's {expected:.4f}")
         assert 0 < abs(ratio - 1) < 0.025
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "tolerance"),
-    [
-        ("--nproc 1", 1e-5),
-        ("--nproc 2 --zero 3 --recompute", 1e-5),
-        ("--tp 2 --sp", 1e-5),
-        ("--precision fp8", 5e-2),
-    ],
-)
-def test_a_compiled_run_follows_the_eager_one(train, flags, tolerance):
-    (eager, _), (compiled, plan) = (train("torch", f"{RUN} {flags}{c}") for c in ("", " --compile"))
-    assert plan["compiled"] == ["model.layers.0", "model.layers.1"]
-    assert largest_difference(compiled, eager) < tolerance

@@ -6,12 +6,18 @@ import os
 import polymp_torch
 from polymp.interfaces.capabilities import Capability
 
-FAULT = os.environ.get("POLYMP_FAULT", "")
+
+def has(fault):
+    return os.environ.get("POLYMP_FAULT") == fault
+
+
+def plant(fault):
+    os.environ["POLYMP_FAULT"] = fault
 
 
 def capabilities(device):
     stale = {"pipeline": Capability("unsupported", "It once failed.")}
-    return polymp_torch.SPEC.capabilities(device) | (stale if FAULT == "a stale gap" else {})
+    return polymp_torch.SPEC.capabilities(device) | (stale if has("a stale gap") else {})
 
 
 SPEC = dataclasses.replace(
