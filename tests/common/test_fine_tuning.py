@@ -33,7 +33,8 @@ def test_a_model_learns_chats_and_then_answers(run, tmp_path):
     polymp("train", *flags, "--data", data / "train.jsonl", "--steps", 20, "--log", plain_log)
     assert [each["loss"] for each in steps_in(log)] == [e["loss"] for e in steps_in(plain_log)]
 
-    polymp("train", "--resume", out, "--steps", 60, "--engine", "eager", *logs)
+    # At a constant rate the loss has spikes, and dropout's masks would decide the last answer.
+    polymp("train", "--resume", out, "--steps", 60, "--schedule", "cosine", *logs)
     curve = {0: steps_in(log)[0]["initial_val_loss"]}
     curve |= {each["step"]: each["val_loss"] for each in steps_in(log) if "val_loss" in each}
     assert list(curve) == [0, 15, 20, 30, 45, 60]
