@@ -8,6 +8,7 @@ if sys.platform == "win32":  # before the imports below fail on a signal that Wi
 
 from polymp import nn, ops
 from polymp._version import __version__ as __version__
+from polymp.comparing.recording.loops import record
 from polymp.distributed.mesh import Mesh, current_mesh, init
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.resuming import Checkpoint
@@ -21,16 +22,15 @@ from polymp.optim.optimizers import SGD, AdamW
 from polymp.optim.schedules import Schedule
 from polymp.parallel.gradient_norm import clip_grad_norm
 from polymp.parallel.parallelize import parallelize
-from polymp.porting.load import load_weights
-from polymp.porting.models.loading import load_model
-from polymp.porting.models.saving import PortReport, save_model
-from polymp.porting.report import WeightReport
-from polymp.porting.save import save_weights
+from polymp.porting.loading import load_model
+from polymp.porting.saving import PortReport, save_model
 from polymp.precision.loss_scale import LossScaler
-from polymp.recording.loops import record
 from polymp.registry import backend, set_backend
 from polymp.training.results import EvalResult, StepResult
 from polymp.training.trainer import Trainer
+from polymp.weight_files.load import load_weights
+from polymp.weight_files.report import WeightReport
+from polymp.weight_files.save import save_weights
 from polymp.weights.rules import register_rule
 
 __all__ = [

@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from polymp.support.listing import printable
-
 
 class PolympError(Exception):
     """The base class of every error that polymp raises on purpose.
@@ -66,6 +64,17 @@ class NonFiniteError(PolympError, FloatingPointError):
 
     It is also a `FloatingPointError`.
     """
+
+
+def printable(text: str) -> str:
+    r"""Write each character that has no glyph as its Python escape, such as `\x1b` or `\r`.
+
+    Names come from other people's files. Unescaped, one could move a terminal's cursor, forge a
+    line of a report, or make XML invalid. Escaping twice changes nothing more.
+    """
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def check_choice(setting: str, value: object, choices: Iterable[object]) -> None:

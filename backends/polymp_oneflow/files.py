@@ -12,7 +12,7 @@ from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
 from polymp.native.arrays import numpy_dtype
-from polymp.porting import pickles
+from polymp.weight_files import pickles
 
 _PICKLE = "pickled_data"
 _LEGACY_MARK = "snapshot_done"

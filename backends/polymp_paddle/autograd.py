@@ -71,9 +71,6 @@ class PaddleAutograd(TorchLikeAutograd):
     def is_in_nested_backward(self) -> bool:
         return is_called_from(paddle.autograd.py_layer.PyLayerBackward.backward)
 
-    def write_count(self, tensor: paddle.Tensor) -> int:
-        return int(tensor.inplace_version)
-
     def recompute(self, function: Callable[[], Any]) -> Any:
         # Paddle warns unless one of the arguments needs a gradient.
         marker = paddle.to_tensor(0.0, stop_gradient=False)

@@ -12,7 +12,7 @@ import numpy as np
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
 from polymp.native.arrays import numpy_dtype
-from polymp.porting import pickles
+from polymp.weight_files import pickles
 
 _INTERNAL_NAMES = "StructuredToParameterName@@"
 _SLICED_TENSORS = "UnpackBigParamInfor@@"

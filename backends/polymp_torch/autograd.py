@@ -30,7 +30,10 @@ class TorchAutograd(TorchLikeAutograd):
     def backward(self, outputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
         # A card's own backward thread would recompute layers without the step's context variables.
         with torch.autograd.set_multithreading_enabled(False):
-            super().backward(outputs, gradients)
+            if private.function_modes():
+                private.backward_keeping_modes(outputs, gradients)
+            else:
+                super().backward(outputs, gradients)
 
     def on_grad(self, parameter: torch.Tensor, callback: Callable[[], None]) -> None:
         parameter.register_post_accumulate_grad_hook(lambda _: callback())
@@ -56,6 +59,3 @@ class TorchAutograd(TorchLikeAutograd):
 
     def may_have_hooks(self, parameter: torch.Tensor) -> bool:
         return bool(private.gradient_hooks(parameter))
-
-    def write_count(self, tensor: torch.Tensor) -> int:
-        return private.version(tensor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,7 +19,6 @@ from polymp_torch import private, private_compiler, tracing
 # Without these, dropout would draw other masks than eager code, and a cast to half precision and
 # back would be dropped: emulated precision would silently be float32.
 _SAME_AS_EAGER = {"fallback_random": True, "emulate_precision_casts": True}
-_CHECKPOINTING = "gradient_checkpointing"
 _CAPTURE_FAILED = (
     "CUDA could not capture the step: {}. One cause is a loss or an output that was computed with "
     "gradients before training, and is still held. Delete it, or pass replay=False."
@@ -67,16 +66,6 @@ class TorchCompiler(Compiler):
         self, inputs: Sequence[torch.Tensor]
     ) -> AbstractContextManager[list[str]]:
         return private_compiler.OperatorList(inputs)
-
-    def overrides(self, model: torch.nn.Module) -> Sequence[tuple[object, Mapping[str, object]]]:
-        """A transformers model fills a key-value cache even in training, unless told not to."""
-        configs = (vars(layer).get("config") for layer in model.modules())
-        caching = {id(each): each for each in configs if getattr(each, "use_cache", False) is True}
-        return [(config, {"use_cache": False}) for config in caching.values()]
-
-    def own_recomputation(self, layer: torch.nn.Module) -> str | None:
-        """What transformers' `gradient_checkpointing_enable` sets on each block."""
-        return _CHECKPOINTING if vars(layer).get(_CHECKPOINTING) is True else None
 
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

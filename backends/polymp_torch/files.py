@@ -15,8 +15,8 @@ from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.interfaces.weights import WeightFormat
 from polymp.native.arrays import numpy_dtype
-from polymp.porting import pickles
-from polymp.porting.pickles import Call, Named, Persistent
+from polymp.weight_files import pickles
+from polymp.weight_files.pickles import Call, Named, Persistent
 
 _STORAGES = {
     "float64": "torch.DoubleStorage",

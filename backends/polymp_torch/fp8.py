@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from polymp.interfaces.fp8 import Format
 from polymp.numerics.fp8_emulation import EmulatedFp8
-from polymp_torch import private
+from polymp_torch import private, products
 from polymp_torch.tracing import is_tracing
 
 _EXPONENT_BITS = 0x7F800000
@@ -45,7 +45,7 @@ class TorchEmulatedFp8(EmulatedFp8):
     def matmul(
         self, a: torch.Tensor, b: torch.Tensor, factor: torch.Tensor, dtype: str
     ) -> torch.Tensor:
-        with torch.autocast(a.device.type, enabled=False):
+        with torch.autocast(a.device.type, enabled=False), products.intercepting(False):
             return (a @ b).mul_(factor).to(getattr(torch, dtype))
 
     def pack(self, flat: torch.Tensor, format: Format) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from polymp.base.kernels import TorchLikeKernels
 from polymp.interfaces.kernels import OptimizerUpdate
-from polymp_torch import private
+from polymp_torch import private, products
 from polymp_torch.attention import attention
 from polymp_torch.private_attention import packed_attention
 from polymp_torch.replacements import REPLACEMENTS
@@ -18,6 +18,8 @@ from polymp_torch.tracing import is_tracing
 
 class TorchKernels(TorchLikeKernels):
     replacements = REPLACEMENTS
+    intercepting_products = staticmethod(products.intercepting)
+    intercept_in_backward = staticmethod(products.intercept_in_backward)
 
     def matmul(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         if x.is_cuda and not (x.is_floating_point() or x.is_complex()):  # CUDA has no such kernel

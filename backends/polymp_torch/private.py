@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -67,6 +68,26 @@ def has_global_hooks() -> bool:
     return any((*forward, module._global_backward_pre_hooks, module._global_backward_hooks))
 
 
+def function_modes() -> list[object]:
+    """List the `TorchFunctionMode`s in force, the innermost last. There is no public way."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def without_innermost_mode() -> AbstractContextManager[object]:
+    context: AbstractContextManager[object] = torch.overrides._pop_mode_temporarily()
+    return context
+
+
+def backward_keeping_modes(
+    outputs: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
+) -> None:
+    """Run a backward pass. The public function would hide the modes from what it recomputes."""
+    options = {"allow_unreachable": True, "accumulate_grad": True}
+    torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(gradients), False, False, (), **options
+    )
+
+
 def queue_for_end_of_backward(callback: Callable[[], None]) -> None:
     """Have the running backward pass call a function last, for which there is no public hook."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -78,8 +99,3 @@ def is_any_backward_running() -> bool:
     return torch._C._current_graph_task_id() != -1 or any(
         frame.f_code is entry for top in sys._current_frames().values() for frame in outwards(top)
     )
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Read the counter of in-place operators. A tensor made in inference mode has none."""
-    return 0 if tensor.is_inference() else int(tensor._version)

@@ -18,6 +18,8 @@ class TorchTensors(TorchLikeTensors):
         return tensor.layout == torch.strided and not tensor.is_nested
 
     def form(self, tensor: torch.Tensor) -> tuple[Shape, object, object, bool]:
+        if torch.nn.parameter.is_lazy(tensor):
+            return (), None, None, True
         return tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()
 
     def clone(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from polymp.errors import SetupError
 from polymp.interfaces.types import DTYPES
 from polymp.support import storage
@@ -78,11 +80,7 @@ class Manifest:
     frozen: dict[str, FrozenWeight] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
-        """Write the oldest version of the format that can hold it, for older releases' sake."""
         content = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        if not self.frozen and not any(n.startswith(f"{NATIVE_STATE}/") for n in self.tensors):
-            content["version"] = 1
-            del content["frozen"]
         text = json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":"))
         storage.write_durably(folder / NAME, text.encode() + b"\n")
 
@@ -105,19 +103,11 @@ class Manifest:
             )
         if content.pop("sha256", None) != _digest(content):
             raise damaged(path, "its checksum is wrong")
-        del content["format"], content["version"]
         try:
-            content["weights"] = {
-                k: WeightInfo(**fields) for k, fields in content["weights"].items()
-            }
-            content["tensors"] = {k: _tensor(fields) for k, fields in content["tensors"].items()}
-            content["frozen"] = {
-                k: FrozenWeight(**fields) for k, fields in content.get("frozen", {}).items()
-            }
-            manifest = Manifest(**content)
+            manifest = msgspec.convert(content, Manifest)
             manifest._check()
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise damaged(path, f"it does not follow the format ({error!r})") from error
+        except ValueError as error:
+            raise damaged(path, f"it does not follow the format ({error})") from error
         return manifest
 
     def _check(self) -> None:
@@ -146,10 +136,6 @@ class DamagedCheckpoint(SetupError):
 
 def damaged(path: Path, reason: str) -> DamagedCheckpoint:
     return DamagedCheckpoint(f"{path} is damaged: {reason}.{_ADVICE}")
-
-
-def _tensor(content: dict[str, Any]) -> StoredTensor:
-    return StoredTensor(content["dtype"], content["shape"], [Part(**p) for p in content["parts"]])
 
 
 def _digest(content: dict[str, Any]) -> str:

@@ -11,10 +11,11 @@ from typer.core import TyperCommand
 
 from polymp.cli import options, runs
 from polymp.cli.record import Dropout
+from polymp.comparing import comparison, page, reports
+from polymp.comparing.pairing.hints import Hints
+from polymp.comparing.recording import recorder
+from polymp.comparing.trace import Trace
 from polymp.errors import SetupError, check_number
-from polymp.recording import comparison, page, recorder, reports
-from polymp.recording.pairing.hints import Hints
-from polymp.recording.trace import Trace
 from polymp.support import storage
 
 

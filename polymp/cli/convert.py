@@ -10,18 +10,17 @@ import typer
 
 import polymp
 from polymp.cli import factories
-from polymp.errors import SetupError
+from polymp.errors import SetupError, printable
 from polymp.models import export, hub
 from polymp.models.families import FAMILIES
 from polymp.native import walking
-from polymp.porting import files
-from polymp.porting.convert import entries_of
-from polymp.porting.hub import download_weights, is_id
-from polymp.porting.load import frozen_notice, load_file, warn_of_assumed_layout
-from polymp.porting.report import WeightReport
-from polymp.porting.save import converted
 from polymp.support import storage
-from polymp.support.listing import printable
+from polymp.weight_files import files
+from polymp.weight_files.convert import entries_of
+from polymp.weight_files.hub import download_weights, is_id
+from polymp.weight_files.load import frozen_notice, load_file, warn_of_assumed_layout
+from polymp.weight_files.report import WeightReport
+from polymp.weight_files.save import converted
 from polymp.weights import rules
 
 _HUGGING_FACE = ("hf", "huggingface")

@@ -10,17 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from polymp.cli import factories
-from polymp.errors import SetupError
+from polymp.errors import SetupError, printable
 from polymp.interfaces.types import Module
 from polymp.native.arrays import tensor
-from polymp.porting.models import pretrained, sample
-from polymp.porting.models.building import build
-from polymp.porting.models.folder import ModelFolder, check_destination
-from polymp.porting.models.saving import PortReport, report_of, save_model
-from polymp.porting.models.source import source_of
+from polymp.porting import pretrained, sample
+from polymp.porting.building import build
+from polymp.porting.folder import ModelFolder, check_destination
+from polymp.porting.saving import PortReport, report_of, save_model
+from polymp.porting.source import source_of
 from polymp.registry import backend
 from polymp.support import storage
-from polymp.support.listing import printable
 
 _Call = tuple[Module, tuple[Any, ...], Mapping[str, Any]]
 

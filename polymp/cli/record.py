@@ -11,10 +11,10 @@ import typer
 
 from polymp import registry
 from polymp.cli import options
+from polymp.comparing.recording import recorder
+from polymp.comparing.trace import Trace
 from polymp.errors import SetupError, check_integer
 from polymp.launch import supervisor
-from polymp.recording import recorder
-from polymp.recording.trace import Trace
 from polymp.support import storage
 
 DROPOUT_NOTICE = "polymp: Dropout is turned off. With --dropout, every backend gets the same masks."

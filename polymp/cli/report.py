@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from polymp.cli.logs import JsonLog, Log, TensorBoardLog
-from polymp.support.listing import abridged, printable
+from polymp.errors import printable
+from polymp.support.listing import abridged
 from polymp.support.storage import reason_of
 from polymp.training.results import StepResult
 

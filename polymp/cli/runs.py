@@ -15,10 +15,10 @@ from pathlib import Path
 from polymp import registry
 from polymp.cli import interpreters
 from polymp.cli.record import DROPOUT_NOTICE, check_command
+from polymp.comparing.trace import Trace
 from polymp.data.text import default_text
 from polymp.errors import PolympError, SetupError
 from polymp.interfaces.backend import BackendSpec
-from polymp.recording.trace import Trace
 
 _BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--data")
 _PORT = re.compile(r"(\w[\w-]*):(.*)", re.DOTALL)

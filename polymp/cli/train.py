@@ -13,13 +13,14 @@ import polymp
 from polymp import models, registry
 from polymp.cli import options
 from polymp.cli.checkpoints import Saver, check_one_run, check_saving
+from polymp.cli.console import surviving_lost_streams
 from polymp.cli.inputs import Inputs, given_length
 from polymp.cli.launch import become_ranks, count_ranks, ranks_here
 from polymp.cli.report import Report
 from polymp.cli.resuming import REMEMBERED, Resume, recall_flags
 from polymp.cli.run_lock import locked
-from polymp.cli.streams import surviving_lost_streams
 from polymp.cli.training_loop import TrainingLoop
+from polymp.comparing.recording import recorder
 from polymp.data import batches
 from polymp.data.corpus import CHAT_LENGTH
 from polymp.distributed import environment
@@ -35,7 +36,6 @@ from polymp.errors import (
 )
 from polymp.models.memory import Footprint, is_surely_cpu
 from polymp.numerics.policy import PRECISIONS
-from polymp.recording import recorder
 from polymp.support.cpu import keep_freed_memory
 
 # Nodes may be given different flags. The trainer compares its own settings.

@@ -7,7 +7,7 @@ import dataclasses
 
 import numpy as np
 
-from polymp.support.tree import tree_leaves, tree_map
+from polymp.support.tree import tree_leaves, with_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,7 @@ class Case:
 
     def run(self, function, operands):
         """Call `function` with `operands` in the place of the arrays, and list its results."""
-        given = iter(operands)
-        args = tree_map(lambda x: next(given) if isinstance(x, np.ndarray) else x, self.args)
+        args = with_leaves(self.args, lambda x: isinstance(x, np.ndarray), operands)
         return list(tree_leaves(function(*args, **self.kwargs)))
 
 

@@ -12,6 +12,7 @@ from polymp.conformance.samples import (
     framework,
     freeze,
     grad,
+    module,
 )
 
 
@@ -43,6 +44,28 @@ def test_all_reduce_follows_unfreezing_and_freezing(changed_before_zero):
             else:
                 assert_equal(grad(weight), [2])
                 assert_equal(buffer.main_grad(weight), [2])
+
+
+@pytest.mark.ranks(2)
+def test_all_reduce_follows_a_replaced_layer():
+    def layer(value):
+        return module(lambda self, x: x * self.weight, weight=[value])
+
+    model = module(lambda self, x: self.last(self.first(x)), first=layer(1.0), last=layer(1.0))
+    buffer = polymp.FusedAllReduceBuffer(model)
+    model.last = layer(1.0 + polymp.current_mesh().rank)
+    for _ in range(2):
+        buffer.zero()
+        ops.sum(model(own_input())).backward()
+        buffer.finish()
+        assert_equal(model.last.weight, [1])
+        assert_equal(grad(model.last.weight), [2])
+    assert_equal(buffer.main_grad(model.last.weight), [2])
+    assert_equal(grad(model.first.weight), [2])
+    if polymp.current_mesh().rank:
+        model.first = layer(1.0)
+    with pytest.raises(polymp.SetupError, match="new parameters"):
+        buffer.finish()
 
 
 @pytest.mark.ranks(2)

@@ -9,9 +9,9 @@ import polymp
 from polymp import ops, tensor
 from polymp.conformance.samples import assert_equal, grad, normal
 from polymp.native import walking
-from polymp.porting.models.building import build, fill
-from polymp.porting.models.checking import check_program
-from polymp.porting.models.program import (
+from polymp.porting.building import build, fill
+from polymp.porting.checking import check_program
+from polymp.porting.program import (
     Alias,
     Body,
     ByMode,
@@ -29,7 +29,7 @@ from polymp.porting.models.program import (
     Stored,
     TensorInfo,
 )
-from polymp.porting.models.source import source_of
+from polymp.porting.source import source_of
 from polymp.support.tree import tree_leaves
 
 X, Y = Name("x"), Name("y")

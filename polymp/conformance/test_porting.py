@@ -92,7 +92,7 @@ TOLERANCES = {"float32": 2e-6, "bfloat16": 4e-2}
 
 
 def own_format():
-    return polymp.porting.files.formats()[polymp.backend().name]
+    return polymp.weight_files.files.formats()[polymp.backend().name]
 
 
 def needs_own_format(test):

@@ -22,6 +22,7 @@ from polymp.conformance.samples import (
     native_layer,
     normal,
 )
+from polymp.interfaces.kernels import Kernels
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 half_precisions = pytest.mark.parametrize("precision", DTYPES)
@@ -143,11 +144,45 @@ def test_precision_keeps_chosen_layers_in_fp32(by):
         assert_rounded(y, "bf16", expected=False)
 
 
-def test_precision_reaches_a_weight_that_a_parent_reads():
-    model = module(lambda self: self.inner.weight * 1, inner=native_layer("Linear", 4, 4))
+def test_precision_gives_any_other_code_the_parameter_itself():
+    seen = []
+    model = module(
+        lambda self: seen.extend([self.inner.weight, self.own]),
+        inner=native_layer("Linear", 4, 4),
+        own=[1.001],
+    )
     for emulate in modes():
-        result = polymp.PrecisionWrapper(model, "bf16", emulate=emulate)()
-        assert_equal(result, rounded(to_numpy(model.inner.weight), "bf16"))
+        polymp.PrecisionWrapper(model, "bf16", emulate=emulate)()
+        assert seen[-2] is model.inner.weight
+        assert seen[-1] is model.own
+
+
+@pytest.mark.parametrize("name", ["scale", "lambda_", "data"])
+def test_precision_does_not_depend_on_what_an_attribute_is_called(name):
+    x, w, scope = rounded(normal(2, 8), "bf16"), normal(8, 8), {"matmul": framework().matmul}
+    exec(f"def forward(self, x): return matmul(x, self.w) * self.{name}", scope)
+    model = module(scope["forward"], w=w, **{name: [1.001]})
+    for emulate in modes():
+        y = polymp.PrecisionWrapper(model, "bf16", emulate=emulate)(tensor(x))
+        intercepts = type(polymp.backend().kernels).intercepting_products
+        is_seen = not emulate or intercepts is not Kernels.intercepting_products
+        product = rounded(x @ rounded(w, "bf16"), "bf16") if is_seen else x @ w
+        assert_close(y, product * np.float32(1.001))
+
+
+def test_precision_rounds_the_weights_of_a_layer_that_a_rule_calls_a_product():
+    model, x = module(lambda self, x: x * self.w, w=[1.001]), tensor([1.0])
+    assert_equal(polymp.PrecisionWrapper(model, "bf16")(x), np.float32([1.001]))
+    polymp.register_rule(type(model), role="linear")
+    assert_equal(polymp.PrecisionWrapper(model, "bf16")(x), [1.0])
+
+
+@pytest.mark.parametrize("rule", [{"role": "norm"}, {"like": "layer_norm"}])
+def test_precision_keeps_a_layer_in_fp32_that_a_rule_calls_a_norm(rule):
+    model, x = module(lambda self, x: ops.matmul(x, self.w), w=[[1.001]]), tensor([[1.0]])
+    assert_equal(polymp.PrecisionWrapper(model, "bf16")(x), [[1.0]])
+    polymp.register_rule(type(model), **rule)
+    assert_equal(polymp.PrecisionWrapper(model, "bf16")(x), np.float32([[1.001]]))
 
 
 @half_precisions
@@ -261,14 +296,14 @@ def test_precision_scaler_skips_on_every_rank(poison):
 
 def test_precision_scaler_saves_small_fp16_gradients():
     def gradient(scaler):
-        model = module(lambda self, x: x * self.weight, weight=[1.0])
-        y = polymp.PrecisionWrapper(model, "fp16")(tensor([1.0]))
+        model = module(lambda self, x: ops.linear(x, self.weight), weight=[[1.0]])
+        y = polymp.PrecisionWrapper(model, "fp16")(tensor([[1.0]]))
         scaler.scale(ops.sum(y) * 2.0**-30).backward()
         assert scaler.unscale(model.parameters())
         return grad(model.weight)
 
-    assert_equal(gradient(polymp.LossScaler(1)), [0])
-    assert_equal(gradient(polymp.LossScaler()), [2.0**-30])
+    assert_equal(gradient(polymp.LossScaler(1)), [[0]])
+    assert_equal(gradient(polymp.LossScaler()), [[2.0**-30]])
 
 
 def test_precision_scaler_grows_and_gives_up():

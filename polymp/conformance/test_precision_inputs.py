@@ -102,8 +102,10 @@ def test_precision_leaves_inputs_as_they_are_if_asked():
 
 
 def attending():
-    """A layer with a weight of its own, so that its inputs are rounded."""
-    return module(lambda self, x, mask: native_softmax(x * self.factor + mask), factor=[1.0])
+    """A product, so that its inputs are rounded."""
+    layer = module(lambda self, x, mask: native_softmax(x * self.factor + mask), factor=[1.0])
+    polymp.register_rule(type(layer), role="attention")
+    return layer
 
 
 @half_precisions
@@ -124,6 +126,7 @@ def test_precision_keeps_a_mask_finite(precision, source):
 
     layers = {"attend": attending()}
     layers["bias"] = module(lambda self, x: tensor(MASK) + self.shift, shift=[0.0])
+    polymp.register_rule(type(layers["bias"]), role="attention")
     if source != "input":
         layers["norm"] = native_layer("LayerNorm", 2)
     for emulate in modes():

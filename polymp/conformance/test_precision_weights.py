@@ -97,20 +97,16 @@ def test_precision_lets_a_model_move_its_teacher_in_fp32(move):
         assert_equal(y, rounded(y, "bf16"))
 
 
-def test_precision_carries_back_a_write_that_it_could_not_foresee():
-    def forward(self, value):
+def test_precision_lets_a_write_to_an_element_reach_the_weight():
+    def forward(self):
         with no_grad():
-            self.table[0] = value
-        return self.table * 1
+            self.weight[0] = self.weight[0] * 0.999
+        return self.weight * 1
 
     for emulate in modes():
-        model = module(forward, table=[1.001, 2.001])
-        wrapped = polymp.PrecisionWrapper(model, "bf16", emulate=emulate)
-        with pytest.warns(UserWarning, match="forward .* changed a rounded copy"):
-            assert_equal(wrapped(3.0), [3, 2])
-        assert_equal(model.table, np.float32([3, 2.001]))
-        wrapped(4.001)
-        assert_equal(model.table, np.float32([4.001, 2.001]))
+        model = module(forward, weight=[1.001, 2.001])
+        polymp.PrecisionWrapper(model, "bf16", emulate=emulate)()
+        assert_close(model.weight, [0.999999, 2.001], 2e-7)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -189,6 +185,20 @@ def test_precision_computes_with_frozen_half_weights_as_with_their_fp32_values(p
 
     for emulate in modes() if precision in DTYPES else [None]:
         assert_equal(run(stored, emulate), run("float32", emulate))
+
+
+@pytest.mark.ranks(2)
+def test_trainer_zero_3_keeps_a_write_to_a_frozen_half_weight():
+    def forward(self, x):
+        self.count.data.add_(ops.ones([2]))
+        return self.inner(x) * self.count
+
+    model = freeze(module(forward, count=[1.0, 2.0]), "bfloat16")
+    model.inner = nn.Linear(2, 2)
+    trainer = polymp.Trainer(model, lambda m, x: ops.mean(m(x)), zero=3, engine="eager")
+    for _ in range(2):
+        trainer.step(np.ones((1, 2)))
+    assert_equal(trainer.state_dict()["count"], [3, 4])
 
 
 def test_precision_advances_half_statistics():

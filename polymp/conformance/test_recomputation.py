@@ -15,9 +15,13 @@ class Block(nn.Module):
     def __init__(self, draw):
         super().__init__()
         self.linear, self.draw = nn.Linear(3, 3), draw
+        self.calls, vars(self)["ticks"] = 0, ops.zeros([1])
 
     def forward(self, x, cache):
         cache.calls += 1
+        self.calls += 1
+        self.ticks.add_(ops.ones([1]))
+        x = x * self.calls * ops.sum(self.ticks)
         cache.layers["values"].append(ops.tanh(self.linear(x) * self.draw()))
         return ops.tanh(sum(cache.layers["values"]) * float(cache.calls))
 
@@ -46,6 +50,7 @@ def test_trainer_recompute_repeats_a_layer_with_side_effects(draws):
         for _ in range(2):
             trainer.step(np.eye(3))
         assert [(each.calls, len(each.layers["values"])) for each in caches] == [(2, 2)] * 2
+        assert [(each.calls, polymp.to_numpy(each.ticks).item()) for each in blocks] == [(2, 2)] * 2
         return trainer.state_dict()
 
     plain = {name: polymp.to_numpy(values) for name, values in train(False).items()}

@@ -5,10 +5,10 @@ import pytest
 
 import polymp
 from polymp import nn, ops, tensor, to_numpy
+from polymp.comparing.comparison import compare
+from polymp.comparing.recording.recorder import Destination
+from polymp.comparing.trace import Trace
 from polymp.conformance.samples import assert_close, mlp_batch, mse, native_layer
-from polymp.recording.comparison import compare
-from polymp.recording.recorder import Destination
-from polymp.recording.trace import Trace
 
 
 class Functional(nn.Module):

@@ -5,6 +5,10 @@ import pytest
 
 import polymp
 from polymp import nn, ops, tensor
+from polymp.comparing.comparison import compare
+from polymp.comparing.recording.recorder import Destination
+from polymp.comparing.sketch import Sketch
+from polymp.comparing.trace import Trace
 from polymp.conformance.samples import (
     arrays,
     assert_close,
@@ -16,10 +20,6 @@ from polymp.conformance.samples import (
     native_sgd,
     own_share,
 )
-from polymp.recording.comparison import compare
-from polymp.recording.recorder import Destination
-from polymp.recording.sketch import Sketch
-from polymp.recording.trace import Trace
 
 
 def network():

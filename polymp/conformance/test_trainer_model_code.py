@@ -114,6 +114,27 @@ def test_trainer_with_a_teacher_that_moves_in_forward(zero, way):
 
 
 @pytest.mark.ranks(2)
+def test_trainer_zero_3_refuses_a_late_write_that_its_prefetch_has_missed():
+    def forward(self, x):
+        x = self.first(x)
+        for weight in late:
+            polymp.backend().tensors.scale_(weight, 0.5)
+        return self.second(x)
+
+    model, late = module(forward, first=nn.Linear(3, 3), second=nn.Linear(3, 3)), []
+    trainer, x = Trainer(model, lambda m, x: ops.mean(m(x)), zero=3, engine="eager"), normal(2, 3)
+    for _ in range(2):
+        trainer.step(x)
+    late.append(model.second.weight)
+    with pytest.raises(polymp.SetupError, match="had prefetched it"):
+        trainer.step(x)
+    whole = trainer.whole_model()
+    polymp.backend().tensors.scale_(whole.second.weight, 0.5)
+    expected = ops.mean(whole.second(whole.first(tensor(x))))
+    assert_close(trainer.step(x).loss, polymp.to_numpy(expected))
+
+
+@pytest.mark.ranks(2)
 def test_trainer_zero_3_with_a_trainable_weight_that_forward_rescales():
     def forward(self, x):
         polymp.backend().tensors.scale_(self.weight, 0.5)

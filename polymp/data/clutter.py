@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from polymp.data.formats import RECORD_SUFFIXES, format_suffix
 from polymp.data.records import has_data_field
 from polymp.data.streams import opened, start_of
 from polymp.errors import SetupError
-from polymp.recording import trace
 from polymp.support.storage import read_json, reason_of
 
 _ABOUT_THE_DATA = "a description of the data"
@@ -28,7 +26,7 @@ _DESCRIPTIONS = re.compile(
 # The whole first line of a --log file, whose values are numbers and flags, or a trace's start.
 _LOG_OR_TRACE = re.compile(
     rb'\{"step": \d+, "\w*loss": [\w.+-]+(, "\w+": [\w.+-]+)*\}\r?\n|\{"plan": \{"backend"'
-    rb'|\{"format": ' + json.dumps(trace.FORMAT).encode()
+    rb'|\{"format": "polymp-trace"'
 )
 
 

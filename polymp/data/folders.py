@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from polymp.data import clutter
-from polymp.errors import SetupError
-from polymp.support.listing import printable
+from polymp.errors import SetupError, printable
 from polymp.support.storage import reason_of
 
 _OWN_OUTPUT = "this run's own output or validation data"

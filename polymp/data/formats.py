@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,9 +14,8 @@ from polymp.data.csv_files import csv_records
 from polymp.data.json_files import json_records
 from polymp.data.parquet_files import parquet_records
 from polymp.data.records import PIECE_CHARACTERS, Record
-from polymp.data.streams import COMPRESSED_SUFFIXES, encoding_of, opened, start_of
-from polymp.errors import SetupError
-from polymp.support.listing import printable
+from polymp.data.streams import COMPRESSED_SUFFIXES, opened, start_of
+from polymp.errors import SetupError, printable
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -48,7 +48,7 @@ def file_records(path: Path, on_json_as_text: Callable[[], None]) -> Iterator[Re
         seems_json = _JSON_OBJECTS.match(start)
         # A name such as "train.gz" or "train.001.gz" does not give the format.
         has_no_format = path.suffix.lower() in COMPRESSED_SUFFIXES and suffix != ".txt"
-        with io.TextIOWrapper(stream, encoding_of(start)) as file:
+        with io.TextIOWrapper(stream, json.detect_encoding(start)) as file:
             try:
                 if suffix in _JSON_SUFFIXES or (seems_json and has_no_format):
                     yield from json_records(file, name)

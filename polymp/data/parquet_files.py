@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterator
 
 from polymp.data.records import DATA_FIELDS, Record, check_columns, folded
-from polymp.errors import SetupError, import_extra
-from polymp.support.listing import printable
+from polymp.errors import SetupError, import_extra, printable
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 2**20

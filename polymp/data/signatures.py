@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass
 
-from polymp.data.streams import encoding_of
+import filetype
 
 
 @dataclass(frozen=True)
@@ -31,30 +32,15 @@ NUL_BYTES = NotText(
 )
 
 _CONVERT = "Convert it to text, JSON Lines, CSV or Parquet."
-_EXTRACT = "Extract its text into a .txt file."
 _UNPACK = "Unpack it, and give the file or the folder."
-# No pattern may match the start of an ordinary text, which is read whatever its suffix.
+_NO_TEXT = "Only text can be trained on."
+_OFFICE = NotText("an office document", "Save a spreadsheet as CSV, and a text as .txt.")
+# What the library does not know, and what begins like a text.
 _SIGNATURES = {
     rb"version https://git-lfs\.github\.com/spec/": LFS_POINTER,
-    rb"%PDF-\d\.\d\s*[\r\n%]": NotText("a PDF", _EXTRACT),
-    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{0,8}\0|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}": (
-        NotText("an image", "Only text can be trained on.")
-    ),
-    rb"RIFF....(WAVE|AVI )|ID3[\x02-\x04]|OggS\0|fLaC\0|\0...ftyp": (
-        NotText("a sound, a video or an image", "Only text can be trained on.")
-    ),
-    rb"PK\x03\x04.*(\[Content_Types\]|_rels/|docProps/|xl/work|opendocument)|\xd0\xcf\x11\xe0": (
-        NotText("an office document", "Save a spreadsheet as CSV, and a text as .txt.")
-    ),
+    rb"%PDF-\d\.\d\s*[\r\n%]": NotText("a PDF", "Extract its text into a .txt file."),
     rb"PK\x03\x04.*/data\.pkl": NotText("a file of torch.save", "Save token ids as .npy."),
-    rb"PK\x03\x04|PK\x05\x06": NotText("a ZIP archive", _UNPACK),
-    rb".{257}ustar(\0|  \0)": NotText("a tar archive", _UNPACK),
-    rb"7z\xbc\xaf|Rar!\x1a": NotText("a 7z or RAR archive", _UNPACK),
-    rb"\x28\xb5\x2f\xfd": NotText("compressed with Zstandard", "Unpack it with `zstd -d`."),
-    rb"\x04\x22\x4d\x18": NotText("compressed with LZ4", "Unpack it with `lz4 -d`."),
-    rb"\x1f\x8b": NotText("compressed twice", "Unpack it once."),
     rb"ARROW1\0|\xff{4}..\0\0": NotText("an Arrow file", "Write it as Parquet or JSON Lines."),
-    rb"SQLite format 3\0": NotText("an SQLite database", _CONVERT),
     rb"\x80[\x02-\x05]": NotText("a pickle", _CONVERT),
     rb'....\0{4}\{"': NotText("a safetensors file of weights", "Give weights with --model."),
     rb"\x93NUMPY": NotText(
@@ -65,19 +51,33 @@ _SIGNATURES = {
 
 def identify(start: bytes, suffix: str) -> NotText | None:
     """Return what a file with these first bytes is, or None if it may be text."""
-    for signature, found in _SIGNATURES.items():
+    for signature, known in _SIGNATURES.items():
         if re.match(signature, start, re.DOTALL):
-            return found
-    if suffix == ".bin" and not _is_text(start):
+            return known
+    encoding = json.detect_encoding(start)
+    if encoding in ("utf-16", "utf-32"):  # by a byte-order mark
+        return None
+    # Some signatures, such as a bitmap's "BM", could begin a text too.
+    if re.search(rb"^[\x80-\xff]|[\0-\x08]", start) and (found := _named(start)):
+        return found
+    if suffix == ".bin" and re.search("[\0\ufffd]", start.decode(errors="replace")[:-1]):
         return RAW_BINARY
-    return NUL_BYTES if b"\0" in start and encoding_of(start) == "utf-8-sig" else None
+    return NUL_BYTES if b"\0" in start else None
 
 
 def is_parquet(start: bytes, suffix: str) -> bool:
     return start.startswith(b"PAR1\x15") or (suffix == ".parquet" and start.startswith(b"PAR"))
 
 
-def _is_text(start: bytes) -> bool:
-    # The last character may be cut in two.
-    text = start.decode(encoding_of(start), "replace")[:-1]
-    return "\0" not in text and "\ufffd" not in text
+def _named(start: bytes) -> NotText | None:
+    if not (kind := filetype.guess(start)):
+        return None
+    if filetype.is_document(start):
+        return _OFFICE
+    name, family = kind.extension.upper(), kind.mime.partition("/")[0]
+    if family in ("image", "audio", "video"):
+        return NotText(
+            f"{'a video' if family == 'video' else f'an {family} file'} ({name})", _NO_TEXT
+        )
+    is_packed = re.search("zip|tar|rar|compress|zstd|lz|xz", kind.mime)
+    return NotText(f"a file of type {name}", _UNPACK if is_packed else _CONVERT)

@@ -10,8 +10,8 @@ from pathlib import Path
 from polymp.data.folders import data_files
 from polymp.data.formats import file_records
 from polymp.data.records import Record
-from polymp.errors import SetupError
-from polymp.support.listing import abridged, printable
+from polymp.errors import SetupError, printable
+from polymp.support.listing import abridged
 
 __all__ = ["Record", "Source"]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import importlib
 import io
@@ -20,13 +19,6 @@ COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
 
 # By module. Each is imported on use, because some builds of Python lack bz2 or lzma.
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)", "lzma": rb"\xfd7zXZ\0"}
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @contextlib.contextmanager
@@ -63,12 +55,6 @@ def _unpacked(file: io.BufferedReader, packer: str, name: str) -> Iterator[io.Bu
 def start_of(stream: io.BufferedReader) -> bytes:
     """Return a stream's first bytes and leave them unread, since a pipe cannot be rewound."""
     return stream.peek(4096)[:4096]
-
-
-def encoding_of(start: bytes) -> str:
-    """Return the encoding that a byte-order mark gives, or else UTF-8."""
-    named = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-    return next(named, "utf-8-sig")
 
 
 def numbered_lines(file: TextIO, name: str, first: int = 1) -> Iterator[tuple[int, str]]:

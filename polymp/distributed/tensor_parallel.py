@@ -73,7 +73,9 @@ class ShardedTensorParallel(TensorParallel):
         if layer.bias is None:
             return y
         with sending_as(None):
-            bias = shared_by_positions(layer.bias, layer.group, layer.sequence_parallel)
+            bias = sums_gradient_over_sequence_ranks(
+                layer.bias, layer.group, layer.sequence_parallel
+            )
         return y + downcast(bias)  # after the sum, so that it is added once
 
     def embedding(self, ids: Tensor, weight: Tensor, group: Collectives) -> Tensor:
@@ -123,7 +125,9 @@ def redistribute(
     return backend().tensor_parallel.redistribute(x, group, *placements)
 
 
-def shared_by_positions(weight: Tensor, group: Collectives, sequence_parallel: bool) -> Tensor:
+def sums_gradient_over_sequence_ranks(
+    weight: Tensor, group: Collectives, sequence_parallel: bool
+) -> Tensor:
     """Return a replicated weight, whose gradient is summed over the group under sequence parallel.
 
     Each rank then applies the weight to its own positions only, and so has a partial gradient.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from polymp.distributed import traffic
-from polymp.engine import eager_state
+from polymp.engine import eager_state, guards
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.compiling.compilation import Compilation
 from polymp.engine.contract import (
@@ -36,6 +36,7 @@ class EagerEngine:
 
     def __init__(self, job: Job) -> None:
         self._traffic: traffic.Traffic | None = None
+        self._steps = 0
         self._set_up(job)
 
     def follow(self, job: Job) -> None:
@@ -49,7 +50,15 @@ class EagerEngine:
         self._job = job
         job.stages.release_foreign_weights()
         trainable = [weight.tensor for weight in job.weights]
-        self._zero = zero_stage(job.zero, trainable, job.stages, job.mesh.dp_group, job.fp8_reduce)
+        self._zero = zero_stage(
+            job.zero,
+            trainable,
+            job.roles,
+            job.stages,
+            job.mesh.dp_group,
+            job.fp8_reduce,
+            job.runs_user_code,
+        )
         self._layout = StateLayout(job, self._zero.spans())
         self._compilation = Compilation(job, self._zero)
         self._passes = Passes(job, self._zero, self._compilation)
@@ -60,6 +69,10 @@ class EagerEngine:
     def step(
         self, batch: GlobalBatch, lr: float, loss_scale: float, observer: Observer | None
     ) -> StepOutcome:
+        self._steps += 1
+        if guards.is_audited(self._steps) and self._job.runs_user_code:
+            self._compilation.expire()
+            self._replay.expire()
         if not observer and (replayed := self._replay.step(batch, lr, loss_scale)):
             return replayed
         micro_batches, before = self._passes.weigh(batch), traffic.so_far()

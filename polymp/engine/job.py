@@ -12,9 +12,10 @@ from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.master_weights import MasterWeight
 from polymp.engine.transaction import Transaction
 from polymp.errors import SetupError
-from polymp.interfaces.compiler import Compiler
+from polymp.interfaces.compiler import Compiler, is_replayable
 from polymp.interfaces.types import Module, Tensor
 from polymp.native.arrays import is_floating, numel
+from polymp.native.roles import Roles
 from polymp.optim.optimization import Optimization
 from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
@@ -41,6 +42,7 @@ class Job:
     """A model and everything about how to train it, checked and resolved."""
 
     model: Module
+    roles: Roles
     loss_fn: LossFunction
     mesh: Mesh
     weights: list[MasterWeight]
@@ -61,6 +63,13 @@ class Job:
     @property
     def loss_scale(self) -> float:
         return self.scaler.value if self.scaler else 1.0
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether the model or the loss has Python that is neither polymp's nor the framework's."""
+        has_hooks = backend().modules.has_hooks
+        is_users = (row.author == "user" or has_hooks(row.layer) for row in self.roles)
+        return not is_replayable(self.loss_fn) or any(is_users)
 
     def compute(self, batch: Any) -> dict[str, Tensor]:
         """Call `loss_fn`. Returns the loss, under "loss", and the metrics as float32 scalars."""

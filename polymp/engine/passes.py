@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from polymp.native import walking
 from polymp.native.patching import Patches
 from polymp.numerics.policy import precision_context
 from polymp.ops._indices import DeferredIndexChecks
-from polymp.parallel.max_norm import limited_table, merge_rows_
+from polymp.parallel.max_norm import merge_rows_
 from polymp.parallel.pipeline import MicroBatch, Pipeline
 from polymp.parallel.zero.stage import ZeroStage
 from polymp.registry import backend
@@ -51,17 +51,21 @@ class Passes:
         self._job, self._zero, self._compilation = job, zero, compilation
         self._pipeline = Pipeline(job.model, job.stages, job.mesh.pp_group)
         has_replicas = job.mesh.dp_size > 1 and not zero.shards_weights
-        tables = map(limited_table, walking.distinct_layers(job.model) if has_replicas else ())
+        tables = map(
+            walking.limited_table, walking.distinct_layers(job.model) if has_replicas else ()
+        )
         self._limited_tables = [table for table in tables if table is not None]
         # From the inside out: a weight is gathered before it is cast, a compiled layer includes
         # its casts, and recomputation calls the compiled layer again.
         self._patches = Patches(
             job.model,
-            zero.patch,
+            zero.patch_parameters,
             self._pipeline.patch,
             job.casting.patch,
+            zero.patch_calls,
             compilation.patch,
             Recomputation(job.recompute, job.mesh.random).patch,
+            follows_model=False,
         )
 
     def weigh(self, batch: GlobalBatch) -> list[WeightedBatch]:
@@ -133,10 +137,14 @@ class Passes:
         return [
             MicroBatch(
                 functools.partial(self._forward, each, totals, loss_scale, observer),
-                functools.partial(self._zero.backward, counts=each.share is not None),
+                functools.partial(self._backward, counts=each.share is not None),
             )
             for each in batches
         ]
+
+    def _backward(self, run: Callable[[], None], counts: bool) -> None:
+        with precision_context(self._job.casting.policy, autocasts=False):
+            self._zero.backward(run, counts)
 
     def _forward(
         self,

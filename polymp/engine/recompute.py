@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from polymp.distributed.randomness import RandomStreams
 from polymp.errors import SetupError
-from polymp.interfaces.modules import ModelMethods
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module
 from polymp.native import selecting, walking
 from polymp.native.patching import Patches, substituted
+from polymp.native.roles import Roles, author_of
+from polymp.native.snapshot import Snapshot
 from polymp.numerics.policy import active_policy, precision_context
 from polymp.registry import backend
-from polymp.support.rewinding import Contents
 
 
 def layers_to_recompute(
-    model: Module, recompute: bool | LayerChoice | Iterable[LayerChoice]
+    roles: Roles, recompute: bool | LayerChoice | Iterable[LayerChoice]
 ) -> dict[str, Module]:
     """The layers that the trainer's `recompute` argument means, by name."""
     if isinstance(recompute, bool):
         if not recompute:
             return {}
-        if not (declared := ModelMethods.of(model).recompute_layers):
+        if not roles.blocks:
             raise SetupError(
-                f"recompute is True, but {type(model).__name__} has no recompute_layers() method. "
-                "Give it one, or pass a layer class or a name pattern."
+                f"recompute is True, but {type(roles.model).__name__} has no repeated blocks. "
+                "Give it a recompute_layers() method, or pass a layer class or a name pattern."
             )
-        recompute = declared()
-    return outermost_layers(model, recompute, "recompute")
+        recompute = roles.blocks
+    return outermost_layers(roles.model, recompute, "recompute")
 
 
 def outermost_layers(
@@ -61,7 +57,7 @@ class Recomputation:
     """The engine's part that frees the chosen layers' activations until the backward pass.
 
     The framework calls each layer a second time. This gives that call the precision, the random
-    state, the buffers and the arguments' contents of the first.
+    state, the buffers, the attributes and the arguments' contents of the first.
     """
 
     def __init__(self, chosen: Mapping[str, Module], streams: RandomStreams) -> None:
@@ -69,20 +65,33 @@ class Recomputation:
 
     def patch(self, patches: Patches) -> None:
         for layer in self._layers:
+            layers = walking.distinct_layers(layer)
+            own_code = [vars(each) for each in layers if author_of(each) == "user"]
             buffers = walking.slots(layer, parameters=False)
-            patches.wrap(layer, functools.partial(self._run, buffers))
+            patches.wrap(layer, functools.partial(self._run, buffers, own_code))
 
     def _run(
-        self, buffers: list[walking.Slot], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self,
+        buffers: list[walking.Slot],
+        attributes: list[dict[str, Any]],
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if not backend().autograd.is_recording():
             return forward(*args, **kwargs)
         policy, random_state = active_policy(), self._random.snapshot()
         # The second call reads and changes copies, so that norm statistics advance only once.
         copies = [(slot, backend().tensors.clone(slot.tensor)) for slot in buffers]
+        constants = [
+            (table, key, backend().tensors.clone(value))
+            for table in attributes
+            for key, value in table.items()
+            if backend().tensors.is_tensor(value) and not backend().autograd.requires_grad(value)
+        ]
         # A layer may add to an argument, as those of transformers do to their key-value cache.
-        arguments = Contents((args, kwargs), backend().tensors.is_tensor)
-        python_state = _python_random_state()
+        python = Snapshot(False, arguments=(args, kwargs), attributes=attributes)
         has_run = False
 
         def run() -> Any:
@@ -93,29 +102,11 @@ class Recomputation:
             with (
                 precision_context(policy),
                 self._random.rewound(random_state),
-                _python_random_rewound(python_state),
+                python.rewound(),
                 substituted(copies),
-                arguments.rewound(),
             ):
+                for table, key, copy in constants:
+                    table[key] = copy
                 return forward(*args, **kwargs)
 
         return backend().autograd.recompute(run)
-
-
-def _python_random_state() -> tuple[Any, Any]:
-    """The state of Python's and NumPy's global generators, from which layer drop often draws."""
-    return random.getstate(), np.random.get_state()  # noqa: NPY002
-
-
-@contextlib.contextmanager
-def _python_random_rewound(state: tuple[Any, Any]) -> Iterator[None]:
-    def restore(python: Any, numpy: Any) -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
-
-    present = _python_random_state()
-    restore(*state)
-    try:
-        yield
-    finally:
-        restore(*present)

@@ -15,17 +15,18 @@ import numpy as np
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.captured_step import CapturedStep
 from polymp.engine.compiling.notices import Notices
-from polymp.engine.compiling.python_state import PythonState
 from polymp.engine.contract import StepOutcome
 from polymp.engine.job import Job
 from polymp.engine.passes import Passes
 from polymp.engine.reduction import Reduction
 from polymp.engine.updater import Updater
 from polymp.errors import PolympError, SetupError
-from polymp.interfaces.compiler import NotCompilable, is_replayable
+from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Tensor
 from polymp.native import walking
 from polymp.native.patching import is_wrapped
+from polymp.native.saved_buffers import SavedBuffers
+from polymp.native.snapshot import Snapshot
 from polymp.parallel.zero.stage import ZeroStage
 from polymp.registry import backend
 
@@ -44,15 +45,19 @@ class Replay:
         self._parts = job, zero, passes, reduction, updater
         self._is_wanted = job.compiling.replay is not False
         self._notices = Notices(is_strict=job.compiling.replay is True)
-        self._captures = 0
+        self._captures, self._is_expired = 0, False
         self._captured: CapturedStep | None = None
         self._captured_form: Hashable = None
         self._last_form: Hashable = None
-        self._assumed: tuple[PythonState, list[walking.Slot], Hashable] | None = None
+        self._assumed: tuple[Snapshot, list[walking.Slot], Hashable] | None = None
 
     @property
     def is_active(self) -> bool:
         return self._captured is not None
+
+    def expire(self) -> None:
+        """Capture the step anew, in case its Python has read something that no snapshot sees."""
+        self._is_expired = True
 
     def step(self, batch: GlobalBatch, lr: float, loss_scale: float) -> StepOutcome | None:
         """The outcome of a replayed step, or None if the engine must take this one itself."""
@@ -70,8 +75,12 @@ class Replay:
             self._captured = None
         if self._captured and not self._still_holds(self._captured):
             self._captured = None  # its memory is needed for the next
-        if not self._captured:
-            self._captured, self._captured_form = self._try_capture(batch, loss_scale), form
+        if not self._captured or self._is_expired:
+            is_audit, self._captured, self._is_expired = bool(self._captured), None, False
+            self._captured, self._captured_form = (
+                self._try_capture(batch, loss_scale, is_audit),
+                form,
+            )
         return self._captured.step(batch, loss_scale) if self._captured else None
 
     def _still_holds(self, captured: CapturedStep) -> bool:
@@ -79,7 +88,9 @@ class Replay:
         state, slots, memory = self._assumed
         return state.is_current() and self._memory_of(slots) == memory and captured.counts_agree()
 
-    def _try_capture(self, batch: GlobalBatch, loss_scale: float) -> CapturedStep | None:
+    def _try_capture(
+        self, batch: GlobalBatch, loss_scale: float, is_audit: bool
+    ) -> CapturedStep | None:
         job = self._job
         if job.compiling.replay is None and not _runs_only_known_python(job):
             self._is_wanted = False
@@ -87,7 +98,7 @@ class Replay:
                 self._notices.warn_once("hook", _NOW_UNKNOWN)
             return None
         try:
-            if self._captures >= _CAPTURES:
+            if self._captures >= _CAPTURES and not is_audit:
                 raise NotCompilable(
                     f"its weights, Python values or optimizer's settings changed {_CAPTURES} times"
                 )
@@ -100,8 +111,8 @@ class Replay:
             self._is_wanted = False
             self._notices.warn_once("refused", f"{problem} It runs eagerly.")
             return None
-        self._captures += 1
-        slots, state = walking.slots(job.model), PythonState(job.model, loss_fn=job.loss_fn)
+        self._captures += not is_audit
+        slots, state = walking.slots(job.model), Snapshot(model=job.model, loss_fn=job.loss_fn)
         self._assumed = state, slots, self._memory_of(slots)
         return captured
 
@@ -134,19 +145,14 @@ class Replay:
     @contextlib.contextmanager
     def _as_a_trial(self) -> Iterator[None]:
         """Put back the buffers and the random state afterwards."""
-        tensors, random = backend().tensors, self._job.mesh.random
-        slots = walking.distinct(walking.slots(self._job.model, parameters=False))
-        saved = [(slot, slot.tensor, tensors.clone(slot.tensor)) for slot in slots]
+        random, buffers = self._job.mesh.random, SavedBuffers(row.layer for row in self._job.roles)
         try:
             with random.rewound(random.snapshot()):
                 yield
-            replaced = [slot.name for slot, buffer, _ in saved if slot.tensor is not buffer]
+            if replaced := buffers.replaced():
+                raise NotCompilable(f"it puts a new tensor in the place of {replaced[0]}")
         finally:
-            for slot, buffer, values in saved:
-                tensors.copy_(buffer, values)
-                slot.table[slot.key] = buffer
-        if replaced:
-            raise NotCompilable(f"it puts a new tensor in the place of {replaced[0]}")
+            buffers.restore()
 
     def _memory_of(self, slots: list[walking.Slot]) -> Hashable:
         """What a capture assumes of the tensors that outlive a step. Their values may change."""
@@ -188,8 +194,5 @@ def _runs_only_known_python(job: Job) -> bool:
     compiler = job.compiling.compiler
     if compiler is None or any(compiler.gradient_hooks(weight.tensor) for weight in job.weights):
         return False
-    return is_replayable(job.loss_fn) and all(
-        type(layer).__module__.startswith(("polymp.nn.", "polymp.models."))
-        and not (is_wrapped(layer) or backend().modules.has_hooks(layer))
-        for layer in walking.distinct_layers(job.model)
-    )
+    layers = (row.author == "polymp" and not is_wrapped(row.layer) for row in job.roles)
+    return not job.runs_user_code and all(layers)

@@ -16,11 +16,11 @@ class Transaction:
     """Undoes a step that ends before its update, and remembers one that ended inside it.
 
     Undoing an update would take a copy of all weights and optimizer state. So Ctrl-C waits until
-    the update is whole, and any other error in it leaves the trainer `is_torn`.
+    the update is whole, and any other error in it leaves the trainer `partially_updated`.
     """
 
     def __init__(self) -> None:
-        self.is_torn = False
+        self.partially_updated = False
         """Whether an update or a load has changed only some of the weights."""
         self._cleanup = contextlib.ExitStack()
 
@@ -31,33 +31,33 @@ class Transaction:
 
         def undo() -> None:
             buffers.restore()
-            self.is_torn = False
+            self.partially_updated = False
 
         with self._cleanup:
             try:
                 yield undo
             except BaseException as error:
                 # An engine raises SetupError only if no weight has changed.
-                if not self.is_torn or isinstance(error, SetupError):
+                if not self.partially_updated or isinstance(error, SetupError):
                     undo()
                 raise
-            self.is_torn = False
+            self.partially_updated = False
 
     def begin_update(self) -> None:
         """Note, inside `step`, that weights and optimizer state are about to change."""
         self._cleanup.enter_context(_deferring_interrupts())
-        self.is_torn = True
+        self.partially_updated = True
 
     @contextlib.contextmanager
     def load(self) -> Iterator[None]:
         """Enclose the loading of a checkpoint, which replaces all state once it is complete."""
-        was_torn, self.is_torn = self.is_torn, True
+        was_partial, self.partially_updated = self.partially_updated, True
         try:
             yield
         except SetupError:
-            self.is_torn = was_torn
+            self.partially_updated = was_partial
             raise
-        self.is_torn = False
+        self.partially_updated = False
 
 
 @contextlib.contextmanager

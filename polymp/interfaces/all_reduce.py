@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from polymp.interfaces.collectives import Collectives
-from polymp.interfaces.types import Tensor
+from polymp.interfaces.types import Module, Tensor
 
 DEFAULT_BUCKET_BYTES = 128 * 2**20
 
@@ -32,7 +32,7 @@ class FusedAllReduceBuffer(Protocol):
 
     def __init__(
         self,
-        parameters: Iterable[Tensor],
+        parameters: Module | Iterable[Tensor],
         *,
         accumulation_steps: int = 1,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
@@ -43,7 +43,8 @@ class FusedAllReduceBuffer(Protocol):
         """Give every rank's parameters the values of the group's first rank, and hook them.
 
         Args:
-            parameters: In the same order on every rank. Frozen ones get no bucket.
+            parameters: A model, which is followed when its layers change; or parameters, in the
+                same order on every rank. Frozen ones get no bucket.
             accumulation_steps: The backward passes in a step. Reduction starts during the last.
             bucket_bytes: The size limit of a bucket, which holds one dtype.
             fp32_main_grad: Accumulate the gradients of half-precision parameters in float32.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -40,6 +40,16 @@ class ArrayKernels(ABC):
         A `dtype` of None turns an enclosing autocast off. A framework without autocast returns an
         empty context.
         """
+
+    def intercepting_products(self, enabled: bool) -> AbstractContextManager[object]:
+        """Return a context in which the functions that autocast would see follow `active_policy`.
+
+        Emulation rounds a model's functional products through it, where the framework allows that.
+        """
+        return nullcontext()
+
+    def intercept_in_backward(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:  # noqa: B027 - optional
+        """Do the same for whatever the backward pass from `outputs` to `inputs` recomputes."""
 
     @abstractmethod
     def elementwise(self, name: Elementwise, x: Tensor) -> Tensor:

@@ -152,7 +152,3 @@ class Autograd(ABC):
         gradient must then be allowed to be None, and `Tensors.copy_` must take a strided target.
         """
         return True
-
-    def write_count(self, tensor: Tensor) -> int | None:
-        """Return a number that grows with each in-place operator, or None if none is kept."""
-        return None

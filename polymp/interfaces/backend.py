@@ -56,7 +56,7 @@ class BackendSpec:
     model_capture: str | None = None
     """What `save_model` calls to capture and verify a native model, as "module:function"."""
     habits: frozenset[str] = frozenset()
-    """The names, from `polymp.recording.habits`, of ways in which it differs from PyTorch."""
+    """How it differs from PyTorch, by the names in `polymp.comparing.framework_differences`."""
     weight_deferral: str | None = None
     """A context in which the framework's own layers get placeholders, as "module:function"."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, TypeVar
 
 from polymp.interfaces.kernels import OptimizerUpdate
-from polymp.interfaces.types import Module, Tensor
+from polymp.interfaces.types import Tensor
 
 TensorFunction: TypeAlias = Callable[..., Sequence[Tensor]]
 """Takes every tensor that it reads as a positional argument. It may change those in place."""
@@ -22,7 +22,7 @@ class NotCompilable(Exception):
     """A model, a layer or a step cannot be compiled or replayed. No weight has changed."""
 
 
-class Program(Protocol):
+class CompiledProgram(Protocol):
     """Compiled code, which all functions that run the same operators may share."""
 
     def __call__(self, function: TensorFunction, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -47,7 +47,7 @@ class Compiler(ABC):
     """
 
     @abstractmethod
-    def new_program(self, weights: int, free_dims: Sequence[int | None]) -> Program:
+    def new_program(self, weights: int, free_dims: Sequence[int | None]) -> CompiledProgram:
         """A program that compiles at its first call, and draws the random numbers of eager code.
 
         Of the first `weights` inputs, the backward pass may keep only the tensors themselves and
@@ -78,17 +78,6 @@ class Compiler(ABC):
 
         Two functions that give the same list from their `inputs` compute the same thing.
         """
-
-    def overrides(self, model: Module) -> Sequence[tuple[object, Mapping[str, object]]]:
-        """Objects, with the attribute values that they need while the layers run compiled."""
-        return ()
-
-    def own_recomputation(self, layer: Module) -> str | None:
-        """The attribute by which the layer has its own checkpointing turned on, if it does.
-
-        A trace would optimise that away, so the engine turns it off and recomputes the layer.
-        """
-        return None
 
     @abstractmethod
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:

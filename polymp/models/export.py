@@ -11,8 +11,8 @@ from typing import Any
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.models.hub import COMPANION_FILES
-from polymp.porting.safetensors_writer import write_one_by_one
 from polymp.support import storage
+from polymp.weight_files.safetensors_writer import write_one_by_one
 
 # The layer types by name pattern, for converting a Llama's weights without building the model.
 LAYER_KINDS = {"*_proj": "linear", "embed_tokens": "embedding"}

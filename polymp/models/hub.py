@@ -11,9 +11,9 @@ from polymp.checkpoint import folders
 from polymp.checkpoint.manifest import Manifest
 from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
-from polymp.porting import hub
-from polymp.porting.files import weight_files
 from polymp.support.storage import read_json
+from polymp.weight_files import hub
+from polymp.weight_files.files import weight_files
 
 # What a model needs beside its config and weights, and an export therefore carries over.
 COMPANION_FILES = (

@@ -10,8 +10,8 @@ from polymp.models.hub import ModelFiles
 from polymp.models.llama import Llama
 from polymp.models.memory import Footprint
 from polymp.native.deferring import is_deferring
-from polymp.porting.files import joined
-from polymp.porting.load import load_file
+from polymp.weight_files.files import joined
+from polymp.weight_files.load import load_file
 
 
 def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:

@@ -30,6 +30,10 @@ class SavedBuffers:
         }
         self._attributes = {id(layer): dict(vars(layer)) for layer, *_ in self._places}
 
+    def replaced(self) -> list[str]:
+        """The keys under which a layer now has another tensor."""
+        return [key for _, table, key, original in self._places if table.get(key) is not original]
+
     def restore(self) -> None:
         """Write the values back in place, since compiled code may hold the buffers' addresses."""
         tensors = backend().tensors

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
+from weakref import WeakValueDictionary
 
 from polymp.errors import SetupError
 from polymp.interfaces.modules import Table
@@ -12,7 +13,7 @@ from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Module, Tensor
 from polymp.registry import backend
 
-_SHARDED = "is_sharded_by_trainer"
+_sharded: WeakValueDictionary[int, Module] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +39,15 @@ class Slot:
 
     @property
     def split(self) -> Split | None:
-        """How the tensor ranks divide this tensor, or None if each has all of it.
+        """How the tensor ranks divide this tensor, or None if each has all of it."""
+        return splits_of(self.owner).get(self.key)
 
-        The layer's `splits` records that, since not every framework's tensors take attributes.
-        """
-        splits = vars(self.owner).get("splits")
-        found = splits.get(self.key) if isinstance(splits, dict) else None
-        return found if isinstance(found, Split) else None
+
+def splits_of(layer: Module) -> dict[str, Split]:
+    """The layer records how its tensors are split, since not every framework's take attributes."""
+    splits = vars(layer).get("splits")
+    items = splits.items() if isinstance(splits, dict) else ()
+    return {key: split for key, split in items if isinstance(split, Split)}
 
 
 def check_module(model: object) -> None:
@@ -58,16 +61,16 @@ def check_module(model: object) -> None:
 
 def mark_sharded(layer: Module) -> None:
     """Note that a Trainer has sharded the layer's weights, so that `check_whole` refuses it."""
-    vars(layer)[_SHARDED] = None  # not True, which a graph would take for a new setting
+    _sharded[id(layer)] = layer
 
 
 def unmark_sharded(layer: Module) -> None:
-    vars(layer).pop(_SHARDED, None)
+    _sharded.pop(id(layer), None)
 
 
 def is_sharded(layer: Module) -> bool:
     """Whether a Trainer has sharded or freed the layer's own weights."""
-    return _SHARDED in vars(layer)
+    return id(layer) in _sharded
 
 
 def check_whole(model: Module, advice: str) -> None:
@@ -142,19 +145,28 @@ def parameter_slots(model: Module) -> list[Slot]:
     return distinct(slot for slot in slots(model) if slot.is_parameter)
 
 
-def distinct_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """List each tensor once, and refuse anything that is no tensor of the framework."""
+def distinct_parameters(parameters: Module | Iterable[Tensor]) -> list[Tensor]:
+    """List a model's parameters, or the given ones, once each. Refuse what is no tensor."""
     is_tensor = backend().tensors.is_tensor
-    given: list[Any] = (
-        [parameters] if isinstance(parameters, backend().modules.base) else [*parameters]
-    )
+    if isinstance(parameters, backend().modules.base):
+        return [slot.tensor for slot in parameter_slots(parameters)]
+    given = list(cast(Iterable[Any], parameters))
     for parameter in given:
         if not is_tensor(parameter):
             raise SetupError(
                 f"Expected tensors of the {backend().name} backend, but got a "
-                f"{type(parameter).__name__}. Pass model.parameters()."
+                f"{type(parameter).__name__}. Pass the model or its parameters()."
             )
     return list({id(parameter): parameter for parameter in given}.values())
+
+
+def limited_table(layer: Module) -> Tensor | None:
+    """Return the weight of an embedding that has a `max_norm`, and None for any other layer."""
+    settings = vars(layer)
+    if settings.get("max_norm", settings.get("_max_norm")) is None:  # the latter is Paddle's
+        return None
+    weight = real_parameter_table(layer).get("weight")
+    return weight if weight is not None and 0 not in weight.shape else None
 
 
 def device_of(model: Module) -> str | None:

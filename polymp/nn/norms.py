@@ -8,7 +8,7 @@ import numpy as np
 
 from polymp import ops
 from polymp.distributed.mesh import current_mesh
-from polymp.distributed.tensor_parallel import shared_by_positions
+from polymp.distributed.tensor_parallel import sums_gradient_over_sequence_ranks
 from polymp.errors import check_integer, check_number
 from polymp.interfaces.types import Tensor
 from polymp.nn.initial import parameter
@@ -46,7 +46,7 @@ class _FeatureNorm(Layer):
         """Under sequence parallel each rank sees other positions, so their gradients are summed."""
         if weight is None:
             return None
-        return shared_by_positions(weight, self.group, self.sequence_parallel)
+        return sums_gradient_over_sequence_ranks(weight, self.group, self.sequence_parallel)
 
 
 class LayerNorm(_FeatureNorm):

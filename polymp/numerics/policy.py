@@ -87,6 +87,7 @@ def _emulates(precision: str, emulate: bool | None, device: str) -> bool:
 
 
 _active: ContextVar[Policy | None] = ContextVar("polymp_precision")
+_product: ContextVar[Policy | None] = ContextVar("polymp_product", default=None)
 _finders: list[PolicyFinder] = []
 _watcher: ContextVar[CastWatcher | None] = ContextVar("polymp_cast_watcher", default=None)
 
@@ -124,20 +125,58 @@ def finding_policy_with(finder: PolicyFinder) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def precision_context(policy: Policy | None) -> Iterator[None]:
-    """Put a policy in force. None suspends the one that is."""
-    outer = active_policy()
+def precision_context(policy: Policy | None, autocasts: bool = True) -> Iterator[None]:
+    """Put a policy in force. None suspends the one that is.
+
+    A backward pass needs the policy for what it recomputes, but not the framework's autocast.
+    """
+    outer, kernels = active_policy(), backend().kernels
     native = next((each for each in (policy, outer) if each and not each.emulated), None)
     autocast: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-    if native:  # the framework's own functions need its autocast to take a mix of dtypes
+    if native and autocasts:  # the framework's own functions need it to take a mix of dtypes
         dtype = native.dtype if native is policy and native.is_half else None
-        autocast = backend().kernels.autocast(native.device, dtype)
-    token = _active.set(policy)
+        autocast = kernels.autocast(native.device, dtype)
+    # Autocast's own casts could not be reported.
+    intercepts = bool(policy and policy.is_half and (policy.emulated or _watcher.get()))
+    token, product_token = _active.set(policy), _product.set(None)
     try:
-        with autocast:
+        with autocast, kernels.intercepting_products(intercepts):
             yield
     finally:
+        _product.reset(product_token)
         _active.reset(token)
+
+
+def is_in_precision_context() -> bool:
+    return _active.get(False) is not False
+
+
+def running_product() -> Policy | None:
+    """The policy of the product that is being computed, whose operands are rounded already."""
+    return _product.get()
+
+
+@contextlib.contextmanager
+def multiplying(policy: Policy | None) -> Iterator[None]:
+    """Mark a block as the inside of one product, in which nothing more is rounded."""
+    token = _product.set(policy)
+    try:
+        yield
+    finally:
+        _product.reset(token)
+
+
+def product(function: Callable[..., Tensor], *operands: Any) -> Tensor:
+    """Call a function with its operands and its result rounded to the precision in force."""
+    policy = active_policy()
+    if not (policy and policy.is_half) or _product.get():
+        return function(*operands)
+    token = _product.set(policy)
+    try:
+        result: Tensor = policy.downcast(function(*map(policy.downcast, operands)))
+    finally:
+        _product.reset(token)
+    return result
 
 
 def downcast(value: _Value) -> _Value:

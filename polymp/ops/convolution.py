@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from polymp.errors import SetupError, check_choice
 from polymp.interfaces.types import Tensor
-from polymp.numerics.policy import downcast
+from polymp.numerics.policy import product
 from polymp.ops import arranging, tensors
 from polymp.ops._checks import Size, per_dim, resized, shape_of
 from polymp.ops._replaceable import replaceable
@@ -96,8 +96,8 @@ def convolve(
     if padding_mode != "constant" or any(before != after for before, after in sides):
         x = arranging.pad(x, [side for both in reversed(sides) for side in both], padding_mode)
         sides = [(0, 0)] * dims
-    operands, pads = (downcast(x), downcast(weight), downcast(bias)), tuple(at for at, _ in sides)
-    return downcast(cross_correlate(*operands, strides, pads, gaps, groups))
+    settings = strides, tuple(at for at, _ in sides), gaps, groups
+    return product(lambda x, w, b: cross_correlate(x, w, b, *settings), x, weight, bias)
 
 
 def padded_sides(

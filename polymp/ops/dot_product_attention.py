@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from polymp.errors import SetupError, check_integer, check_number
 from polymp.interfaces.types import Tensor
 from polymp.numerics.fusion import is_inside_compiled_layer
 from polymp.numerics.masks import FP16_MASK
-from polymp.numerics.policy import downcast, upcast
+from polymp.numerics.policy import product, upcast
 from polymp.ops import activations, logic, reductions, tensors
 from polymp.ops._checks import shape_of
 from polymp.ops.normalization import dropout as drop
@@ -56,12 +57,15 @@ def attention(
         [2.0, 3.0]
     """
     scale, dropout = _checked_settings(query, key, value, scale, dropout)
-    query, key, value = downcast(query), downcast(key), downcast(value)
     bias = None if mask is None else _mask_bias(mask)
     if bias is not None and causal:  # fused kernels take one or the other
         bias, causal = bias + _causal_bias(query, key), False
-    result = _attend(query, key, value, causal, scale, bias, dropout)
-    return downcast(result if bias is None else _zero_masked_rows(result, bias))
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        result = _attend(query, key, value, causal, scale, bias, dropout)
+        return result if bias is None else _zero_masked_rows(result, bias)
+
+    return product(attend, query, key, value)
 
 
 def packed_attention(
@@ -104,21 +108,34 @@ def packed_attention(
         raise SetupError(f"packed_attention got {length} queries, but {key.shape[2]} keys.")
     if window is not None:
         check_integer("window", window)
-    query, key, value = downcast(query), downcast(key), downcast(value)
+    attend = functools.partial(_attend_packed, starts, window, scale, dropout)
+    return product(attend, query, key, value)
+
+
+def _attend_packed(
+    starts: Tensor,
+    window: int | None,
+    scale: float,
+    dropout: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> Tensor:
+    rows, length = query.shape[0], query.shape[2]
     fuse = backend().kernels.fused_packed_attention
     fused = fuse(query, key, value, starts, window, scale, dropout) if dropout < 1 else None
     if fused is not None:
-        return downcast(fused)
+        return fused
     if backend().runtime.is_tracing() or is_inside_compiled_layer():  # a trace has no values
         bias = _packing_bias(query, Packing.of(starts, rows, length).positions, window)
-        return downcast(_attend(query, key, value, False, scale, bias, dropout))
+        return _attend(query, key, value, False, scale, bias, dropout)
     lengths = [stop - start for _, start, stop in sequence_spans(starts, length)]
     pieces = (tensors.read_only_split(_as_rows(x, 1), lengths, 2) for x in (query, key, value))
     results = []
     for q, k, v in zip(*pieces, strict=True):
         outside = _packing_bias(q, None, window) if window and window < q.shape[2] else None
         results.append(_attend(q, k, v, outside is None, scale, outside, dropout))
-    return downcast(_as_rows(tensors.cat(results, 2), rows))
+    return _as_rows(tensors.cat(results, 2), rows)
 
 
 class Packing(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
-from polymp.numerics.policy import downcast
+from polymp.numerics.policy import downcast, product
 from polymp.ops import tensors
 from polymp.ops._checks import shape_of
 from polymp.ops._indices import checked_indices
@@ -26,7 +26,7 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
         >>> polymp.to_numpy(ops.matmul(ops.ones([1, 3]), ops.ones([3, 2]))).tolist()
         [[3.0, 3.0]]
     """
-    return downcast(backend().kernels.matmul(downcast(x), downcast(y)))
+    return product(backend().kernels.matmul, x, y)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,7 +46,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         [[2.0, 5.0]]
     """
     check_linear(x, weight)
-    return downcast(backend().kernels.linear(downcast(x), downcast(weight), downcast(bias)))
+    return product(backend().kernels.linear, x, weight, bias)
 
 
 def check_linear(x: Tensor, weight: Tensor) -> None:

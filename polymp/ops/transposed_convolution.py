@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
-from polymp.numerics.policy import downcast
+from polymp.numerics.policy import product
 from polymp.ops import arranging, tensors
 from polymp.ops._checks import Size, per_dim, shape_of
 from polymp.ops._replaceable import replaceable
@@ -99,14 +99,12 @@ def convolve_transposed(
             raise SetupError(f"output_padding is {extras}; it must be below stride or dilation.")
         if (size - 1) * strides[at] + gaps[at] * (kernel - 1) + extras[at] < 2 * crops[at]:
             raise SetupError(f"padding is {crops}, which leaves nothing of {shape_of(x)}.")
-    x, weight, bias = downcast(x), downcast(weight), downcast(bias)
-    if dims > 1:
-        return downcast(_conv_transpose(x, weight, bias, strides, crops, extras, groups, gaps))
-    x, weight = tensors.unsqueeze(x, 2), tensors.unsqueeze(weight, 2)
-    y = _conv_transpose(
-        x, weight, bias, (1, *strides), (0, *crops), (0, *extras), groups, (1, *gaps)
-    )
-    return downcast(tensors.squeeze(y, 2))
+    if dims == 1:
+        x, weight = tensors.unsqueeze(x, 2), tensors.unsqueeze(weight, 2)
+        strides, crops, extras, gaps = (1, *strides), (0, *crops), (0, *extras), (1, *gaps)
+    settings = strides, crops, extras, groups, gaps
+    y = product(lambda x, w, b: _conv_transpose(x, w, b, *settings), x, weight, bias)
+    return tensors.squeeze(y, 2) if dims == 1 else y
 
 
 @replaceable

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 from polymp.distributed.mesh import current_mesh
 from polymp.distributed.messages import check_same
 from polymp.errors import PolympError, SetupError, check_integer
 from polymp.interfaces.all_reduce import DEFAULT_BUCKET_BYTES
 from polymp.interfaces.collectives import Collectives
-from polymp.interfaces.types import HALF_DTYPES, Tensor
+from polymp.interfaces.types import HALF_DTYPES, Module, Tensor
 from polymp.native.arrays import form_of, numel
 from polymp.native.buckets import plan_buckets
+from polymp.native.fingerprint import Fingerprint
 from polymp.native.replicas import check_same_parameters, copy_from_first_rank
 from polymp.native.walking import distinct_parameters
 from polymp.parallel.gradient_hooks import true_anywhere
@@ -28,8 +30,9 @@ class FusedAllReduceBuffer:
     must create it, and their parameters then take the values of the group's first rank.
 
     Args:
-        parameters: The model's parameters, in the same order on every rank. A frozen one gets a
-            bucket once it is unfrozen. After replacing a parameter or a layer, make a new buffer.
+        parameters: The model, whose new layers and parameters the buffer then follows; or else a
+            fixed set of parameters, in the same order on every rank. A frozen parameter gets a
+            bucket once it is unfrozen.
         accumulation_steps: The number of backward passes in a step. A step may also have fewer.
         bucket_bytes: The size limit of a bucket, which is the unit of communication.
         fp32_main_grad: Accumulate the gradients of half-precision parameters in float32.
@@ -42,7 +45,7 @@ class FusedAllReduceBuffer:
 
     Example:
         >>> model = nn.Linear(2, 1)
-        >>> buffer = polymp.FusedAllReduceBuffer(model.parameters(), accumulation_steps=2)
+        >>> buffer = polymp.FusedAllReduceBuffer(model, accumulation_steps=2)
         >>> for micro_batch in [[1.0, 2.0]], [[3.0, 4.0]]:
         ...     ops.sum(model(polymp.tensor(micro_batch))).backward()
         >>> buffer.finish()
@@ -53,7 +56,7 @@ class FusedAllReduceBuffer:
 
     def __init__(
         self,
-        parameters: Iterable[Tensor],
+        parameters: Module | Iterable[Tensor],
         *,
         accumulation_steps: int = 1,
         bucket_bytes: int = DEFAULT_BUCKET_BYTES,
@@ -69,7 +72,9 @@ class FusedAllReduceBuffer:
                 require(feature, current_mesh().device)
         layout = {"bucket_bytes": bucket_bytes, "fp32_main_grad": fp32_main_grad}
         check_same(group, {**layout, "fp8_reduce": fp8_reduce})
-        self._parameters = [each for each in distinct_parameters(parameters) if numel(each)]
+        self._model: Any = parameters if isinstance(parameters, backend().modules.base) else None
+        self._parameters = _nonempty(parameters)
+        self._fingerprint = None if self._model is None else Fingerprint(self._model)
         copy_from_first_rank(self._parameters, group)
         self._group, self._summation = group, summation(group, fp8_reduce)
         self._accumulation_steps, self._bucket_bytes = accumulation_steps, bucket_bytes
@@ -161,7 +166,17 @@ class FusedAllReduceBuffer:
 
     def _parameters_have_changed(self) -> bool:
         """Whether the buckets no longer suit the parameters. It raises if the ranks' differ."""
+        before = self._parameters
+        if self._fingerprint and self._fingerprint.has_other_members():
+            self._parameters, self._fingerprint = _nonempty(self._model), Fingerprint(self._model)
         check_same_parameters(self._parameters, self._group)
+        if self._fingerprint:
+            old = set(map(id, before))
+            new = [each for each in self._parameters if id(each) not in old]
+            check_same(self._group, {"new parameters": len(new)})
+            if new or len(before) != len(self._parameters):
+                copy_from_first_rank(new, self._group)
+                return True
         trains, known = backend().autograd.requires_grad, self._bucket_positions
         unfrozen = any(trains(each) and id(each) not in known for each in self._parameters)
         return unfrozen or self._forms != list(map(form_of, self._parameters))
@@ -190,3 +205,7 @@ class FusedAllReduceBuffer:
         if self._reducer_if_open is None:
             raise PolympError("This FusedAllReduceBuffer is closed.")
         return self._reducer_if_open
+
+
+def _nonempty(parameters: Module | Iterable[Tensor]) -> list[Tensor]:
+    return [each for each in distinct_parameters(parameters) if numel(each)]

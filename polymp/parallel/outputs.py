@@ -11,6 +11,7 @@ from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
+from polymp.parallel.transformers import is_cache
 from polymp.registry import backend
 
 
@@ -50,7 +51,7 @@ def _describe(value: Any, tensors: list[Tensor]) -> tuple[str, Any]:
     is_findable = getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
     if isinstance(value, Mapping) and dataclasses.is_dataclass(value) and is_findable:
         # As transformers' outputs are. Each stage has only its own part of their cache.
-        fields = {key: each for key, each in value.items() if not hasattr(each, "get_seq_length")}
+        fields = {key: each for key, each in value.items() if not is_cache(each)}
         return "record", [kind.__module__, kind.__name__, _describe(fields, tensors)]
     raise SetupError(
         f"The model returns a {type(value).__name__}, which cannot pass between pipeline stages. "

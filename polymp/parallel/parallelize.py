@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 from polymp import nn, ops
 from polymp.distributed.mesh import current_mesh
-from polymp.distributed.tensor_parallel import shared_by_positions
+from polymp.distributed.tensor_parallel import sums_gradient_over_sequence_ranks
 from polymp.errors import SetupError, check_choice
 from polymp.interfaces.modules import PortableLayer
 from polymp.interfaces.tensor_parallel import Split
@@ -18,6 +18,7 @@ from polymp.native import deferring, placeholders, selecting, walking
 from polymp.native.arrays import tensor, to_numpy
 from polymp.native.patching import Patches, wrap_for_good
 from polymp.native.placeholders import Placeholder
+from polymp.native.roles import is_conv1d
 from polymp.native.splits import even_split, local_shape, local_shard
 from polymp.registry import backend
 
@@ -89,20 +90,15 @@ def _is_inside(name: str, blocks: list[str]) -> bool:
     return any(name.startswith(f"{block}.") for block in blocks)
 
 
-def _is_conv1d(layer: Module) -> bool:
-    """Whether it is GPT-2's linear layer, whose weight is `[in, out]`."""
-    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
-
-
 def _is_transposed(layer: Module) -> bool:
     if isinstance(layer, nn.Linear):
         return layer.transposed
-    return _is_conv1d(layer) or backend().modules.linear_is_transposed
+    return is_conv1d(layer) or backend().modules.linear_is_transposed
 
 
 def _splits(name: str, layer: Any, style: Style, uses: Counter[int]) -> dict[str, Split]:
     linears = nn.Linear, nn.TransposedLinear, backend().modules.linear
-    if type(layer) not in linears and not _is_conv1d(layer):
+    if type(layer) not in linears and not is_conv1d(layer):
         raise SetupError(f"The plan splits {name}, a {type(layer).__name__}, not a plain Linear.")
     if uses[id(layer.weight)] > 1:
         raise SetupError(f"The plan splits {name}, whose weight is tied to another layer's.")
@@ -125,7 +121,7 @@ def _parallel_linear(layer: Any, style: Style, splits: dict[str, Split], in_bloc
             else nn.RowParallelLinear(*sizes, split_input=style == "row_split")
         )
     parallel.sequence_parallel, parallel.transposed = in_block, _is_transposed(layer)
-    parallel.transposed_everywhere = isinstance(layer, nn.TransposedLinear) or _is_conv1d(layer)
+    parallel.transposed_everywhere = isinstance(layer, nn.TransposedLinear) or is_conv1d(layer)
     parallel.splits, parallel.training = splits, layer.training
     parallel.weight, parallel.bias = layer.weight, layer.bias
     for key, own in backend().modules.parameters(layer).items():
@@ -159,7 +155,9 @@ def _run_on_positions(
 def _sum_gradients_over_positions(patches: Patches) -> None:
     """In a "sequence" block each rank sees some positions, and so a part of each gradient."""
     group = current_mesh().tp_group
-    summed = functools.partial(shared_by_positions, group=group, sequence_parallel=True)
+    summed = functools.partial(
+        sums_gradient_over_sequence_ranks, group=group, sequence_parallel=True
+    )
     for layer in walking.distinct_layers(patches.model):
         if not (isinstance(layer, PortableLayer) and layer.sequence_parallel):
             patches.convert_parameters(layer, summed)

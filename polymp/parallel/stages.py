@@ -16,7 +16,7 @@ from polymp.native import walking
 from polymp.native.arrays import numel
 from polymp.native.splits import gathered, whole_shape
 from polymp.numerics.policy import upcast
-from polymp.parallel.stock_stages import StockCut
+from polymp.parallel.transformers import TransformersPipelineSplit
 from polymp.registry import backend
 from polymp.support import listing
 
@@ -37,7 +37,7 @@ class Stages:
         self.count, self._mesh = mesh.pp_size, mesh
         is_whole = self.count == 1
         has_chains = is_whole or ModelMethods.of(model).pipeline_stages
-        self.cut = None if has_chains else StockCut.of(model, self.count)
+        self.cut = None if has_chains else TransformersPipelineSplit.of(model, self.count)
         if self.cut:
             self.chains = self.cut.chains
         else:

@@ -1,1 +1,1 @@
-"""Moving weights between frameworks. Between them, weights have PyTorch's names and layout."""
+"""Moving a whole model between frameworks, as a program over `polymp.ops` and `polymp.nn`."""

@@ -13,15 +13,14 @@ from polymp.interfaces.types import Module
 from polymp.native import selecting, walking
 from polymp.native.arrays import is_floating
 from polymp.native.patching import Patches
+from polymp.native.roles import IN_FP32, Roles
 from polymp.numerics.fp8_recipe import FP8
 from polymp.numerics.masks import downcast_keeping_masks, fit_masks
-from polymp.numerics.policy import Policy, finding_policy_with, upcast
-from polymp.precision import layer_kinds
+from polymp.numerics.policy import Policy, upcast
+from polymp.precision import layer_casts
 from polymp.precision.fp8.choice import attach_records, choose
 from polymp.precision.fp8.linear import Fp8Linears
-from polymp.precision.layer_casts import LayerCasts, widen_inputs
-from polymp.precision.recomputed import policy_of_caller
-from polymp.precision.weight_copies import WeightCopies
+from polymp.precision.half_weights import HalfWeights, half_weight_names
 from polymp.registry import backend
 from polymp.support.listing import abridged
 from polymp.support.tree import tree_map
@@ -37,7 +36,7 @@ class Casting:
 
     def __init__(
         self,
-        model: Module,
+        roles: Roles,
         policy: Policy,
         keep_fp32: LayerChoice | Iterable[LayerChoice] = (),
         fp32_outputs: bool = True,
@@ -48,50 +47,68 @@ class Casting:
         if recipe is not None and not (isinstance(recipe, FP8) and policy.fp8):
             raise SetupError(f'fp8 is {recipe!r}; it takes a polymp.FP8, with precision "fp8".')
         check_choice("cast_inputs", cast_inputs, (False, True))
-        self.model, self.policy, self._recipe = model, policy, recipe or FP8()
+        self.model, self.policy, self._recipe = roles.model, policy, recipe or FP8()
         self._fp32_outputs, self._cast_inputs = fp32_outputs, cast_inputs
         is_one = isinstance(keep_fp32, (str, type, backend().modules.base))
         choices = list(cast(Iterable[LayerChoice], [keep_fp32] if is_one else keep_fp32))
-        kept = list(selecting.select(model, choices, "keep_fp32").values())
+        kept = list(selecting.select(self.model, choices, "keep_fp32").values())
         self._keep_fp32 = [*choices, *kept]  # a layer stays in fp32 under another name too
-        self._policies: dict[int, Policy] = {}
+        self._resolve(roles, kept)
         self.fp8: Fp8Linears | None = None
         if policy.fp8:
-            linears = attach_records(model, self._recipe, kept, fresh_records)
+            linears = attach_records(roles, self._recipe, self._in_fp32, fresh_records)
             self.fp8 = Fp8Linears(linears, policy)
+
+    def follow_model(self) -> None:
+        """Take in layers that have come or gone."""
+        kept: list[Module] = []
+        for choice in self._keep_fp32:
+            with contextlib.suppress(SetupError):
+                kept += selecting.select(self.model, choice, "keep_fp32").values()
+        self._resolve(Roles(self.model), kept)
+        if not self.fp8:
+            return
+        chosen = choose(self.roles, self._recipe, self._in_fp32)
+        if new := [name for name, layer in chosen.items() if layer not in self.fp8]:
+            if any(records["input"].buffers for records in self.fp8.records.values()):
+                raise SetupError(
+                    f"{abridged(new)} would run in FP8, but came after the model's ScalingState "
+                    "was filled. Change the model first, and then wrap and register it."
+                )
+            linears = attach_records(self.roles, self._recipe, self._in_fp32)
+            self.fp8 = Fp8Linears(linears, self.policy)
+
+    def precision_of(self, layer: Module) -> str:
+        """The precision of the layer's products: "fp32", "bf16", "fp16" or "fp8"."""
+        if self.fp8 and layer in self.fp8:
+            return "fp8"
+        if id(layer) in self._in_fp32 or not self.policy.is_half:
+            return "fp32"
+        return "bf16" if self.policy.dtype == "bfloat16" else "fp16"
 
     def patch(self, patches: Patches) -> None:
         """Declare the backend's stand-ins for native layers, and around them the casts."""
-        policy, layers = self.policy, walking.distinct_layers(self.model)
-        for layer in layers:
-            if stand_in := backend().modules.stand_in(layer):
+        policy, rows = self.policy, list(self.roles)
+        for row in rows:
+            if stand_in := backend().modules.stand_in(row.layer):
                 if stand_in.wrapper:
-                    patches.wrap(layer, stand_in.wrapper)
+                    patches.wrap(row.layer, stand_in.wrapper)
                 for attribute, value in stand_in.attributes.items():
-                    patches.override(layer, attribute, value)
-        has_half = any(layer_kinds.parameter_names(layer, only_half=True) for layer in layers)
-        if not (policy.is_half or has_half):
+                    patches.override(row.layer, attribute, value)
+        has_half_weights = any(half_weight_names(row.layer) for row in rows)
+        if not (policy.is_half or has_half_weights):
             return
-        kept = self._kept_in_fp32()
-        self._follow_linears(kept)
-        casts = LayerCasts(patches, policy, kept, self.fp8)
-        all_half = casts.declare(self.model, rounds_inputs=self._cast_inputs)
-        self._policies = casts.policies
-        if has_half and (policy.emulated or not policy.is_half):
-            # The model may make tensors in its weights' dtype, but here all arithmetic is fp32.
-            for layer in filter(walking.is_callable, layers[1:]):
-                patches.wrap(layer, widen_inputs, transparent=True)
-        finder = functools.partial(policy_of_caller, casts.policies, policy, patches.only_if)
-        patches.hold(functools.partial(finding_policy_with, finder))
-        rounds = all_half and policy.is_half
-        convert = functools.partial(downcast_keeping_masks, policy) if rounds else self._unrounded
-        run = functools.partial(self._run_model, convert, casts.weights)
-        patches.wrap(self.model, run, transparent=True)
-
-    def rounds_operands_of(self, layer: Module) -> bool:
-        """Whether the layer's products run in half precision. Ask after `patch`."""
-        policy = self._policies.get(id(layer))
-        return bool(policy and policy.is_half and not (self.fp8 and layer in self.fp8))
+        for row in reversed(rows):  # a layer's wrapper goes around that of its parametrization
+            layer_casts.declare_weight_hooks(patches, row.layer)
+            if id(row.layer) in self._in_fp32:
+                layer_casts.declare_fp32(patches, row)
+            elif self.fp8 and row.layer in self.fp8:
+                self.fp8.patch(row.layer, patches)
+            elif policy.is_half:
+                layer_casts.declare_half(patches, row, policy)
+        if has_half_weights:
+            self._patch_half_weights(patches)
+        patches.wrap(self.model, self._run_model, transparent=True)
 
     def convert_outputs(self, outputs: Any) -> Any:
         """Give the floating tensors in a result the dtype that the model's outputs should have."""
@@ -99,41 +116,27 @@ class Casting:
             return outputs
         return tree_map(upcast if self._fp32_outputs else self._to_half, outputs)
 
-    def _kept_in_fp32(self) -> list[Module]:
-        """The layers that `keep_fp32` means now, when some may have been replaced or removed."""
-        kept: list[Module] = []
-        for choice in self._keep_fp32:
-            with contextlib.suppress(SetupError):
-                kept += selecting.select(self.model, choice, "keep_fp32").values()
-        return kept
+    def _resolve(self, roles: Roles, kept: list[Module]) -> None:
+        outermost = [*kept, *(row.layer for row in roles if row.role in IN_FP32)]
+        self.roles = roles
+        self._rounds_inputs = self.policy.is_half and not outermost
+        outermost += [each for row in roles for each in layer_casts.parametrizations(row.layer)]
+        self._in_fp32 = {id(each) for top in outermost for each in walking.distinct_layers(top)}
 
-    def _follow_linears(self, kept: list[Module]) -> None:
-        """Run linears in FP8 that have joined the model since, or refuse."""
-        if not self.fp8:
-            return
-        chosen = choose(self.model, self._recipe, kept)
-        if new := [name for name, layer in chosen.items() if layer not in self.fp8]:
-            if any(records["input"].buffers for records in self.fp8.records.values()):
-                raise SetupError(
-                    f"{abridged(new)} would run in FP8, but came after the model's ScalingState "
-                    "was filled. Change the model first, and then wrap and register it."
-                )
-            self.fp8 = Fp8Linears(attach_records(self.model, self._recipe, kept), self.policy)
+    def _patch_half_weights(self, patches: Patches) -> None:
+        weights, is_native = HalfWeights(patches), self.policy.is_half and not self.policy.emulated
+        for row in self.roles:
+            computes_in_half = is_native and self.precision_of(row.layer) in ("bf16", "fp16")
+            weights.declare_weights(row.layer, self.policy.dtype if computes_in_half else None)
+            # The model may make tensors in its weights' dtype, even where all arithmetic is fp32.
+            weights.declare_call(row, widens_inputs=not is_native and row.layer is not self.model)
 
-    def _run_model(
-        self,
-        convert: Callable[[Any], Any],
-        weights: WeightCopies,
-        forward: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._cast_inputs:
+            rounded = functools.partial(downcast_keeping_masks, self.policy)
+            convert = rounded if self._rounds_inputs else self._unrounded
             args, kwargs = tree_map(convert, (args, kwargs))
-        outputs = forward(*args, **kwargs)
-        weights.settle()
-        return self.convert_outputs(outputs)
+        return self.convert_outputs(forward(*args, **kwargs))
 
     def _unrounded(self, value: Any) -> Any:
         """An input that may reach an fp32 layer. Each layer in half precision rounds its own."""

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from polymp.interfaces.types import Tensor
 from polymp.native.patching import Patches
-from polymp.numerics.policy import precision_context
+from polymp.numerics.policy import (
+    Policy,
+    finding_policy_with,
+    is_in_precision_context,
+    precision_context,
+)
 from polymp.precision.casting import Casting
-from polymp.precision.recomputed import is_recomputing
 from polymp.registry import backend
 from polymp.support.tree import tree_leaves
 
@@ -21,21 +29,30 @@ _callers: ContextVar[Mapping[int, CastingScope | None]] = ContextVar(
 """Through which scope this thread has called each model, by the model's `id`; None if directly."""
 
 
+@dataclass(eq=False)
+class _BackwardPass:
+    """The backward pass through one call."""
+
+    thread: int
+    is_running: Callable[[], bool]
+    inputs_left: int | None
+    """How many of the call's inputs still wait for their gradient; None if it has no such input."""
+
+
 class CastingScope:
     """Runs functions with a model's casts in force.
 
-    A model's own checkpointing runs its layers again, so the casts come back for each backward pass
-    through a result. Meanwhile another thread may call the model, directly or through another
-    wrapper, and does not see them.
+    A model's own checkpointing runs its code again, so the casts come back for each backward pass
+    through a result: for the methods of the model's layers until the pass ends, and for any other
+    code until the gradient has reached the call's inputs. Meanwhile another thread may call the
+    model, directly or through another wrapper, and does not see them.
     """
 
     def __init__(self, casting: Casting) -> None:
         self.casting = casting
-        self._patches = Patches(
-            casting.model, casting.patch, self._patch_model, only_if=self._is_in_force
-        )
+        self._patches = Patches(casting.model, self._patch, only_if=self._is_in_force)
         self._calls: list[None] = []
-        self._backward_passes: dict[object, Callable[[], bool]] = {}
+        self._backward_passes: dict[object, _BackwardPass] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no calls under way."""
@@ -50,33 +67,48 @@ class CastingScope:
         finally:
             self._calls.pop()
         if backend().autograd.is_recording() and not backend().runtime.is_tracing():
-            self._await_backward(result)
+            self._await_backward(_computed_tensors((args, kwargs)), _computed_tensors(result))
         return result
 
-    def _await_backward(self, result: Any) -> None:
-        autograd, leaves = backend().autograd, tree_leaves(result)
-        is_tensor = backend().tensors.is_tensor
-        # A result may also be an object of the model's own, such as a distribution.
-        holders = [vars(x) for x in leaves if not is_tensor(x) and hasattr(x, "__dict__")]
-        for tensor in filter(is_tensor, leaves + tree_leaves(holders)):
-            if autograd.requires_grad(tensor) and not autograd.is_leaf(tensor):
-                autograd.observe(tensor, self._begin_backward)
+    def _await_backward(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        call, policy = object(), self.casting.policy
+        for output in outputs:
+            begin = functools.partial(self._begin_backward, call, len(inputs) or None)
+            backend().autograd.observe(output, begin)
+        for each in inputs:
+            backend().autograd.observe(each, functools.partial(self._reach_input, call))
+        if policy.is_half and policy.emulated:
+            backend().kernels.intercept_in_backward(inputs, outputs)
 
-    def _begin_backward(self, _: object) -> None:
+    def _begin_backward(self, call: object, inputs: int | None, _: Tensor) -> None:
         self._forget_failed_passes()
-        key = object()
-        if is_running := backend().autograd.on_backward_end(lambda: self._end_backward(key)):
+        if call in self._backward_passes:
+            return
+        if is_running := backend().autograd.on_backward_end(lambda: self._end_backward(call)):
             self._patches.__enter__()
-            self._backward_passes[key] = is_running
+            self._backward_passes[call] = _BackwardPass(threading.get_ident(), is_running, inputs)
 
-    def _end_backward(self, key: object) -> None:
-        if self._backward_passes.pop(key, None):
+    def _reach_input(self, call: object, _: Tensor) -> None:
+        if (backward := self._backward_passes.get(call)) and backward.inputs_left:
+            backward.inputs_left -= 1
+
+    def _end_backward(self, call: object) -> None:
+        if self._backward_passes.pop(call, None):
             self._patches.__exit__()
 
     def _forget_failed_passes(self) -> None:
-        for key, is_running in list(self._backward_passes.items()):
-            if not is_running():
-                self._end_backward(key)
+        for call, backward in list(self._backward_passes.items()):
+            if not backward.is_running():
+                self._end_backward(call)
+
+    def _own_backward_passes(self) -> list[_BackwardPass]:
+        self._forget_failed_passes()
+        passes = list(self._backward_passes.values())
+        return [each for each in passes if each.thread == threading.get_ident()]
+
+    def _policy_in_backward(self) -> Policy | None:
+        is_inside = any(each.inputs_left != 0 for each in self._own_backward_passes())
+        return self.casting.policy if is_inside else None
 
     def _is_in_force(self) -> bool:
         callers = _callers.get()
@@ -86,11 +118,23 @@ class CastingScope:
         self._forget_failed_passes()
         return bool(self._calls or self._backward_passes)
 
-    def _patch_model(self, patches: Patches) -> None:
+    def _patch(self, patches: Patches) -> None:
+        self.casting.follow_model()
+        self.casting.patch(patches)
+        for row in self.casting.roles:
+            for method in row.methods:
+                patches.wrap(row.layer, self._run_layer, method, transparent=True)
         patches.wrap(patches.model, self._run_model, transparent=True)
+        patches.hold(functools.partial(finding_policy_with, self._policy_in_backward))
+
+    def _run_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_in_precision_context():
+            return forward(*args, **kwargs)
+        with precision_context(self.casting.policy):
+            return forward(*args, **kwargs)
 
     def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if id(self.casting.model) in _callers.get() or is_recomputing():
+        if id(self.casting.model) in _callers.get() or self._own_backward_passes():
             return forward(*args, **kwargs)
         with self._calling(None):
             return forward(*args, **kwargs)
@@ -102,3 +146,11 @@ class CastingScope:
             yield
         finally:
             _callers.reset(token)
+
+
+def _computed_tensors(tree: Any) -> list[Tensor]:
+    """The tensors with a gradient history, also those in an object such as a distribution."""
+    autograd, is_tensor, leaves = backend().autograd, backend().tensors.is_tensor, tree_leaves(tree)
+    holders = [vars(x) for x in leaves if not is_tensor(x) and hasattr(x, "__dict__")]
+    tensors = filter(is_tensor, leaves + tree_leaves(holders))
+    return [each for each in tensors if autograd.requires_grad(each) and not autograd.is_leaf(each)]

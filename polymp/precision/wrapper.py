@@ -13,6 +13,7 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.precision import LayerChoice
 from polymp.native import walking
 from polymp.native.replicas import average_buffers, copy_from_first_rank, floating_buffers
+from polymp.native.roles import Roles
 from polymp.nn.module import Module
 from polymp.numerics.fp8_recipe import FP8
 from polymp.numerics.policy import Policy
@@ -73,7 +74,8 @@ class PrecisionWrapper(Module):
         policy = Policy.resolve(precision, emulate, walking.device_of(module) or mesh.device)
         self.precision, self.sync_buffers = precision, sync_buffers
         self.training = module.training
-        casting = Casting(module, policy, keep_fp32, fp32_outputs, fp8, cast_inputs=cast_inputs)
+        roles = Roles(module)
+        casting = Casting(roles, policy, keep_fp32, fp32_outputs, fp8, cast_inputs=cast_inputs)
         self.module, self._group = module, group or mesh.dp_group
         self._buffers_may_differ = True
         self._scope = CastingScope(casting)  # from here on, the model's attributes show through

@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-
-def printable(text: str) -> str:
-    r"""Write each character that has no glyph as its Python escape, such as `\x1b` or `\r`.
-
-    Names come from other people's files. Unescaped, one could move a terminal's cursor, forge a
-    line of a report, or make XML invalid. Escaping twice changes nothing more.
-    """
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+from polymp.errors import printable
 
 
 def abridged(names: list[str], most: int = 12) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 
@@ -50,6 +50,12 @@ def tree_leaves(tree: Any) -> list[Any]:
 
     tree_map(collect, tree)
     return leaves
+
+
+def with_leaves(tree: Any, is_replaced: Callable[[Any], bool], values: Iterable[Any]) -> Any:
+    """Put `values`, in order, in the places of the leaves that `is_replaced` picks."""
+    remaining = iter(values)
+    return tree_map(lambda leaf: next(remaining) if is_replaced(leaf) else leaf, tree)
 
 
 def _changes(function: Callable[[Any], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -6,12 +6,12 @@ from polymp.engine.job import Job
 from polymp.errors import SetupError
 from polymp.interfaces.types import Shape
 from polymp.native import walking
-from polymp.native.watching import ModelWatch
+from polymp.native.fingerprint import Fingerprint
 
 _WAY_OUT = "Undo that, or make the change on trainer.whole_model() and give it to a new Trainer."
 
 
-class KnownModel(ModelWatch):
+class KnownModel(Fingerprint):
     """A job's model as its engine knows it."""
 
     def __init__(self, job: Job) -> None:

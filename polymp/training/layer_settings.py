@@ -9,6 +9,7 @@ from typing import Any
 from polymp.distributed.mesh import Mesh
 from polymp.engine.recompute import layers_to_recompute
 from polymp.interfaces.types import Module
+from polymp.native.roles import Roles
 from polymp.numerics.fp8_recipe import FP8
 from polymp.numerics.policy import Policy
 from polymp.precision.casting import Casting
@@ -32,14 +33,15 @@ class LayerSettings:
 
     def job_fields(self, model: Module, zero: int, mesh: Mesh) -> dict[str, Any]:
         """Return the fields of a `Job` that follow from these settings and the model's layers."""
-        recomputed = layers_to_recompute(model, self.recompute)
-        compiling = compile_settings(model, self.compile, self.replay, recomputed, zero, mesh)
+        roles = Roles(model)
+        recomputed = layers_to_recompute(roles, self.recompute)
+        compiling = compile_settings(roles, self.compile, self.replay, recomputed, zero, mesh)
         casting = Casting(
-            model,
+            roles,
             self.policy,
             self.keep_fp32,
             recipe=self.fp8,
             fresh_records=True,
             cast_inputs=self.cast_inputs,
         )
-        return {"recompute": recomputed, "compiling": compiling, "casting": casting}
+        return {"roles": roles, "recompute": recomputed, "compiling": compiling, "casting": casting}

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 
 from polymp.interfaces.types import Module
-from polymp.native import walking
+from polymp.native import roles, walking
 from polymp.registry import backend
-
-_DROP = re.compile(r"drop|stochastic_?depth", re.IGNORECASE)
+from polymp.weights import rules
 
 
 class ModeCheck:
@@ -45,16 +43,7 @@ def _forgotten_mode(model: Module) -> str | None:
 
 
 def _is_idle(layer: Module) -> bool:
-    """Whether training mode would change what the layer does.
-
-    Model libraries define their own such layers, so this goes by names.
-    """
+    """Whether training mode would change what the layer does."""
     if layer.training:
         return False
-    kind: type = type(layer)
-    if any("BatchNorm" in base.__name__ for base in kind.__mro__):
-        return True
-    return any(
-        isinstance(value, float) and value > 0 and _DROP.search(f"{kind.__name__} {name}")
-        for name, value in vars(layer).items()
-    )
+    return rules.kind_of(layer) == "batch_norm" or any(roles.dropout_rates(layer).values())

@@ -7,6 +7,8 @@ from typing import Any
 from polymp import registry
 from polymp.engine.contract import Engine
 from polymp.engine.job import Job
+from polymp.native import walking
+from polymp.native.roles import LayerRole
 
 
 def describe(job: Job, engine: Engine) -> dict[str, Any]:
@@ -46,10 +48,23 @@ def describe(job: Job, engine: Engine) -> dict[str, Any]:
         "compiled": report.compiled,
         "replayed": report.replayed,
         "fp8_layers": len(job.casting.fp8.layers) if job.casting.fp8 else 0,
+        "layers": {row.name: _describe_layer(job, row) for row in job.roles},
         "support": support,
         "weight_bytes": report.weight_bytes,
         "gradient_bytes": report.gradient_bytes,
         "optimizer_bytes": report.optimizer_bytes,
         "sent_bytes": round(report.traffic.bytes) if report.traffic else None,
         "collective_calls": report.traffic.calls if report.traffic else None,
+    }
+
+
+def _describe_layer(job: Job, row: LayerRole) -> dict[str, Any]:
+    splits = walking.splits_of(row.layer) if job.mesh.tp_size > 1 else {}
+    weights = walking.real_parameter_table(row.layer)
+    return {
+        "role": row.role,
+        "precision": job.casting.precision_of(row.layer),
+        "block": row.block,
+        "split": {key: split.dim for key, split in splits.items() if weights.get(key) is not None}
+        or None,
     }

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 from polymp import registry
 from polymp.distributed.mesh import Mesh
 from polymp.engine.auto_parallel import AutoParallel
-from polymp.engine.compiling.choice import named_layers, repeated_blocks
+from polymp.engine.compiling.choice import default_layers, named_layers
 from polymp.engine.job import CompileSettings
 from polymp.errors import SetupError, UnsupportedError, check_choice, check_integer, check_number
 from polymp.interfaces.precision import LayerChoice
 from polymp.interfaces.types import Module
+from polymp.native.roles import Roles
 from polymp.precision.loss_scale import LossScaler
 
 LayerSetting: TypeAlias = "bool | LayerChoice | Iterable[LayerChoice]"
@@ -83,7 +84,7 @@ def has_graph(device: str) -> bool:
 
 
 def compile_settings(
-    model: Module,
+    roles: Roles,
     compile: LayerSetting,
     replay: bool | None,
     recomputed: Mapping[str, Module],
@@ -100,9 +101,9 @@ def compile_settings(
     layers: dict[str, Module] = {}
     if compile is True or pays:
         runs_whole = mesh.pp_size == 1 and (zero < 3 or mesh.dp_size == 1)
-        layers = repeated_blocks(model, recomputed, runs_whole)
+        layers = default_layers(roles, recomputed, runs_whole)
     elif insists:
-        layers = named_layers(model, compile, recomputed)  # type: ignore[arg-type]
+        layers = named_layers(roles.model, compile, recomputed)  # type: ignore[arg-type]
     if has_graph(mesh.device) or not (insists or layers or replay):
         return CompileSettings()
     if not (where := registry.selected().compiler):

@@ -14,8 +14,8 @@ from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.batches import CountFunction
 from polymp.engine.job import Job, LossFunction
 from polymp.engine.master_weights import master_weights
+from polymp.engine.rank_sync import RankSync, check_same_job
 from polymp.engine.resuming import Checkpoint
-from polymp.engine.roll_call import RollCall, check_same_job
 from polymp.errors import check_integer
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.precision import LayerChoice
@@ -27,11 +27,11 @@ from polymp.numerics.policy import Policy
 from polymp.optim.optimization import Optimization
 from polymp.optim.schedules import Schedule
 from polymp.parallel.stages import Stages
-from polymp.parallel.stock_splits import split_by_own_plan
+from polymp.parallel.transformers import split_by_own_plan
 from polymp.precision.loss_scale import LossScaler
 from polymp.training import filling, plan, settings
-from polymp.training.following import Follower
 from polymp.training.layer_settings import LayerSettings
+from polymp.training.model_changes import ModelChangeHandler
 from polymp.training.results import EvalResult, StepResult, means
 from polymp.training.stepping import Stepper
 from polymp.training.whole_model import whole_copy
@@ -64,7 +64,7 @@ class Trainer:
             too, and 3 the weights too. Under stage 3 or pipeline parallel, the model's own
             parameters are no longer whole: use `predict`, `state_dict` or `whole_model`.
         recompute: Layers whose activations the backward pass computes again, by name pattern,
-            class or identity. True takes them from the model's `recompute_layers()`.
+            class or identity. True means the model's blocks.
         auto_parallel: True or an `AutoParallel`, for OneFlow's graph.
         engine: "graph" or "eager". By default a graph, if the backend has one and the model
             compiles.
@@ -88,6 +88,8 @@ class Trainer:
         >>> trainer.step(batch).loss > trainer.evaluate(batch).loss
         True
     """
+
+    seen_by_traces = ("steps",)  # a loss may follow it, as when it anneals a weight
 
     def __init__(
         self,
@@ -157,9 +159,9 @@ class Trainer:
             [s for s in walking.parameter_slots(model) if id(s.tensor) not in filled], mesh
         )
         mesh.random.seed_stage(mesh.pp_rank)
-        self.model, self._follower = model, Follower(job, by_layer, required)
-        self._engines, self._stepper = self._follower.engines, Stepper(self._follower)
-        self._ranks = RollCall(job, count_fn, self._follower)
+        self.model, self._changes = model, ModelChangeHandler(job, by_layer, required)
+        self._engines, self._stepper = self._changes.engines, Stepper(self._changes)
+        self._ranks = RankSync(job, count_fn, self._changes)
 
     @property
     def steps(self) -> int:
@@ -169,7 +171,7 @@ class Trainer:
     @property
     def scaling_state(self) -> ScalingState:
         """The FP8 records, if there are any. The trainer updates it."""
-        return self._follower.scaling
+        return self._changes.scaling
 
     def step(self, batch: Any) -> StepResult:
         """Train on this rank's share of a batch, and update the weights once.
@@ -187,9 +189,9 @@ class Trainer:
             CollectiveError: Another rank has ended, or is making another call.
             PolympError: An error has cut an earlier update short, and no `load` has followed.
         """
-        with self._follower.running():
+        with self._changes.running():
             whole = self._ranks.announce_batch(f"step {self.steps + 1}", batch)
-            self._ranks.check_not_torn()
+            self._ranks.check_fully_updated()
             self._ranks.buffers_may_differ = True
             return self._stepper.step(whole)
 
@@ -198,7 +200,7 @@ class Trainer:
 
         It takes a batch and raises errors as `step` does, and changes no weight.
         """
-        with self._follower.running():
+        with self._changes.running():
             whole = self._ranks.announce_batch(f"an evaluation after step {self.steps}", batch)
             with patching.evaluating(self.model):
                 outcome = self._engines.run(lambda engine: engine.evaluate(whole))
@@ -225,17 +227,17 @@ class Trainer:
             (4, 3)
         """
         settings.check_types(function=function)
-        with self._follower.running():
+        with self._changes.running():
             action = f"a prediction after step {self.steps}"
             whole = self._ranks.announce_batch(action, batch, by_rows=True)
             with patching.evaluating(self.model):
                 results = self._engines.run(lambda engine: engine.predict(function, whole))
-        with failing_together(self._follower.job.mesh.world_group):
+        with failing_together(self._changes.job.mesh.world_group):
             return prediction.joined(results, whole)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's fp32 weights and its buffers, on every rank."""
-        with self._follower.running():
+        with self._changes.running():
             self._ranks.announce(f"state_dict() after step {self.steps}")
             self._ranks.average_buffers()
             return self._engines.current.state_dict()
@@ -252,8 +254,8 @@ class Trainer:
             (3, 2)
         """
         state = self.state_dict()
-        with self._follower.running():
-            return whole_copy(self.model, state, self._follower.job.mesh)
+        with self._changes.running():
+            return whole_copy(self.model, state, self._changes.job.mesh)
 
     def save(
         self,
@@ -290,11 +292,11 @@ class Trainer:
         run = Path(folder).expanduser()
         if keep is not None:
             check_integer("keep", keep)
-        with self._follower.running():
+        with self._changes.running():
             self._ranks.announce(f"save({run}) after step {self.steps}")
-            self._ranks.check_not_torn()
+            self._ranks.check_fully_updated()
             self._ranks.average_buffers()
-            job, progress = self._follower.job, self._stepper.progress
+            job, progress = self._changes.job, self._stepper.progress
             state = job, self._engines.current, self.scaling_state, progress
             return saving.save(*state, run, keep, overwrite, extra or {}, include_frozen)
 
@@ -311,15 +313,15 @@ class Trainer:
                 optimizer. Nothing has changed.
         """
         path = Path(folder).expanduser()
-        with self._follower.running():
+        with self._changes.running():
             self._ranks.announce(f"load({path})", compare_values=False)
-            resumption = self._follower.load(path)
+            resumption = self._changes.load(path)
         self._stepper.progress, self._ranks.buffers_may_differ = resumption.progress, False
         return resumption.checkpoint
 
     def plan(self) -> dict[str, Any]:
-        """Say what the trainer really does: its engine, layout, compiled layers and memory.
+        """Say what the trainer really does: its engine, layout, layers and memory.
 
         It is this rank's view, is complete after the first step, and is not collective.
         """
-        return plan.describe(self._follower.job, self._engines.current)
+        return plan.describe(self._changes.job, self._engines.current)

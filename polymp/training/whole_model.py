@@ -27,7 +27,6 @@ def whole_copy(model: Module, state: Mapping[str, Tensor], mesh: Mesh) -> Module
         if split := slot.split:
             vars(slot.owner)["splits"][slot.key] = replace(split, padded_size=split.size)
     for layer in walking.distinct_layers(whole):
-        walking.unmark_sharded(layer)
         if isinstance(layer, PortableLayer):
             layer.sequence_parallel = False
         if mesh.sequence_parallel:  # it may call `ops.split_sequence`, which asks the mesh

@@ -15,7 +15,7 @@ from polymp import nn
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module, Shape
 from polymp.interfaces.weights import LayerLayout
-from polymp.native import walking
+from polymp.native import roles, walking
 from polymp.native.splits import whole_shape
 from polymp.registry import backend
 from polymp.support import listing
@@ -162,7 +162,7 @@ def unknown_layers(entries: Iterable[ModelEntry], framework: str, strict: bool) 
 
 
 def _has_stock_owner(entry: ModelEntry) -> bool:
-    return rules.is_stock(type(entry.slot.owner))
+    return roles.is_stock(type(entry.slot.owner))
 
 
 def _with_types(entries: Iterable[ModelEntry]) -> list[str]:

@@ -4,27 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from typing import get_args
 
 from polymp import registry
 from polymp.errors import SetupError, check_choice
 from polymp.interfaces.types import Module
 from polymp.interfaces.weights import LayerLayout
+from polymp.native import roles
 
 NEUTRAL = "torch"
 """The backend whose names and layout are the neutral ones."""
 
-# Each kind's pattern for the lowercase names of stock classes, on which the frameworks agree.
-_KINDS = {
-    "batch_norm": r"(sync|fused)?batchnorm(\dd)?",
-    "instance_norm": r"instancenorm\dd",
-    "layer_norm": r"layernorm",
-    "prelu": r"prelu",
-    "embedding": r"(vocabparallel)?embedding",
-    "recurrent": r"(simple)?(rnn|lstm|gru)(cell)?",
-    "attention": r"multiheadattention",
-    "plain": r"conv(transpose)?\dd(transpose)?|groupnorm|rmsnorm|transposedlinear",
-    "linear": r"(\w+parallel|rewardmodel)?linear|vocabparallelhead",
-}
+_KINDS = {stock.kind: stock.role for stock in roles.STOCK_CLASSES.values() if stock.kind}
+_KINDS |= {"linear": "linear", "plain": "other"}  # classes of several roles share these
 _STOCK_TENSORS = re.compile(
     r"(weight|bias)(_(ih|hh|hr)(_l\d+(_reverse)?)?)?|running_(mean|var)|num_batches_tracked"
     r"|in_proj_(weight|bias)|[qkv]_proj_weight"
@@ -42,24 +34,30 @@ def register_rule(
     framework: str | None = None,
     names: Mapping[str, str] | None = None,
     transposed: Collection[str] = (),
+    role: roles.Role | None = None,
 ) -> None:
-    """Say how to port the tensors of a layer class of your own between frameworks.
+    """Say what a layer class of your own is, and how to port its tensors between frameworks.
 
     With the class alone, the rule says that its tensors are the same in every framework. A rule
-    also covers subclasses, and lasts for the rest of the process.
+    also covers subclasses, and lasts for the rest of the process. Give it before you make a trainer
+    or a wrapper.
 
     Args:
         layer_type: The class of the layer.
         like: A stock kind of layer whose layout it follows in each framework, such as "linear",
-            "embedding", "attention", "batch_norm" or "layer_norm".
+            "embedding", "attention", "batch_norm" or "layer_norm". It also takes that kind's role.
         framework: A framework whose version of the layer differs from PyTorch's. Call once for
             each, with `names` or `transposed`.
         names: Maps PyTorch's name of a tensor to that framework's.
         transposed: PyTorch's names of the matrices that the framework keeps transposed.
+        role: Its role in `Trainer.plan()["layers"]`. "norm", "softmax" and "loss" run in fp32.
+            "linear", "head", "convolution", "attention" and "recurrent" promise that `forward` only
+            multiplies by its weights, which it then gets rounded. Alone, it leaves layouts be.
 
     Raises:
-        SetupError: `layer_type` is no class, `like` or `framework` is unknown, both are given,
-            `framework` is PyTorch, or only one of `framework` and its differences is given.
+        SetupError: `layer_type` is no class, `like`, `role` or `framework` is unknown, `like`
+            and `framework` are both given, `framework` is PyTorch, or only one of `framework` and
+            its differences is given.
 
     Example:
         >>> class Gate(nn.Module):
@@ -75,6 +73,8 @@ def register_rule(
         raise SetupError(f"layer_type is {layer_type!r}; it must be a class.")
     if like is not None:
         check_choice("like", like, _KINDS)
+    if role is not None:
+        check_choice("role", role, get_args(roles.Role))
     if bool(names or transposed) != (framework is not None) or (like and framework):
         raise SetupError("Give either like=, or framework= with names= or transposed=, or none.")
     kind = like or f"{layer_type.__module__}.{layer_type.__qualname__}"
@@ -84,7 +84,12 @@ def register_rule(
             raise SetupError("A rule says where another framework differs from PyTorch.")
         matrices = (transposed,) if isinstance(transposed, str) else tuple(transposed)
         _user_layouts[kind, name] = LayerLayout(dict(names or {}), matrices)
-    _user_kinds[layer_type] = kind
+    if like or framework or not role:
+        _user_kinds[layer_type] = kind
+    if role or like not in (None, "plain"):
+        roles.given_roles[layer_type] = role or _KINDS[kind]
+    if role in roles.PRODUCTS:
+        roles.given_products.add(layer_type)
 
 
 def kind_of(layer: Module) -> str | None:
@@ -94,9 +99,8 @@ def kind_of(layer: Module) -> str | None:
     for ancestor in type(layer).__mro__:
         if ancestor in _user_kinds:
             return _user_kinds[ancestor]
-        for kind, pattern in _KINDS.items() if is_stock(ancestor) else ():
-            if re.fullmatch(pattern, ancestor.__name__.lower()):
-                return kind
+        if stock := roles.stock_class(ancestor):
+            return stock.kind
     return None
 
 
@@ -111,12 +115,6 @@ def covers(kind: str | None, layer: Module, key: str) -> bool:
 
 def is_known(kind: str | None) -> bool:
     return kind in _KINDS or kind in _user_kinds.values()
-
-
-def is_stock(layer_type: type) -> bool:
-    """Whether the class comes with `polymp.nn` or with the framework's `nn` package."""
-    packages = "polymp.nn.", f"{registry.backend().spec.framework}.nn."
-    return layer_type.__module__.startswith(packages)
 
 
 def layout_of(kind: str | None, framework: str) -> LayerLayout:

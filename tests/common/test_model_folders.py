@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp.porting import files
-from polymp.porting.models import folder as layout
-from polymp.porting.models import reading, writing
-from polymp.porting.models.folder import PROGRAM, Capture, ModelFolder, write_folder
-from polymp.porting.models.loading import load_model
-from polymp.porting.models.program import TensorInfo
+from polymp.porting import folder as layout
+from polymp.porting import reading, writing
+from polymp.porting.folder import PROGRAM, Capture, ModelFolder, write_folder
+from polymp.porting.loading import load_model
+from polymp.porting.program import TensorInfo
+from polymp.weight_files import files
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "model-1"
 FILES = sorted(path.name for path in FIXTURE.iterdir())

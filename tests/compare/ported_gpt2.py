@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 import polymp
-from polymp.porting.models.loading import load_model
+from polymp.porting.loading import load_model
 
 folder, ids, *run = sys.argv[1:]
 mesh, model, batch = polymp.init(), load_model(folder), np.array([json.loads(ids)])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from polymp.recording.comparison import compare
-from polymp.recording.trace import Trace
+from polymp.comparing.comparison import compare
+from polymp.comparing.trace import Trace
 
 ROOT = Path(__file__).parents[2]
 RIGHT = ["convnet", "convnet+dropout", "transformer", "transformer+dropout"]

@@ -9,8 +9,8 @@ import typer
 
 import polymp
 from polymp import cli, models, nn, ops
+from polymp.comparing.recording.loops import Recording
 from polymp.interfaces.collectives import Collectives
-from polymp.recording.loops import Recording
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
 INTRODUCTION = """# Reference

@@ -58,7 +58,7 @@ def test_a_data_set_gives_only_its_data(tmp_path):
         "Left out .gitattributes: hidden.",
         "Left out LICENSE, README.md, dataset_info.json, poems.py: a description of the data.",
         "Left out blank.txt, data/e.jsonl: empty.",
-        "Left out cover.png: an image.",
+        "Left out cover.png: an image file (PNG).",
         "Left out data/d.parquet: a Git LFS pointer (run `git lfs pull` to fetch the data).",
         'Left out state.json: a JSON object with no "text" or chat.',
     ]

@@ -9,9 +9,9 @@ from xml.etree.ElementTree import TreeBuilder
 
 import pytest
 
-from polymp.recording.page import page
-from polymp.recording.result import Check, Comparison, LayerPair, Leftover
-from polymp.recording.trace import Record, Trace
+from polymp.comparing.page import page
+from polymp.comparing.result import Check, Comparison, LayerPair, Leftover
+from polymp.comparing.trace import Record, Trace
 
 HOSTILE = '</script><img src="x">\x1b[2J\r'
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp.recording import trace, views
-from polymp.recording.comparison import compare
-from polymp.recording.sketch import Sketch
-from polymp.recording.trace import Trace
+from polymp.comparing import trace, views
+from polymp.comparing.comparison import compare
+from polymp.comparing.sketch import Sketch
+from polymp.comparing.trace import Trace
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 VIEWS = {

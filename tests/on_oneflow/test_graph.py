@@ -14,7 +14,7 @@ ONES = np.ones((2, 1), np.float32)
 
 
 def graphs(trainer):
-    return [program.graph for program in trainer._engines.current.programs.compiled.values()]
+    return [program.graph for _, program in trainer._engines.current.programs.compiled]
 
 
 def test_the_graph_uses_oneflows_own_machinery():
@@ -60,7 +60,7 @@ def test_auto_parallel_settings_reach_the_graph(run, script):
         settings = polymp.AutoParallel(trunk_algorithm=False, sbp_collector=True, wait_time=7.0)
         trainer = polymp.Trainer(mlp(), mse, auto_parallel=settings)
         trainer.step(mlp_batch(0))
-        (program,) = trainer._engines.current.programs.compiled.values()
+        ((_, program),) = trainer._engines.current.programs.compiled
         config = private.compiled_job(program.graph).job_conf
         assert config.enable_auto_parallel and config.enable_auto_parallel_sbp_collector
         assert not config.enable_auto_parallel_trunk_algo

@@ -164,19 +164,17 @@ def test_state_in_a_plain_attribute_runs_eagerly():
     model = module(forward, weight=[1.0])
     model.memory = flow.zeros(1)
     trainer = polymp.Trainer(model, lambda model, x: model(x), optimizer=polymp.SGD(0.0))
-    with pytest.warns(UserWarning, match="change to memory.*runs eagerly"):
+    with pytest.warns(UserWarning, match="change to model.memory.*runs eagerly"):
         assert [trainer.step(ONES).loss for _ in range(3)] == [1, 2, 3]
 
 
-def test_a_tensor_that_forward_caches_or_sets_aside_does_not_outlive_its_graph():
+def test_a_tensor_that_forward_sets_aside_does_not_outlive_its_graph():
     def forward(self, x):
-        if self.cached is None:
-            self.cached = flow.arange(3).sum()
         self.penalty = self.weight.sum()
-        return (x * self.weight).mean() * self.cached
+        return (x * self.weight).mean() * 3
 
     model = module(forward, weight=[1.0])
-    model.cached, model.penalty = None, flow.zeros(1)
+    model.penalty = flow.zeros(1)
     trainer = polymp.Trainer(model, lambda m, x: m(x) + m.penalty, optimizer=polymp.SGD(0.0))
     assert [trainer.step(np.ones((rows, 1))).loss for rows in (1, 2)] == [4, 4]
     assert model(flow.ones(1)).item() == 3

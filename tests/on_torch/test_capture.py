@@ -11,7 +11,7 @@ from torch.nn import functional
 from varied_model import VariedModel, example
 
 import polymp
-from polymp.porting.models.folder import ModelFolder
+from polymp.porting.folder import ModelFolder
 
 
 def assert_close(found, expected):

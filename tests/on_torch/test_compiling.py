@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import random
 import warnings
 
@@ -14,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import polymp
 from polymp.engine.compiling import layer as compiled_layer
-from polymp.engine.compiling.choice import repeated_blocks
+from polymp.engine.compiling.choice import default_layers
+from polymp.native.roles import Roles
 from polymp_torch import tracing
 
 SHIFT = 0.0
@@ -121,6 +123,19 @@ def test_a_change_between_steps_takes_effect(monkeypatch):
     change(lambda block: monkeypatch.setitem(globals(), "SHIFT", 1.0))
 
 
+def test_a_change_that_no_snapshot_sees_is_found_by_the_eighth_step(monkeypatch):
+    trainers = twins(Net(lambda self, y: y * float(os.getenv("GAIN", "1"))), compile="blocks.2")
+    for _ in range(7):
+        step_alike(trainers, batch())
+    monkeypatch.setenv("GAIN", "2")
+    step_alike(trainers, batch())
+    before = graphs()
+    for _ in range(8):
+        step_alike(trainers, batch())
+    assert graphs() == before
+    assert trainers[0].plan()["compiled"] == ["blocks.2"]
+
+
 def test_dropout_draws_the_eager_masks_and_batch_norm_advances_once():
     model = Net(lambda self, y: self.norm(nn.functional.dropout(y.relu_(), 0.3)))
     for block in model.blocks:
@@ -166,7 +181,7 @@ UNCOMPILABLE = {
     "changes SEEN": watch_gradient,
     "checkpointing of its own": lambda self, y: checkpoint(torch.tanh, y, use_reentrant=False),
     "use recompute=": lambda self, y: checkpoint(torch.tanh, y, use_reentrant=True),
-    "draws random numbers": lambda self, y: y * random.random(),
+    "changes a random generator": lambda self, y: y * random.random(),
     "neither an argument nor an attribute": lambda self, y: y * OUTSIDE,
     "output is off by": lambda self, y: y * (1.1 if tracing.is_tracing() else 1),
     "gradient is off by": lambda self, y: y.detach() * 0.5 + y * 0.5 if tracing.is_tracing() else y,
@@ -250,7 +265,9 @@ def test_the_blocks_that_true_means():
         return nn.Sequential(Block(), Block())
 
     staged, plain = nn.Sequential(stage(), stage()), nn.Sequential(nn.Linear(2, 2), nn.Tanh())
-    assert list(repeated_blocks(staged, {}, True)) == ["0.0", "0.1", "1.0", "1.1"]
-    assert list(repeated_blocks(plain, {}, True)) == [""]
-    assert list(repeated_blocks(plain, {}, False)) == ["0"]
-    assert next(iter(repeated_blocks(staged, {"": staged[0][0].linear}, True))) == "0.0.linear"
+    assert list(default_layers(Roles(staged), {}, True)) == ["0.0", "0.1", "1.0", "1.1"]
+    assert list(default_layers(Roles(plain), {}, True)) == [""]
+    assert list(default_layers(Roles(plain), {}, False)) == ["0"]
+    assert (
+        next(iter(default_layers(Roles(staged), {"": staged[0][0].linear}, True))) == "0.0.linear"
+    )

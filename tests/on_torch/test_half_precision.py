@@ -1,12 +1,14 @@
 """Half precision on what only PyTorch has: sparse and complex tensors, and transformers."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
 import polymp
 from polymp.conformance.samples import module
@@ -77,7 +79,7 @@ def test_a_model_may_assign_to_its_weights(emulate):
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
-def test_a_write_that_a_compiled_layer_would_lose_is_refused():
+def test_a_write_in_a_compiled_layer_reaches_the_weight():
     def forward(self, x):
         with torch.no_grad():
             self.table[0] = 0.0
@@ -85,8 +87,50 @@ def test_a_write_that_a_compiled_layer_would_lose_is_refused():
 
     model = nn.Sequential(module(forward, table=[1.0, 2.0]))
     trainer = polymp.Trainer(model, lambda m, x: m(x).sum(), precision="bf16", compile="0")
-    with pytest.raises(polymp.SetupError, match="changed a rounded copy"):
-        trainer.step(torch.ones(1, 2))
+    assert trainer.step(torch.ones(1, 2)).loss == 2
+    assert trainer.plan()["compiled"] == ["0"]
+    assert model[0].table[0].item() == pytest.approx(-1e-3)  # 0, and then AdamW's first update
+
+
+@each_mode
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_rounds_its_products_again(emulate, reentrant):
+    def run(call, trains):
+        def forward(self, x):
+            return call(lambda h: torch.tanh(h @ self.w) @ self.w, self.inner(x))
+
+        torch.manual_seed(0)
+        model, x = module(forward, w=torch.randn(4, 4), inner=nn.Linear(4, 4)), torch.randn(3, 4)
+        if not trains:
+            polymp.PrecisionWrapper(model, emulate=emulate)(x).sum().backward()
+            return gradients(model)
+        options = {"precision": "bf16", "emulate": emulate, "optimizer": polymp.SGD(1.0)}
+        polymp.Trainer(model, lambda m, x: m(x).sum(), **options).step(x)
+        return model.state_dict()
+
+    recomputing = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=reentrant)
+    for trains in False, True:
+        expected = run(lambda function, x: function(x), trains)
+        torch.testing.assert_close(run(recomputing, trains), expected, atol=0, rtol=0)
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_emulation_rounds_a_functional_product_as_autocast_does():
+    def forward(self, x):
+        scores = torch.einsum("ij,kj->ik", functional.linear(x, self.w, self.b), self.w)
+        return torch.addmm(self.b, scores, self.w.T)
+
+    model, x = module(forward, w=torch.randn(4, 4), b=torch.randn(4)), torch.randn(3, 4)
+    with torch.autocast("cpu"):
+        expected = model(x).float()
+    assert polymp.PrecisionWrapper(model, emulate=True)(x).equal(expected)
+
+
+@each_mode
+def test_a_gated_norm_of_transformers_runs_in_fp32(emulate):
+    model, x, gate = Qwen3NextRMSNormGated(8), torch.randn(2, 8), torch.randn(2, 8)
+    nn.init.normal_(model.weight)
+    assert polymp.PrecisionWrapper(model, emulate=emulate)(x, gate).equal(model(x, gate))
 
 
 @each_mode

@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 import polymp
-from polymp.recording import reports
-from polymp.recording.comparison import compare
-from polymp.recording.pairing.hints import Hints
-from polymp.recording.trace import Trace
+from polymp.comparing import reports
+from polymp.comparing.comparison import compare
+from polymp.comparing.pairing.hints import Hints
+from polymp.comparing.trace import Trace
 
 
 class Model(nn.Module):

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import polymp
 from polymp.cli import app
-from polymp.porting.models import pretrained
-from polymp.porting.models.loading import load_model
+from polymp.porting import pretrained
+from polymp.porting.loading import load_model
 
 NET = """
 import torch

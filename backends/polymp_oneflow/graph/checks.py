@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from types import CodeType, FrameType
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import oneflow as flow
 
 from polymp.errors import SetupError
 from polymp.interfaces.compiler import NotCompilable
-from polymp.interfaces.types import Module
-from polymp.native.walking import Slot, first_names
+from polymp.native.snapshot import Change
+from polymp.native.walking import Slot
+from polymp.support.tree import tree_leaves
 from polymp_oneflow import private
 
 # The operators behind a tensor's in-place methods, and those that only give another view or format.
@@ -22,7 +23,6 @@ _WRITES = (
     "fill_", "masked_fill", "where", "slice_update", "tensor_scatter_nd", "relu",
 )  # fmt: skip
 _VIEWS = ("cast", "reshape", "narrow", "slice", "transpose", "squeeze", "expand_dims", "identity")
-_LIBRARIES = {"oneflow", "numpy", "google", "polymp", "polymp_oneflow", *sys.stdlib_module_names}
 
 
 class DanglingCast(Exception):
@@ -36,20 +36,21 @@ class Writes:
     the tensor a new name, and leaves the variable behind it as it was.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, names_in_code: Iterable[str]) -> None:
         self._names: dict[str, str] = {}
         """The model's name for each blob that it was given."""
         self._forward: list[Any] = []
-        self._may_write = True
+        # An in-place method such as `mul_`, or a way to write without autograd.
+        self._may_write = any(
+            re.fullmatch(r"data|detach|no_grad|[a-z]\w*_", name) for name in names_in_code
+        )
 
     @contextlib.contextmanager
     def watching(self, slots: Sequence[Slot]) -> Iterator[None]:
         """Refuse a block after which a slot has another value."""
         before = private.producers([slot.tensor for slot in slots])
         self._names = {blob: slot.name for blob, slot in zip(before, slots, strict=True)}
-        with _recording_code() as called:
-            yield
-        self._may_write = called is None or any(map(_names_a_write, called))
+        yield
         self._forward = _user_operators()
         after = private.producers([slot.tensor for slot in slots])
         for old, new in zip(before, after, strict=True):
@@ -88,33 +89,30 @@ class Writes:
         return NotCompilable(f"A graph would lose the model's change to {self._names[blob]}.")
 
 
-@contextlib.contextmanager
-def restoring_attributes(model: Module, is_global: bool) -> Iterator[None]:
-    """Take back the traced tensors that a block leaves on layers, which mean nothing outside it.
+def check_replaced_tensors(changes: Sequence[Change]) -> None:
+    """Refuse a tensor that was read and then replaced, since that carries state between steps."""
+    olds = [(name, each) for name, old, _ in changes for each in tree_leaves(old)]
+    replaced = [
+        (name, each) for name, each in olds if flow.is_tensor(each) and not each.requires_grad
+    ]
+    used, blobs = _inputs_of(_user_operators()), private.producers([each for _, each in replaced])
+    for (name, _), blob in zip(replaced, blobs, strict=True):
+        if blob in used:
+            raise NotCompilable(f"A graph would lose the step's change to {name}.")
 
-    Refuse a tensor that was read and then replaced, since that carries state from step to step.
-    (A graph of several ranks cannot read one.)
-    """
-    before = [(name, layer, dict(vars(layer))) for name, layer in first_names(model).items()]
-    replaced: dict[str, flow.Tensor] = {}
-    try:
-        yield
-    finally:
-        for name, layer, old in before:
-            for key, value in list(vars(layer).items()):
-                if not (flow.is_tensor(value) and value.is_lazy):
-                    continue
-                if key not in old:
-                    del vars(layer)[key]
-                    continue
-                vars(layer)[key] = old[key]
-                if flow.is_tensor(old[key]) and not (old[key].requires_grad or is_global):
-                    replaced[f"{name}.{key}".lstrip(".")] = old[key]
-    if replaced:
-        used = _inputs_of(_user_operators())
-        for name, blob in zip(replaced, private.producers(list(replaced.values())), strict=True):
-            if blob in used:
-                raise NotCompilable(f"A graph would lose the model's change to {name}.")
+
+def has_random_operators() -> bool:
+    return any("seed" in op.attr and op.op_type_name != "dropout" for op in _user_operators())
+
+
+def check_batch_norms() -> None:
+    norms = [op for op in _user_operators() if op.op_type_name.startswith("normalization")]
+    tracking = [op for op in norms if "moving_mean" in op.input]
+    uses = Counter(op.input["moving_mean"].s[0] for op in tracking)
+    if any(
+        op.attr["training"].at_bool and uses[op.input["moving_mean"].s[0]] > 1 for op in tracking
+    ):
+        raise NotCompilable("A graph cannot update a batch norm's statistics twice in one pass.")
 
 
 def check_dropout() -> None:
@@ -141,33 +139,6 @@ def check_for_sbp_collector() -> None:
                 f"The operator {op.name} takes one tensor twice, as in x * x, on which OneFlow "
                 "crashes with sbp_collector. Turn that off, or write x ** 2."
             )
-
-
-@contextlib.contextmanager
-def _recording_code() -> Iterator[set[CodeType] | None]:
-    """Collect the user's functions that a block calls; None if a profiler is in the way."""
-    called: set[CodeType] = set()
-
-    def note(frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES:
-            called.add(frame.f_code)
-
-    if sys.getprofile():
-        yield None
-        return
-    sys.setprofile(note)
-    try:
-        yield called
-    finally:
-        sys.setprofile(None)
-
-
-def _names_a_write(code: CodeType) -> bool:
-    """Whether it has an in-place method such as `mul_`, or a way to write without autograd."""
-    return any(
-        name in ("data", "detach", "no_grad") or (name.endswith("_") and not name.endswith("__"))
-        for name in code.co_names
-    )
 
 
 def _user_operators() -> list[Any]:

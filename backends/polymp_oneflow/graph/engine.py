@@ -28,7 +28,7 @@ from polymp_oneflow.graph.job_editor import UPDATE_COUNT
 from polymp_oneflow.graph.layout import Layout, local_part
 from polymp_oneflow.graph.mirror import Mirror
 from polymp_oneflow.graph.optimizers import check_optimizer
-from polymp_oneflow.graph.programs import Program, Programs
+from polymp_oneflow.graph.programs import CompiledGraph, CompiledGraphs
 from polymp_oneflow.graph.state import TrainingState
 from polymp_oneflow.graph.step import StepGraph
 from polymp_oneflow.graph.variables import Variables
@@ -46,7 +46,7 @@ class GraphEngine:
         self._mirror = Mirror(job, variables)
         self._scaling = GraphScaling(job, layout)
         self.state = TrainingState(job, layout, variables, self._mirror)
-        self.programs = Programs(job, layout, variables, self._scaling, self.state)
+        self.programs = CompiledGraphs(job, layout, variables, self._scaling, self.state)
 
     def step(
         self, batch: GlobalBatch, lr: float, loss_scale: float, observer: Observer | None
@@ -57,6 +57,7 @@ class GraphEngine:
         inputs = self._inputs(feed, trains=True)
         program = self.programs.find(feed, inputs, trains=True)
         assert program.updates
+        program.audit.before_step(batch, self._mirror)
         program.set_step_numbers(program.updates.step_numbers(self.state.counts))
         counters = {name: self.state.tensors[name] for name in (UPDATE_COUNT, GRADIENT_NORM)}
         self._job.transaction.begin_update()
@@ -68,16 +69,25 @@ class GraphEngine:
             self._variables.count_batches(len(feed.shares))
             statistics = [variable for variable in self._variables if variable.is_statistic]
             self._mirror.write_model([*program.updates.variables, *statistics])
-        return StepOutcome(_weighted(by_pass, feed.shares), read[GRADIENT_NORM][0], updated)
+        means = _weighted(by_pass, feed.shares)
+        program.audit.after_step(means["loss"])
+        return StepOutcome(means, read[GRADIENT_NORM][0], updated)
 
     def evaluate(self, batch: GlobalBatch) -> StepOutcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         self._read_model()
         totals: Counter[Any] = Counter()
+        audit = None
         for one_pass in feed.passes():  # only a training graph cuts its input by itself
             inputs = self._inputs(one_pass, trains=False)
-            values, *_ = self._run(self.programs.find(one_pass, inputs, trains=False), inputs, {})
+            program = self.programs.find(one_pass, inputs, trains=False)
+            if not audit:
+                audit = program.audit
+                audit.before_step(batch, self._mirror)
+            values, *_ = self._run(program, inputs, {})
             totals.update(_weighted(values, one_pass.shares))
+        if audit:
+            audit.after_step(totals["loss"])
         return StepOutcome(dict(totals))
 
     def predict(self, function: prediction.PredictFunction, batch: GlobalBatch) -> list[Any]:
@@ -122,7 +132,10 @@ class GraphEngine:
         return weights, key, scales, *arrays
 
     def _run(
-        self, program: Program, inputs: tuple[flow.Tensor, ...], counters: dict[str, flow.Tensor]
+        self,
+        program: CompiledGraph,
+        inputs: tuple[flow.Tensor, ...],
+        counters: dict[str, flow.Tensor],
     ) -> list[dict[str, list[float]]]:
         """By pass, the loss with its metrics and the FP8 amax values; and the counters."""
         with self._watchdog.timing("a step of the graph"):

@@ -12,7 +12,7 @@ from polymp import tensor, to_numpy
 from polymp.engine.job import Job
 from polymp.numerics.fp8_recipe import inverse_of, scales_from
 from polymp.precision.fp8.choice import records_of
-from polymp.precision.fp8.records import ScalingRecord, larger_amax
+from polymp.precision.fp8.scaling_records import ScalingRecord, larger_amax
 from polymp_oneflow.graph.layout import Layout
 
 

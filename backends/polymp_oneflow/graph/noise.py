@@ -28,7 +28,7 @@ class TracedNoise:
     """
 
     def __init__(self, key: flow.Tensor) -> None:
-        self._key = key
+        self._key, self.is_used = key, False
         self._constants = np.random.default_rng(0)
 
     def like(self, x: flow.Tensor) -> flow.Tensor:
@@ -36,6 +36,7 @@ class TracedNoise:
 
         It is a Weyl sequence over the positions, scrambled by the middle-square method.
         """
+        self.is_used = True
         key = self._key.to_global(x.placement) if x.is_global else self._key
         noise = key = key.reshape([1] * max(x.ndim, 1))
         for dim in range(x.ndim):
@@ -50,11 +51,11 @@ traced_noise: ContextVar[TracedNoise | None] = ContextVar("polymp_noise", defaul
 
 
 @contextlib.contextmanager
-def keyed_by(key: flow.Tensor) -> Iterator[None]:
+def keyed_by(key: flow.Tensor) -> Iterator[TracedNoise]:
     """Make the dropout that is traced in this block draw its noise from `key`."""
-    token = traced_noise.set(TracedNoise(key))
+    token = traced_noise.set(noise := TracedNoise(key))
     try:
-        yield
+        yield noise
     finally:
         traced_noise.reset(token)
 

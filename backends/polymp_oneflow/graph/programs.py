@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import oneflow as flow
 
 from polymp import tensor
+from polymp.distributed.messages import all_gather_json
 from polymp.engine.graph_contract import MOST_COMPILES, TooManyGraphs
 from polymp.engine.job import Job
-from polymp.native import walking
 from polymp_oneflow import private
 from polymp_oneflow.graph import lifetime
+from polymp_oneflow.graph.audit import Audit
 from polymp_oneflow.graph.checks import DanglingCast
 from polymp_oneflow.graph.feed import Feed
 from polymp_oneflow.graph.fp8 import GraphScaling
@@ -30,10 +31,11 @@ from polymp_oneflow.graph.variables import Variables
 
 
 @dataclass(frozen=True)
-class Program:
+class CompiledGraph:
     """A compiled graph and, if it trains, its update operators."""
 
     graph: StepGraph
+    audit: Audit
     updates: Updates | None = None
     step_numbers: flow.Tensor | None = None
 
@@ -42,7 +44,7 @@ class Program:
             private.assign(own, tensor(numbers, "float32", "cpu"))
 
 
-class Programs:
+class CompiledGraphs:
     """The compiled graphs of one engine, which all use its variables and its state.
 
     OneFlow never frees a graph's memory, so dropping an old graph makes no room for a new one.
@@ -59,22 +61,28 @@ class Programs:
     ) -> None:
         self._job, self._variables, self._state = job, variables, state
         self._parts = job, layout, variables, scaling
-        self.compiled: dict[Hashable, Program] = {}
+        self.compiled: list[tuple[Hashable, CompiledGraph]] = []
         self._compiles: Counter[bool] = Counter()
         """By whether the graph trains."""
 
-    def find(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> Program:
+    def find(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> CompiledGraph:
         """Return the program for this step, which may have to be compiled. It is collective."""
-        program = self.compiled.get(self._signature(feed, trains))
-        if program and (not program.updates or program.updates.fit(self._state.counts)):
-            return program
+        signature = self._signature(feed, trains)
+        own = [
+            number
+            for number, (known, program) in enumerate(self.compiled)
+            if known == signature and program.graph.is_current()
+            if not program.updates or program.updates.fit(self._state.counts)
+        ]
+        if common := set(own).intersection(*all_gather_json(own, self._job.mesh.world_group)):
+            return self.compiled[max(common)][1]
         if self._compiles[trains] >= MOST_COMPILES:
             raise TooManyGraphs(
                 f"OneFlow has compiled {MOST_COMPILES} graphs, one for each shape of batch and "
-                "each state of the model's settings, and never frees their memory. Pad batches to "
-                "a few shapes."
+                "each state of the Python values that a step reads, and never frees their memory. "
+                "Pad batches to a few shapes, and pass numbers that change in the batch."
             )
-        signature, before = self._signature(feed, trains), self._state.layouts()
+        before = self._state.layouts()
         lifetime.destroy_unused(self._job.mesh.world_group)
         with _patient_threads(), lifetime.collector_paused():
             program = self._compile(feed, inputs, trains)
@@ -83,33 +91,27 @@ class Programs:
         self._compiles[trains] += 1
         if not before.items() <= self._state.layouts().items():
             self.compiled.clear()  # they would go on using a tensor's old memory
-        self.compiled[signature] = program
+        self.compiled.append((signature, program))
         return program
 
     def _signature(self, feed: Feed, trains: bool) -> Hashable:
-        """What a graph bakes in: shapes, constants, and the settings of layers and optimizer."""
-        settings = [
-            value
-            for layer in walking.distinct_layers(self._job.model)
-            for value in vars(layer).values()
-            if isinstance(value, (int, float, str))
-        ]
+        """What a graph bakes in: shapes, a batch's constants and the optimizer's settings."""
         described = [(x.shape, x.dtype, feed.is_split) for x in feed.arrays]
         groups = tuple(group.form for group in self._job.optimization.groups) if trains else None
-        return groups, len(feed.shares), repr(feed.batch.with_arrays(described)), repr(settings)
+        return groups, len(feed.shares), repr(feed.batch.with_arrays(described))
 
-    def _compile(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> Program:
+    def _compile(self, feed: Feed, inputs: tuple[flow.Tensor, ...], trains: bool) -> CompiledGraph:
         arguments = *self._parts, feed.batch, len(feed.shares), trains
         if not trains:
             graph = StepGraph(*arguments)
             with private.compiling(graph, *inputs) as native_job:
                 separate_seeds(JobEditor(native_job), self._job.mesh)
-            return Program(graph)
+            return CompiledGraph(graph, Audit(self._job, graph.draws))
         with contextlib.suppress(DanglingCast):
             return self._compile_training(StepGraph(*arguments), inputs)
         return self._compile_training(StepGraph(*arguments, fuse_cast_scale=False), inputs)
 
-    def _compile_training(self, graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> Program:
+    def _compile_training(self, graph: StepGraph, inputs: tuple[flow.Tensor, ...]) -> CompiledGraph:
         self._state.give_to(graph)
         with private.compiling(graph, *inputs) as native_job:
             editor = JobEditor(native_job)
@@ -117,7 +119,12 @@ class Programs:
             expose_norm(editor)
             updates = Updates(self._job, self._variables, editor, self._state.counts)
         self._state.take_from(graph)
-        return Program(graph, updates, private.generated_state(graph).get(STEP_NUMBERS))
+        return CompiledGraph(
+            graph,
+            Audit(self._job, graph.draws),
+            updates,
+            private.generated_state(graph).get(STEP_NUMBERS),
+        )
 
 
 @contextlib.contextmanager

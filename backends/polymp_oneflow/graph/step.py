@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import traceback
 
@@ -16,12 +17,13 @@ from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Module
 from polymp.native import walking
 from polymp.ops._indices import DeferredIndexChecks
+from polymp.support.tree import tree_leaves
 from polymp_oneflow import private
 from polymp_oneflow.graph import checks, optimizers
 from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.layout import Layout
 from polymp_oneflow.graph.noise import keyed_by
-from polymp_oneflow.graph.trace import STAGE_USES, Region, Trace
+from polymp_oneflow.graph.trace import STAGE_USES, LossTracer, Region
 from polymp_oneflow.graph.variables import Variables
 
 
@@ -67,9 +69,13 @@ class StepGraph(flow.nn.Graph):
     def build(
         self, share: flow.Tensor, key: flow.Tensor, scales: list[flow.Tensor], *arrays: flow.Tensor
     ) -> tuple[dict[str, flow.Tensor], ...]:
-        trace = Trace(self, self._job, self._layout, self._variables)
+        trace = LossTracer(self, self._job, self._layout, self._variables)
         try:
-            with flow.set_grad_enabled(self._trains), self._scaling.tracing(scales), keyed_by(key):
+            with (
+                flow.set_grad_enabled(self._trains),
+                self._scaling.tracing(scales),
+                keyed_by(key) as noise,
+            ):
                 outputs, offenders, weighted = trace.on_stage(
                     "loss", -1, self._losses, trace, share, arrays
                 )
@@ -80,7 +86,18 @@ class StepGraph(flow.nn.Graph):
             cause = (plain.strip().splitlines() or [type(error).__name__])[0]
             where = _failing_layer(error, self._job.model)
             raise NotCompilable(f"OneFlow cannot compile this model ({where}{cause}).") from error
+        self.draws = noise.is_used or checks.has_random_operators()
         checks.check_dropout()
+        checks.check_batch_norms()
+        # The graph follows a new buffer, and never reads a tensor that the step itself replaces.
+        buffers = walking.slots(self._job.model, parameters=False)
+        replaceable = {
+            *(id(slot.tensor) for slot in buffers),
+            *map(id, tree_leaves([x.old for x in trace.changes])),
+        }
+        self.is_current = functools.partial(
+            trace.snapshot.is_current, lambda x: id(x) in replaceable
+        )
         if self._fuse_cast_scale:
             checks.check_casts_are_used()
         if self._trains:
@@ -93,7 +110,7 @@ class StepGraph(flow.nn.Graph):
         return outputs, self._scaling.outputs(), offenders
 
     def _losses(
-        self, trace: Trace, share: flow.Tensor, arrays: tuple[flow.Tensor, ...]
+        self, trace: LossTracer, share: flow.Tensor, arrays: tuple[flow.Tensor, ...]
     ) -> tuple[dict[str, flow.Tensor], dict[str, flow.Tensor], flow.Tensor]:
         """Return the loss with its metrics, the ids out of range, and the loss to differentiate."""
         with self.index_checks.collecting():

@@ -14,10 +14,11 @@ from polymp.engine.job import Job
 from polymp.errors import SetupError
 from polymp.native import patching
 from polymp.native.patching import Patches
+from polymp.native.snapshot import Change, Snapshot
 from polymp.numerics.policy import precision_context
 from polymp.parallel.pipeline import CALL_ONCE
-from polymp.support.tree import tree_leaves, tree_map
-from polymp_oneflow.graph.checks import Writes, restoring_attributes
+from polymp.support.tree import tree_leaves, with_leaves
+from polymp_oneflow.graph.checks import Writes, check_replaced_tensors
 from polymp_oneflow.graph.layout import Layout
 from polymp_oneflow.graph.variables import Variable, Variables
 
@@ -36,22 +37,24 @@ def run_in(region: Any, function: Callable[..., Any], /, *args: Any, **kwargs: A
     results = []
 
     def call(*tensors: flow.Tensor) -> None:
-        marked = iter(tensors)
-        inner = tree_map(lambda x: next(marked) if flow.is_tensor(x) else x, (args, kwargs))
+        inner = with_leaves((args, kwargs), flow.is_tensor, tensors)
         results.append(function(*inner[0], **inner[1]))
 
     region(call, *filter(flow.is_tensor, tree_leaves((args, kwargs))))
     return results[0]
 
 
-class Trace:
+class LossTracer:
     """`graph` has the proxies `variables`, `recomputed` and one for each of `STAGE_USES`."""
 
     def __init__(self, graph: Any, job: Job, layout: Layout, variables: Variables) -> None:
         self._graph, self._job, self._layout, self._variables = graph, job, layout, variables
         self._read: dict[Variable, flow.Tensor] = {}
         self._calls = 0
-        self.writes = Writes()
+        self.snapshot = Snapshot(model=job.model, loss_fn=job.loss_fn)
+        self.changes: list[Change] = []
+        """What the traced Python did to the snapshot. It has been undone."""
+        self.writes = Writes(self.snapshot.names)
 
     def on_stage(
         self, use: str, stage: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -70,7 +73,7 @@ class Trace:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "(?s).* is called in a nn.Graph, but not registered")
-            stack.enter_context(restoring_attributes(job.model, self._layout.is_global))
+            stack.callback(lambda: self.changes.extend(self.snapshot.undo_changes()))
             stack.enter_context(patching.substituted(placed))
             stack.enter_context(
                 Patches(job.model, self._patch_stages, job.casting.patch, self._patch_recomputed)
@@ -79,6 +82,8 @@ class Trace:
             stack.enter_context(self.writes.watching([s for s, x in placed if x is not None]))
             with self._layout.tracing(stage=-1):
                 values = job.compute(batch)
+        if not self._layout.is_global:  # where a graph cannot read a tensor of the model's own
+            check_replaced_tensors(self.changes)
         if job.stages.count > 1 and self._calls != 1:
             raise SetupError(CALL_ONCE)
         return values

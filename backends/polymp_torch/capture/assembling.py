@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from polymp.porting.models.program import (
+from polymp.porting.program import (
     Alias,
     Body,
     ByMode,
@@ -21,7 +21,7 @@ from polymp.porting.models.program import (
     Value,
     joined,
 )
-from polymp.porting.models.stock import signature_of
+from polymp.porting.stock import signature_of
 from polymp.registry import backend
 from polymp_torch.capture.example import unused_name
 from polymp_torch.capture.splitting import Piece

@@ -13,12 +13,12 @@ import torch
 from polymp._version import __version__
 from polymp.errors import SetupError
 from polymp.native.arrays import exact_array
-from polymp.porting.models import reading, writing
-from polymp.porting.models.building import build
-from polymp.porting.models.folder import Capture
-from polymp.porting.models.program import Layer, Program, Signature
-from polymp.porting.models.sample import sample_of
-from polymp_torch.capture import intricacy, private
+from polymp.porting import reading, writing
+from polymp.porting.building import build
+from polymp.porting.folder import Capture
+from polymp.porting.program import Layer, Program, Signature
+from polymp.porting.sample import sample_of
+from polymp_torch.capture import private, shape_expression_limits
 from polymp_torch.capture.assembling import Assembly
 from polymp_torch.capture.conditions import limits
 from polymp_torch.capture.example import Example, Inputs, resized
@@ -59,7 +59,7 @@ def _capture(example: Example, inputs: Inputs, progress: Progress) -> Capture:
     tensors = ModelTensors(example.model)
     try:
         program = _program(example, inputs, tensors, progress)
-    except intricacy.IntricateSizes:
+    except shape_expression_limits.IntricateSizes:
         progress("The model's formulas for sizes are too intricate, so only the batch's stays free")
         example.frees_only_rows = True
         program = _program(example, inputs, tensors, progress)
@@ -106,7 +106,7 @@ def _program(
     signature = Signature(example.parameters, example.positional, described, tuple(conditions))
     origin = {"polymp": __version__, "torch": str(torch.__version__)}
     program = Program(tuple(assembly.classes), assembly.layers, tensors.listed, signature, origin)
-    intricacy.check_program(program)
+    shape_expression_limits.check_program(program)
     return program
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from polymp.native.arrays import to_numpy
-from polymp.porting.models.sample import relative_gap
+from polymp.porting.sample import relative_gap
 from polymp_torch.capture.observing import Observation
 
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 2e-4, 2e-3

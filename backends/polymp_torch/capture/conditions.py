@@ -13,19 +13,19 @@ from types import SimpleNamespace
 import sympy
 
 from polymp.errors import SetupError
-from polymp.porting.models.interpreter import getter
-from polymp.porting.models.program import Formula, Input, Size, parts
+from polymp.porting.interpreter import getter
+from polymp.porting.program import Formula, Input, Size, parts
 from polymp_torch.capture.example import Inputs
 from polymp_torch.capture.private import Guard
 from polymp_torch.capture.refusals import is_library
 from polymp_torch.capture.sizes import Sizes, Unavailable
-from polymp_torch.capture.tracing import Trace
+from polymp_torch.capture.tracing import TracedCall
 
 _ON_LAYOUT = ("_prims_common", "reshape_view_helper", "contiguous", "stride", "channels_last")
 _UNLIMITED = 2**30
 
 
-def limits(traces: Sequence[Trace], inputs: Inputs) -> tuple[dict[str, Input], list[Formula]]:
+def limits(traces: Sequence[TracedCall], inputs: Inputs) -> tuple[dict[str, Input], list[Formula]]:
     """Return the inputs with the sizes that are fixed, and the conditions on the other sizes."""
     ranges = {
         Size(name, dim): range(1, _UNLIMITED) if size else range(1)
@@ -54,7 +54,7 @@ def limits(traces: Sequence[Trace], inputs: Inputs) -> tuple[dict[str, Input], l
     return described, bounds + conditions
 
 
-def _conditions(trace: Trace) -> Iterator[Formula]:
+def _conditions(trace: TracedCall) -> Iterator[Formula]:
     shapes = [(name, variable.shape) for name, variable in trace.root.arguments]
     sizes = Sizes(shapes)
     try:

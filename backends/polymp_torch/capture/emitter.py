@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from polymp.interfaces.types import DTYPES
-from polymp.porting.models.stock import signature_of
+from polymp.porting.stock import signature_of
 from polymp_torch.capture import private
 from polymp_torch.capture.graph import Call, Operation, Variable, leaves, mapped
 from polymp_torch.capture.refusals import NotPortable

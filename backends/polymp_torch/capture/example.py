@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from polymp.errors import SetupError
-from polymp.porting.models.program import Group, Name, Value
-from polymp.support.tree import tree_leaves, tree_map
+from polymp.porting.program import Group, Name, Value
+from polymp.support.tree import tree_leaves, with_leaves
 
 Inputs = Mapping[str, torch.Tensor]
 
@@ -53,8 +53,7 @@ class Example:
 
     def call(self, inputs: Inputs, model: Any = None) -> Any:
         """Call the model, or its port, with these tensors. One that is missing becomes None."""
-        tensors = iter([inputs.get(name) for name in self.inputs])
-        given = tree_map(lambda x: next(tensors) if torch.is_tensor(x) else x, self._given)
+        given = with_leaves(self._given, torch.is_tensor, map(inputs.get, self.inputs))
         items = list(given.items())
         args = [value for _, value in items[: self._by_position]]
         return (self.model if model is None else model)(*args, **dict(items[self._by_position :]))

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import preserve_node_meta
 
 from polymp.errors import SetupError
-from polymp.porting.models.program import Name, Value
+from polymp.porting.program import Name, Value
 from polymp_torch.capture import refusals
 from polymp_torch.capture.example import Example, Inputs, pattern_of, unused_name
 from polymp_torch.capture.marks import Mark, Marks

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from polymp.porting.models.program import INCREMENT
+from polymp.porting.program import INCREMENT
 from polymp_torch.capture import private
 from polymp_torch.capture.aliases import Cell, View, view_cell, written_back
 from polymp_torch.capture.decomposing import decomposed, operator_name

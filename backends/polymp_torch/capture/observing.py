@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from polymp.porting.models.program import Name
+from polymp.porting.program import Name
 from polymp.support.tree import tree_map
 from polymp_torch.capture.example import Example, Inputs, pattern_of, tensors_in
 from polymp_torch.capture.restoring import restored

@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 
-from polymp.porting.models.program import Formula, Size, Value
+from polymp.porting.program import Formula, Size, Value
 
 _OPERATORS = {
     "Mul": "*",

@@ -10,12 +10,12 @@ from typing import Any
 import sympy
 
 from polymp.errors import SetupError
-from polymp.porting.models.program import Group, Name, Step, Stored, Target, Value, substituted
+from polymp.porting.program import Group, Name, Step, Stored, Target, Value, substituted
 from polymp_torch.capture.example import unused_name
 from polymp_torch.capture.graph import PASS, Call, Operation, Variable, leaves
 from polymp_torch.capture.sizes import Sizes, Unavailable
 from polymp_torch.capture.tensors import ModelTensors
-from polymp_torch.capture.tracing import Trace
+from polymp_torch.capture.tracing import TracedCall
 
 _RESULT_NAMES = {"+": "total", "-": "difference", "*": "product", "/": "quotient"}
 _RESERVED = ("self", "variant", "ops", "nn")
@@ -35,7 +35,7 @@ class Piece:
     result: Value = None
 
 
-def split(trace: Trace, tensors: ModelTensors) -> Piece:
+def split(trace: TracedCall, tensors: ModelTensors) -> Piece:
     reads = Counter(each for operation in trace.root.operations() for each in operation.reads)
     splitter = _Splitter(trace.root, tensors, reads + Counter(trace.root.results), is_root=True)
     outputs = {name: splitter.value(variable) for name, variable in trace.outputs.items()}

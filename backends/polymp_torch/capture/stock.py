@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from polymp.porting.models.program import Group, Layer, Value
-from polymp.porting.models.stock import STOCK_OPTIONS
+from polymp.native.roles import is_conv1d
+from polymp.porting.program import Group, Layer, Value
+from polymp.porting.stock import STOCK_OPTIONS
 from polymp.registry import backend
 
 _TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
@@ -21,13 +22,13 @@ def stock_form(layer: Any) -> Layer | None:
         return None
     if any(x.numel() == 0 for _, x in own) or (options := _options(layer)) is None:
         return None
-    kind = "TransposedLinear" if _is_transposed_linear(layer) else type(layer).__name__
+    kind = "TransposedLinear" if is_conv1d(layer) else type(layer).__name__
     return Layer(kind, tuple((key, _value(options[key])) for key in STOCK_OPTIONS[kind]))
 
 
 def _options(layer: Any) -> dict[str, Any] | None:
     kind, has_bias = type(layer).__name__, getattr(layer, "bias", None) is not None
-    if _is_transposed_linear(layer):
+    if is_conv1d(layer):
         inputs, outputs = layer.weight.shape
         return {"in_features": inputs, "out_features": outputs, "bias": has_bias}
     if kind not in STOCK_OPTIONS or type(layer) is not getattr(torch.nn, kind, None):
@@ -46,14 +47,6 @@ def _options(layer: Any) -> dict[str, Any] | None:
         return None
     is_affine = getattr(layer, "affine", False)
     return None if is_affine and not has_bias else options
-
-
-def _is_transposed_linear(layer: Any) -> bool:
-    """GPT-2's `Conv1D` is a linear layer whose weight is `[in, out]`."""
-    return (type(layer).__module__, type(layer).__name__) == (
-        "transformers.pytorch_utils",
-        "Conv1D",
-    )
 
 
 def _value(option: Any) -> Value:

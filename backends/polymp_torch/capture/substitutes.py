@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from polymp_torch.capture import intricacy
+from polymp_torch.capture import shape_expression_limits
 from polymp_torch.capture.refusals import noting_the_line
 
 _RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
@@ -57,7 +57,7 @@ class Substitutes(torch.overrides.TorchFunctionMode):
             return False
         with noting_the_line():
             result = function(*args, **kwargs)
-        intricacy.check_result(result)
+        shape_expression_limits.check_result(result)
         if function is torch.rand and result.ndim == 0:
             self._uniform.append(result)
         return result

@@ -9,7 +9,7 @@ import torch
 from polymp.errors import SetupError
 from polymp.interfaces.types import DTYPES, HALF_DTYPES
 from polymp.native import walking
-from polymp.porting.models.program import Alias, TensorInfo, joined
+from polymp.porting.program import Alias, TensorInfo, joined
 from polymp_torch.capture.emitter import dtype_of
 from polymp_torch.capture.example import unused_name
 

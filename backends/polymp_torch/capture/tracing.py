@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from polymp.porting.models.program import Value
+from polymp.porting.program import Value
 from polymp_torch.capture import private
 from polymp_torch.capture.aliases import Cell
 from polymp_torch.capture.emitter import described
@@ -20,7 +20,7 @@ from polymp_torch.capture.refusals import Problem
 
 
 @dataclass(frozen=True)
-class Trace:
+class TracedCall:
     root: Call
     """The call of the model, whose arguments are its inputs."""
     outputs: dict[str, Variable]
@@ -38,7 +38,7 @@ def trace_of(
     exported: Exported,
     input_names: Collection[str],
     stock: Collection[torch.nn.Module],
-) -> Trace:
+) -> TracedCall:
     placeholders = exported.module.graph.find_nodes(op="placeholder")
     variables = [described(node.meta["val"]) for node in placeholders]
     for node, variable in zip(placeholders, variables, strict=True):
@@ -54,7 +54,7 @@ def trace_of(
     guards = private.guards_of(placeholders[-1].meta["val"])
     on_inputs = [guard for guard in guards if guard.condition.free_symbols <= symbols]
     outputs = dict(zip(exported.outputs, root.results, strict=True))
-    return Trace(root, outputs, exported.result, on_inputs)
+    return TracedCall(root, outputs, exported.result, on_inputs)
 
 
 def _needed(root: Call, unknown_sizes: Mapping[Any, Operation]) -> set[Operation]:

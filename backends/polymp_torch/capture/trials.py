@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from polymp.porting.models.interpreter import getter
-from polymp.porting.models.program import Formula, Input, Signature, Size
+from polymp.porting.interpreter import getter
+from polymp.porting.program import Formula, Input, Signature, Size
 from polymp_torch.capture.comparing import OUTPUT_TOLERANCE, value_gaps
 from polymp_torch.capture.example import Example, Inputs, resized
 from polymp_torch.capture.observing import observe

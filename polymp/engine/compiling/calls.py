@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from polymp.engine.compiling.fp8 import LayerScaling
-from polymp.engine.compiling.python_state import PLAIN_TYPES, PythonState
-from polymp.engine.compiling.side_effects import forbidding_side_effects
+from polymp.engine.guards import forbidding_side_effects
 from polymp.interfaces.compiler import Compiler, NotCompilable
 from polymp.interfaces.types import Module, Tensor
 from polymp.native.patching import substituted
+from polymp.native.snapshot import PLAIN_TYPES, Snapshot
 from polymp.native.walking import Slot
 from polymp.numerics.fusion import fusing_with, unfused
 from polymp.numerics.policy import active_policy, precision_context
 from polymp.ops._indices import DeferredIndexChecks
 from polymp.ops.dot_product_attention import Packing
 from polymp.registry import backend
-from polymp.support.tree import tree_leaves, tree_map
+from polymp.support.tree import tree_leaves, tree_map, with_leaves
 
 _TENSOR = object()
 
@@ -37,9 +37,7 @@ class ResultForm:
 
     def rebuild(self, outputs: Sequence[Tensor], checks: DeferredIndexChecks) -> Any:
         remaining = iter(outputs)
-        result = tree_map(
-            lambda leaf: next(remaining) if leaf is _TENSOR else leaf, self.containers
-        )
+        result = with_leaves(self.containers, lambda leaf: leaf is _TENSOR, remaining)
         checks.offenders += remaining
         checks.ranges += self.index_ranges
         return result
@@ -111,7 +109,7 @@ class LayerCall:
         return list(itertools.chain(outputs, checks.offenders))
 
     def _guard(self, args: Any, kwargs: Any) -> contextlib.AbstractContextManager[None]:
-        return forbidding_side_effects(PythonState(self._layer, args=args, kwargs=kwargs))
+        return forbidding_side_effects(Snapshot(self=self._layer, args=args, kwargs=kwargs))
 
 
 def _constant(value: Any, verb: str = "takes") -> Any:

@@ -20,7 +20,7 @@ from polymp.native import walking
 from polymp.native.patching import Patches
 from polymp.numerics.fusion import fusing_with
 from polymp.ops._indices import DeferredIndexChecks
-from polymp.parallel.zero.plain_layers import is_plain_product
+from polymp.parallel import transformers
 from polymp.parallel.zero.stage import ZeroStage
 from polymp.registry import backend
 from polymp.support.listing import abridged
@@ -53,17 +53,14 @@ class Compilation:
     def patch(self, patches: Patches) -> None:
         if not self._shared:
             return
-        compiler = self._shared.programs.compiler
-        for target, values in compiler.overrides(self._job.model):
-            for attribute, value in values.items():
-                patches.override(target, attribute, value)
+        transformers.turn_off_cache(patches)
         for each in self._layers:
             each.rounded = self._only_used_rounded(each.layer)
             patches.wrap(each.layer, each)
-            if switch := compiler.own_recomputation(each.layer):
-                patches.override(each.layer, switch, False)
-                if each.name not in self._job.recompute:
-                    Recomputation({each.name: each.layer}, self._job.mesh.random).patch(patches)
+            # A trace would optimise the layer's own checkpointing away.
+            recomputes = transformers.turn_off_checkpointing(patches, each.layer)
+            if recomputes and each.name not in self._job.recompute:
+                Recomputation({each.name: each.layer}, self._job.mesh.random).patch(patches)
 
     @contextlib.contextmanager
     def running(self, index_checks: DeferredIndexChecks, eagerly: bool) -> Iterator[None]:
@@ -79,6 +76,11 @@ class Compilation:
         finally:
             self._shared.index_checks = None
 
+    def expire(self) -> None:
+        """Have each layer compare its program with the eager code again, and retrace if need be."""
+        for each in self._layers:
+            each.expire()
+
     def note_step(self) -> None:
         """After a training step, a layer that cannot be compiled no longer ends the run."""
         if self._shared:
@@ -86,16 +88,16 @@ class Compilation:
 
     def _only_used_rounded(self, block: Module) -> dict[int, str]:
         """Only of polymp's own layers is it known what their code does with a weight."""
-        layers, casting = walking.distinct_layers(block), self._job.casting
-        for layer in layers:
-            is_own = type(layer).__module__.startswith(("polymp.nn.", "polymp.models."))
-            if not is_own or "forward" in vars(layer) or backend().modules.has_hooks(layer):
-                return {}
+        roles, casting = self._job.roles, self._job.casting
+        layers = walking.distinct_layers(block)
+        if any(roles[x].author != "polymp" or backend().modules.has_hooks(x) for x in layers):
+            return {}
         slots = [slot for slot in walking.slots(block) if slot.is_parameter]
         exact = {
             id(slot.tensor)
             for slot in slots
-            if not (is_plain_product(slot.owner) and casting.rounds_operands_of(slot.owner))
+            if not roles[slot.owner].only_multiplies
+            or casting.precision_of(slot.owner) not in ("bf16", "fp16")
         }
         return {id(s.tensor): casting.policy.dtype for s in slots if id(s.tensor) not in exact}
 

@@ -15,7 +15,7 @@ from polymp.native import walking
 from polymp.native.arrays import is_floating
 from polymp.numerics.fp8_recipe import inverse_of, scales_from
 from polymp.precision.fp8.linear import Fp8Linears
-from polymp.precision.fp8.records import ROLES, UNSEEN, ScalingRecord, larger_amax
+from polymp.precision.fp8.scaling_records import ROLES, UNSEEN, ScalingRecord, larger_amax
 from polymp.registry import backend
 
 

@@ -11,12 +11,12 @@ from polymp.engine.compiling.calls import LayerCall, ResultForm
 from polymp.engine.compiling.fp8 import LayerScaling
 from polymp.engine.compiling.notices import Notices
 from polymp.engine.compiling.programs import CheckedProgram, Programs
-from polymp.engine.compiling.python_state import PythonState
-from polymp.engine.compiling.side_effects import forbidding_side_effects
+from polymp.engine.guards import forbidding_side_effects
 from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Module
 from polymp.native import walking
 from polymp.native.patching import substituted
+from polymp.native.snapshot import Snapshot
 from polymp.native.walking import Slot
 from polymp.numerics.policy import precision_context
 from polymp.ops._indices import DeferredIndexChecks
@@ -31,9 +31,11 @@ _REFUSED = -1
 class _Traces:
     """The traces that were made under one Python state, by the key of their call."""
 
-    state: PythonState
+    state: Snapshot
     slots: list[Slot]
     by_key: dict[Hashable, tuple[CheckedProgram, ResultForm]] = field(default_factory=dict)
+    expired: set[Hashable] = field(default_factory=set)
+    """The keys whose traces must be checked again before their next use."""
 
 
 @dataclass
@@ -66,6 +68,10 @@ class CompiledLayer:
         """False once compiling has failed, unless some calls do run compiled."""
         return self._traces_left[True] != _REFUSED or any(each.by_key for each in self._traces)
 
+    def expire(self) -> None:
+        for traces in self._traces:
+            traces.expired = set(traces.by_key)
+
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         shared = self._shared
         if (checks := shared.index_checks) is None:
@@ -88,11 +94,11 @@ class CompiledLayer:
     def _current_traces(self) -> _Traces | None:
         """Tensors are the inputs of a trace, so replacing one calls for no new trace."""
         for traces in reversed(self._traces):
-            if traces.state.is_current(any_tensors=True):
+            if traces.state.is_current(is_input=lambda _: True):
                 return traces
         if not self._may_trace():
             return None
-        self._traces.append(_Traces(PythonState(self.layer), _tensor_slots(self.layer)))
+        self._traces.append(_Traces(Snapshot(self=self.layer), _tensor_slots(self.layer)))
         return self._traces[-1]
 
     def _trace(self, traces: _Traces, call: LayerCall) -> tuple[CheckedProgram, ResultForm] | None:
@@ -100,12 +106,14 @@ class CompiledLayer:
         try:
             random, has_hooks = shared.random, backend().modules.has_hooks(self.layer)
             key = call.key(shared.programs.compiler), random.is_split, random.drops, has_hooks
-            if key in traces.by_key or not self._may_trace():
+            before = traces.by_key.pop(key) if key in traces.expired else None
+            traces.expired.discard(key)
+            if key in traces.by_key or not (before or self._may_trace()):
                 return traces.by_key.get(key)
             self._check_hooks()
             weights = call.own_inputs if shared.zero.shards_weights else 0
             # The call guards its forward pass, and this also a tensor's hooks in the backward pass.
-            guard = forbidding_side_effects(PythonState(self.layer))
+            guard = forbidding_side_effects(Snapshot(self=self.layer))
             program = shared.programs.checked(call, call.inputs, call.free_dims, weights, guard)
         except NotCompilable as refusal:
             shared.notices.refuse(self.name, refusal)
@@ -113,7 +121,7 @@ class CompiledLayer:
             return None
         assert call.result_form is not None
         traces.by_key[key] = program, call.result_form
-        self._traces_left[backend().autograd.is_recording()] -= 1
+        self._traces_left[backend().autograd.is_recording()] -= before is None
         return traces.by_key[key]
 
     def _may_trace(self) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from polymp.distributed.mesh import Mesh
 from polymp.distributed.messages import all_gather_json
 from polymp.errors import PolympError
-from polymp.interfaces.compiler import Compiler, NotCompilable, Program, TensorFunction
+from polymp.interfaces.compiler import CompiledProgram, Compiler, NotCompilable, TensorFunction
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import is_floating, numel, to_numpy
 from polymp.numerics.policy import Policy
@@ -27,7 +27,7 @@ _FAINT = 1e-2
 class CheckedProgram:
     """A program, and what its function does to the tensor ranks' two random streams."""
 
-    program: Program
+    program: CompiledProgram
     draws_split: bool | None
     """Which stream it draws from, as for `RandomStreams.select`; None for neither."""
     ends_split: bool
@@ -41,7 +41,7 @@ class Programs:
         self._tolerances = _TOLERANCES[
             "fp8" if policy.fp8 else "half" if policy.is_half else "fp32"
         ]
-        self._by_operators: dict[tuple[object, ...], Program] = {}
+        self._by_operators: dict[tuple[object, ...], CompiledProgram] = {}
 
     def checked(
         self,

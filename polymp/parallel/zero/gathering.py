@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import numel, to_numpy
@@ -27,8 +29,13 @@ class Request(NamedTuple):
 class Gatherer:
     """Every data rank must ask it for the same weights in the same order."""
 
-    def __init__(self, weights: Sequence[ShardedWeight], group: Collectives) -> None:
-        self._weights, self._group = weights, group
+    def __init__(
+        self, weights: Sequence[ShardedWeight], group: Collectives, has_user_code: bool
+    ) -> None:
+        self._weights, self._group, self._has_user_code = weights, group, has_user_code
+        self._drifts: list[Tensor] = []
+        """How far each prefetched shard's checksum had moved by the time that it was used."""
+        self._checks_drift = False
         self._last: dict[str, list[Request]] = {}
         """By the kind of pass, what the last one asked for."""
         self._steady: dict[str, list[Request]] = {}
@@ -43,6 +50,7 @@ class Gatherer:
     def begin(self) -> None:
         self._drop_fetches()
         self.order.clear()
+        self._drifts.clear()
         self._seen: list[tuple[str, list[Request]]] = []
 
     def end(self, any_rank_saw_writes: bool) -> None:
@@ -58,6 +66,7 @@ class Gatherer:
     def one_pass(self, kind: str) -> Iterator[None]:
         self._drop_fetches()
         self._asked, self._expected = [], _by_block(self._steady.get(kind, []))
+        self._checks_drift = self._has_user_code and kind != "backward"
         before = None if self._expected or self.saw_writes else self._checksum()
         try:
             yield
@@ -68,8 +77,13 @@ class Gatherer:
                 self.saw_writes = True
 
     def finish(self) -> None:
-        """Wait for what was fetched in vain."""
+        """Wait for unused prefetches."""
         self._drop_fetches()
+
+    def was_overtaken(self) -> bool:
+        """Whether a shard has changed between its prefetch and its use, since `begin`."""
+        drifts = backend().kernels.concat(self._drifts, 0) if self._drifts else None
+        return drifts is not None and bool(np.nan_to_num(to_numpy(drifts)).any())
 
     def gather(self, weight: ShardedWeight, dtype: str, is_fresh: bool = False) -> Tensor:
         """Return a whole weight in `dtype`. If it `is_fresh`, it is not one fetched ahead."""
@@ -78,9 +92,13 @@ class Gatherer:
         if self._asked is not None and not is_fresh:
             self._asked.append(request)
             while self._expected and len(self._under_way) < 2:
-                self._under_way.append(_Fetch(self._expected.popleft(), self._group))
+                self._under_way.append(
+                    _Fetch(self._expected.popleft(), self._group, self._checks_drift)
+                )
             if self._under_way and self._under_way[0].requests[0] == request:
                 fetch = self._under_way[0]
+                if request in fetch.checksums:
+                    self._drifts.append(squared_norm([weight.shard]) - fetch.checksums[request])
                 return (fetch if len(fetch.requests) > 1 else self._under_way.popleft()).take()
             self._drop_fetches()
         return _Fetch([request], self._group).take()
@@ -97,9 +115,12 @@ class Gatherer:
 class _Fetch:
     """Some weights on their way, in one call for each dtype."""
 
-    def __init__(self, requests: Sequence[Request], group: Collectives) -> None:
+    def __init__(
+        self, requests: Sequence[Request], group: Collectives, checksums: bool = False
+    ) -> None:
         tensors, self._ranks = backend().tensors, group.size
         self.requests = deque(requests)
+        self.checksums = {each: squared_norm([each.weight.shard]) for each in requests if checksums}
         self._waits: dict[str, Callable[[], Tensor]] = {}
         self._arrived: dict[str, Tensor] = {}
         self._starts: dict[Request, int] = {}

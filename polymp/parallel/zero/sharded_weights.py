@@ -10,22 +10,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from polymp import nn
 from polymp.distributed.messages import all_gather_json
 from polymp.errors import SetupError
-from polymp.interfaces.types import Module, Tensor
+from polymp.interfaces.types import Tensor
 from polymp.native import walking
 from polymp.native.arrays import is_floating, nbytes, numel
 from polymp.native.patching import Patches
 from polymp.native.replicas import fingerprint
+from polymp.native.roles import LayerRole, Roles
 from polymp.numerics.policy import active_policy, watching_casts
-from polymp.parallel.max_norm import limited_table, merge_rows_
+from polymp.parallel.max_norm import merge_rows_
 from polymp.parallel.stages import Stages
 from polymp.parallel.summation import Summation
+from polymp.parallel.zero.gathered_parameters import GatheredParameters
 from polymp.parallel.zero.gathering import Gatherer
-from polymp.parallel.zero.loans import Loans
-from polymp.parallel.zero.plain_layers import is_plain_product, operand_dtypes
-from polymp.parallel.zero.scattering import Scatterer
-from polymp.parallel.zero.shards import ShardedWeight, block_of, own_shard
+from polymp.parallel.zero.gradient_scatter import Scatterer
+from polymp.parallel.zero.shards import ShardedWeight, own_shard
 from polymp.parallel.zero.stage import ParameterShard, ZeroStage, whole_shards
 from polymp.registry import backend
 
@@ -52,8 +53,15 @@ class ShardedWeights(ZeroStage):
 
     shards_weights = True
 
-    def __init__(self, trainable: Sequence[Tensor], stages: Stages, summation: Summation) -> None:
-        self._trainable, self._group = trainable, summation.group
+    def __init__(
+        self,
+        trainable: Sequence[Tensor],
+        roles: Roles,
+        stages: Stages,
+        summation: Summation,
+        has_user_code: bool,
+    ) -> None:
+        self._trainable, self._roles, self._group = trainable, roles, summation.group
         tensors, group = backend().tensors, summation.group
         slots = [
             slot
@@ -64,20 +72,25 @@ class ShardedWeights(ZeroStage):
         self._owners = list({id(slot.owner): slot.owner for slot in slots}.values())
         self._weights = {
             id(each.tensor): ShardedWeight(
-                number, each.tensor, stages.shapes[each.name], block_of(each.name)
+                number,
+                each.tensor,
+                stages.shapes[each.name],
+                roles[each.owner].block or roles[each.owner].name,
             )
             for number, each in enumerate(walking.distinct(slots))
         }
-        self._gatherer = Gatherer(list(self._weights.values()), group)
+        self._gatherer = Gatherer(list(self._weights.values()), group, has_user_code)
         self._scatterer = Scatterer(summation)
         # Holding these keeps their addresses from being reused, by which they are recognised.
         self._recent: deque[_Whole] = deque(maxlen=_WEIGHTS_TRACKED)
         self._block: list[_Whole] = []
         """The weights of the compiled layer that is running."""
-        self._loans = Loans(group.rank, self._gather_for_loan, self._with_gradient)
-        self._lent: set[int] = set()
+        self._gathered = GatheredParameters(group.rank, self._gather_for_model, self._with_gradient)
+        self._exposed: set[int] = set()
         """The `id` of each parameter that the model's own code may have changed in this pass."""
-        self._plain_layer: Module | None = None
+        self._product: LayerRole | None = None
+        """The layer that is running, if it only multiplies by its weights."""
+        self._is_in_backward = False
         for owner in self._owners:
             walking.mark_sharded(owner)
         for weight in self._weights.values():
@@ -86,12 +99,16 @@ class ShardedWeights(ZeroStage):
             if tuple(weight.shard.shape) == weight.shape:
                 tensors.set_storage_(weight.shard, own_shard(weight.shard, group))
 
-    def patch(self, patches: Patches) -> None:
+    def patch_parameters(self, patches: Patches) -> None:
         for owner in self._owners:
             patches.convert_parameters(owner, self._read, listed=True)
-            if walking.is_callable(owner):
-                run = self._run_plain_layer if is_plain_product(owner) else self._run_layer
-                patches.wrap(owner, functools.partial(run, owner), transparent=True)
+
+    def patch_calls(self, patches: Patches) -> None:
+        for row in self._roles:
+            may_read = row.author == "user" or walking.is_sharded(row.layer)
+            if may_read and walking.is_callable(row.layer):
+                run = self._run_product if row.only_multiplies else self._run_layer
+                patches.wrap(row.layer, functools.partial(run, row), transparent=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -103,16 +120,25 @@ class ShardedWeights(ZeroStage):
             self._let_go()
         finally:
             self._recent.clear()
-            self._loans.cancel_all()
+            self._gathered.discard()
         self._gatherer.finish()
-        own = [fingerprint(self._gatherer.order), self._gatherer.saw_writes]
-        orders, saw_writes = zip(*all_gather_json(own, self._group), strict=True)
+        own = [
+            fingerprint(self._gatherer.order),
+            self._gatherer.saw_writes,
+            self._gatherer.was_overtaken(),
+        ]
+        orders, saw_writes, overtaken = zip(*all_gather_json(own, self._group), strict=True)
         if len(set(orders)) > 1:
             raise SetupError(
                 "The data ranks used different weights, or the same in another order, so ZeRO 3 "
                 "has mixed up their shards. Make every rank run the same layers, or use zero=2."
             )
-        self._gatherer.end(any(saw_writes))
+        self._gatherer.end(any(saw_writes + overtaken))
+        if any(overtaken):
+            raise SetupError(
+                "The model wrote to a weight, through a reference that it had kept, after ZeRO 3 "
+                "had prefetched it. The step was not applied. Take the weight from its layer."
+            )
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
@@ -137,30 +163,35 @@ class ShardedWeights(ZeroStage):
         regather = functools.cache(
             lambda: {key: self._gather(p, rounded.get(key)) for key, p in sharded.items()}
         )
-        whole = {
-            key: self._with_gradient(parameter, self._gather(parameter, rounded[key]))
-            if key in rounded and key not in self._lent
-            else self._read(parameter)
-            for key, parameter in sharded.items()
-        }
-        self._recent.clear()
-        self._block = [
-            _Whole(tensor, functools.partial(lambda key: regather()[key], key))
-            for key, tensor in whole.items()
-        ]
-        try:
-            yield [whole.get(id(each), each) for each in tensors]
-        finally:
-            self._block = []
+        with self._gathered.layer_call():
+            whole = {
+                key: self._with_gradient(parameter, self._gather(parameter, rounded[key]))
+                if key in rounded and key not in self._exposed
+                else self._read(parameter)
+                for key, parameter in sharded.items()
+            }
             self._recent.clear()
+            self._block = [
+                _Whole(tensor, functools.partial(lambda key: regather()[key], key))
+                for key, tensor in whole.items()
+            ]
+            try:
+                yield [whole.get(id(each), each) for each in tensors]
+            finally:
+                self._block = []
+                self._recent.clear()
 
     def begin(self, passes: int) -> None:
         self.end()
 
     def backward(self, run: Callable[[], None], counts: bool) -> None:
         self._let_go()
-        with self._gatherer.one_pass("backward"), self._scatterer.one_pass(counts):
-            run()
+        self._is_in_backward = True
+        try:
+            with self._gatherer.one_pass("backward"), self._scatterer.one_pass(counts):
+                run()
+        finally:
+            self._is_in_backward = False
         self._let_go()
 
     def finish(self) -> list[ParameterShard]:
@@ -182,37 +213,38 @@ class ShardedWeights(ZeroStage):
         rank, lengths = self._group.rank, {k: numel(w.shard) for k, w in self._weights.items()}
         return {key: range(rank * length, (rank + 1) * length) for key, length in lengths.items()}
 
-    def _run_plain_layer(self, layer: Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._plain_layer = layer
+    def _run_product(self, row: LayerRole, /, *args: Any, **kwargs: Any) -> Any:
+        self._product = row
         try:
-            return self._run_layer(layer, *args, **kwargs)
+            return self._run_layer(row, *args, **kwargs)
         finally:
-            self._plain_layer = None
+            self._product = None
 
     def _run_layer(
-        self, layer: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, row: LayerRole, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         autograd = backend().autograd
-        packs = not (autograd.saving_contexts_nest or backend().modules.children(layer))
-        with autograd.saving_with(self._pack) if packs else contextlib.nullcontext():
-            result = forward(*args, **kwargs)
-        if (table := limited_table(layer)) is not None:
-            merge_rows_(self._read(table), self._group)
-        self._loans.settle()
+        packs = not (autograd.saving_contexts_nest or backend().modules.children(row.layer))
+        with self._gathered.layer_call():
+            with autograd.saving_with(self._pack) if packs else contextlib.nullcontext():
+                result = forward(*args, **kwargs)
+            if (table := walking.limited_table(row.layer)) is not None:
+                merge_rows_(self._read(table), self._group)
         return result
 
     def _let_go(self) -> None:
         self._recent.clear()
-        self._lent.clear()
-        self._loans.end_all()
+        self._exposed.clear()
+        self._gathered.reshard()
 
     def _read(self, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._weights:
             return parameter
-        if self._plain_layer is None or id(parameter) in self._lent:
-            whole, gather = self._loans.lend(parameter), functools.partial(self._gather, parameter)
+        if self._product is None or id(parameter) in self._exposed:
+            whole = self._gathered.unshard(parameter)
+            gather = functools.partial(self._gather, parameter)
         else:  # nothing will write to it, and it may travel as rounded
-            gather = functools.partial(self._gather, parameter, *operand_dtypes(self._plain_layer))
+            gather = functools.partial(self._gather, parameter, *_operand_dtypes(self._product))
             whole = self._with_gradient(parameter, gather())
         if not (self._recent and self._recent[-1].tensor is whole):
             self._recent.append(_Whole(whole, gather, parameter))
@@ -221,15 +253,15 @@ class ShardedWeights(ZeroStage):
     def _gather(
         self, parameter: Tensor, sent_as: str | None = None, given_as: str | None = None
     ) -> Tensor:
-        dtype, is_lent = backend().tensors.dtype(parameter), id(parameter) in self._lent
+        dtype, is_exposed = backend().tensors.dtype(parameter), id(parameter) in self._exposed
         if dtype != "float32":  # a frozen weight in half precision, which the model's casts expect
             sent_as = given_as = None
-        whole = self._gatherer.gather(self._weights[id(parameter)], sent_as or dtype, is_lent)
+        whole = self._gatherer.gather(self._weights[id(parameter)], sent_as or dtype, is_exposed)
         return backend().tensors.cast(whole, given_as or dtype)
 
-    def _gather_for_loan(self, parameter: Tensor) -> Tensor:
+    def _gather_for_model(self, parameter: Tensor) -> Tensor:
         whole = self._gather(parameter)
-        self._lent.add(id(parameter))
+        self._exposed.add(id(parameter))
         return whole
 
     def _with_gradient(self, parameter: Tensor, whole: Tensor) -> Tensor:
@@ -241,31 +273,60 @@ class ShardedWeights(ZeroStage):
         return autograd.custom_gradient(parameter, lambda _: values.pop(), scatter)
 
     def _scatter(self, weight: ShardedWeight, gradient: Tensor) -> Any:
-        self._loans.settle()  # a nested backward pass must not meet this node again
+        self._gathered.expire()  # a nested backward pass must not meet this node again
+        if self._is_in_backward:  # what a checkpointed function has read belongs to no layer
+            self._gathered.reshard()
         return self._scatterer.scatter(weight, gradient)
 
     def _on_cast(self, source: Tensor, result: Tensor, cast: Callable[[Tensor], Tensor]) -> None:
         """Track the cast of a whole weight too, since that is what a product saves."""
-        known = next((each for each in self._tracked() if each.tensor is source), None)
-        if known is None or result is source:
+        if backend().runtime.is_tracing():
             return
-        remake, policy = known.remake, active_policy()  # `known` would keep its tensor alive
-        if known.parameter is not None and policy and cast == policy.downcast:
+        known = next((each for each in self._tracked() if each.tensor is source), None)
+        # `known` itself would keep its tensor alive.
+        remake = known.remake if known else self._remaker(source)
+        if remake is None or result is source:
+            return
+        if (
+            known
+            and known.parameter is not None
+            and (policy := active_policy())
+            and cast == policy.downcast
+        ):
             kept_as = backend().tensors.dtype(result)
             remake = functools.partial(self._gather, known.parameter, policy.dtype, kept_as)
         self._recent.append(_Whole(result, lambda: cast(remake())))
+
+    def _remaker(self, view: Tensor) -> Callable[[], Tensor] | None:
+        """If a tensor is all of a whole weight, in any arrangement, the way to gather it again."""
+        tensors = backend().tensors
+        for known in self._tracked():
+            if numel(view) == numel(known.tensor) and tensors.same_memory(view, known.tensor):
+                remake, view_alike = known.remake, tensors.viewer_like(view)
+                return lambda: view_alike(remake())
+        return None
 
     def _tracked(self) -> tuple[_Whole, ...]:
         return *self._recent, *self._block
 
     def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
         """What autograd keeps in place of a tensor: for a whole weight, the way to gather it."""
-        tensors = backend().tensors
-        for known in self._tracked():
-            if numel(saved) == numel(known.tensor) and tensors.same_memory(saved, known.tensor):
-                remake, view_alike = known.remake, tensors.viewer_like(saved)
-                return lambda: view_alike(remake())
+        if remake := self._remaker(saved):
+            return remake
         kept = backend().autograd.detach(saved)  # the tensor itself might refer back to its saver
         # Paddle's reentrant checkpointing gives an input a gradient only if this copy wants one.
         backend().autograd.set_requires_grad(kept, backend().autograd.requires_grad(saved))
         return lambda: kept
+
+
+def _operand_dtypes(product: LayerRole) -> tuple[str | None, str | None]:
+    """The dtypes in which a running product's weights can travel, and be given to it.
+
+    None stands for the weight's own.
+    """
+    policy = active_policy()
+    if not (policy and policy.is_half) or policy.fp8:
+        return None, None
+    # A table adds up terms of its gradient, which must happen in float32.
+    is_table = product.role == "embedding" or isinstance(product.layer, nn.VocabParallelHead)
+    return policy.dtype, None if policy.emulated or is_table else policy.dtype

@@ -1,9 +1,8 @@
-"""How stage 3 cuts a weight into equal flat shards, and which weights travel together."""
+"""How stage 3 cuts a weight into equal flat shards."""
 
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
 
 from polymp.interfaces.collectives import Collectives
@@ -13,7 +12,6 @@ from polymp.registry import backend
 
 # A block of more elements travels in several calls, since two calls' worth are alive at a time.
 CALL_ELEMENTS = 2**28
-_THROUGH_FIRST_INDEX = re.compile(r"(?:[^.]+\.)*?\d+(?=\.)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,16 +22,11 @@ class ShardedWeight:
     shard: Tensor
     shape: Shape
     block: str
+    """Weights of one block travel together."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-
-def block_of(name: str) -> str:
-    """The entry of a list of layers that a parameter lies in, such as "layers.3", or its layer."""
-    found = _THROUGH_FIRST_INDEX.match(name)
-    return found[0] if found else name.rpartition(".")[0]
 
 
 def padded(whole: Tensor, ranks: int) -> Tensor:

@@ -38,8 +38,11 @@ class ZeroStage(ABC):
     gradient_bytes = 0
     """The size of the summed gradients that this rank held at the end of the last step."""
 
-    def patch(self, patches: Patches) -> None:  # noqa: B027 - optional
-        """Declare the changes that the model needs in order to run."""
+    def patch_parameters(self, patches: Patches) -> None:  # noqa: B027 - optional
+        """Declare how the model's parameters are read, before anything converts them."""
+
+    def patch_calls(self, patches: Patches) -> None:  # noqa: B027 - optional
+        """Declare what goes around the calls of layers, and around their casts."""
 
     @contextmanager
     def step(self, passes: int) -> Iterator[None]:

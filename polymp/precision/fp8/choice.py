@@ -10,13 +10,13 @@ from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module
 from polymp.native import deferring, selecting, walking
+from polymp.native.roles import Roles
 from polymp.numerics.fp8_recipe import FP8
-from polymp.precision.fp8.records import ROLES, ScalingRecord
+from polymp.precision.fp8.scaling_records import ROLES, ScalingRecord
 from polymp.registry import backend
 from polymp.support import listing
 
 _ATTRIBUTE = "fp8_records"
-_HEAD_NAMES = ("lm_head", "head")
 
 
 def records_of(layer: Module) -> dict[str, ScalingRecord]:
@@ -26,13 +26,13 @@ def records_of(layer: Module) -> dict[str, ScalingRecord]:
 
 
 def attach_records(
-    model: Module, recipe: FP8, excluded: Collection[Module] = (), fresh: bool = False
+    roles: Roles, recipe: FP8, excluded: Collection[int] = (), fresh: bool = False
 ) -> dict[str, Module]:
     """Give the chosen linears records, and return them by name.
 
     Unless `fresh`, a linear keeps the records that it has, if they follow this recipe.
     """
-    chosen, everything = choose(model, recipe, excluded), walking.first_names(model)
+    chosen, everything = choose(roles, recipe, excluded), {row.name: row.layer for row in roles}
     known = {
         name: records["input"] for name in everything if (records := records_of(everything[name]))
     }
@@ -62,46 +62,33 @@ def is_native_linear(layer: Module) -> bool:
     return type(layer) is backend().modules.linear
 
 
-def choose(model: Module, recipe: FP8, excluded: Collection[Module]) -> dict[str, Module]:
-    """The linears that the recipe means, by name, less those inside the excluded layers."""
-    own = nn.Linear, nn.ColumnParallelLinear, nn.RowParallelLinear, *_head_classes()
+def choose(roles: Roles, recipe: FP8, excluded: Collection[int]) -> dict[str, Module]:
+    """The linears that the recipe means, by name, less those whose `id` is excluded."""
+    own = (
+        nn.Linear,
+        nn.ColumnParallelLinear,
+        nn.RowParallelLinear,
+        nn.VocabParallelHead,
+        nn.RewardModelLinear,
+    )
     linears = {
-        name: layer
-        for name, layer in walking.first_names(model).items()
-        if isinstance(layer, own) or is_native_linear(layer)
+        row.name: row.layer
+        for row in roles
+        if isinstance(row.layer, own) or is_native_linear(row.layer)
     }
     wanted: Any = recipe.layers
     if wanted is None:
-        heads = _heads(linears)
-        chosen = {name: layer for name, layer in linears.items() if name not in heads}
+        chosen = {name: layer for name, layer in linears.items() if roles[layer].role == "linear"}
     elif callable(wanted) and not isinstance(wanted, (type, backend().modules.base)):
         chosen = {name: layer for name, layer in linears.items() if wanted(name, layer)}
     else:
-        inside = _ids_inside(selecting.select(model, wanted, "FP8's layers").values())
+        parents = selecting.select(roles.model, wanted, "FP8's layers").values()
+        inside = {id(layer) for parent in parents for layer in walking.distinct_layers(parent)}
         chosen = {name: layer for name, layer in linears.items() if id(layer) in inside}
-    kept = _ids_inside(excluded)
-    chosen = {name: layer for name, layer in chosen.items() if id(layer) not in kept}
+    chosen = {name: layer for name, layer in chosen.items() if id(layer) not in excluded}
     if not chosen:
         raise SetupError(
             "No layer would run in FP8. Choose some with polymp.FP8(layers=...). The model's "
             f"linears: {listing.abridged(list(linears)) or 'none'}."
         )
     return chosen
-
-
-def _heads(linears: dict[str, Module]) -> list[str]:
-    """The output heads: linears that say so by class or name, or else the last of several."""
-    named = [
-        name
-        for name, layer in linears.items()
-        if isinstance(layer, _head_classes()) or name.rpartition(".")[2] in _HEAD_NAMES
-    ]
-    return named or list(linears)[1:][-1:]
-
-
-def _head_classes() -> tuple[type, ...]:
-    return nn.VocabParallelHead, nn.RewardModelLinear
-
-
-def _ids_inside(parents: Collection[Module]) -> set[int]:
-    return {id(layer) for parent in parents for layer in walking.distinct_layers(parent)}

@@ -16,7 +16,7 @@ from polymp.native.patching import Patches
 from polymp.numerics.policy import Policy, report_cast, upcast
 from polymp.ops.products import check_linear
 from polymp.precision.fp8.choice import is_native_linear, records_of
-from polymp.precision.fp8.records import Scaling
+from polymp.precision.fp8.scaling_records import Scaling
 from polymp.registry import backend
 
 Records: TypeAlias = Mapping[str, Scaling]

@@ -12,9 +12,10 @@ from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Array, Module
 from polymp.native import walking
 from polymp.native.arrays import to_numpy
+from polymp.native.roles import Roles
 from polymp.numerics.fp8_recipe import FP8
 from polymp.precision.fp8.choice import attach_records, records_of
-from polymp.precision.fp8.records import ROLES, STORED_FIELDS, FlatRecords
+from polymp.precision.fp8.scaling_records import ROLES, STORED_FIELDS, FlatRecords
 from polymp.registry import backend
 from polymp.support import listing
 
@@ -64,7 +65,7 @@ class ScalingState:
         walking.check_module(model)
         while isinstance(model, backend().precision_wrapper):
             model = model.module
-        found = _layers_with_records(model) or attach_records(model, FP8())
+        found = _layers_with_records(model) or attach_records(Roles(model), FP8())
         known = {id(layer) for layer in self._layers.values()}
         prefix = f"{self._model_count}:" if self._model_count else ""
         new = {prefix + name: layer for name, layer in found.items() if id(layer) not in known}

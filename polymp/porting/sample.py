@@ -1,0 +1,81 @@
+"""The example that a ported model keeps, by which it can be checked without the original."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from polymp.errors import PolympError, SetupError
+from polymp.interfaces.types import Array, Module
+from polymp.native import walking
+from polymp.native.arrays import tensor, to_numpy
+from polymp.porting.interpreter import getter
+from polymp.porting.program import Signature
+from polymp.registry import backend
+from polymp.support.tree import tree_leaves
+
+TOLERANCE = 1e-3
+"""The largest gap to the original's outputs, as a share of their size, on any backend."""
+_KEPT_VALUES = 4096
+
+
+def sample_of(inputs: Mapping[str, Array], outputs: list[Array]) -> dict[str, Array]:
+    """Return the arrays to store: the inputs, and each output's shape and some of its values."""
+    sample = {f"input/{name}": values for name, values in inputs.items()}
+    for index, values in enumerate(outputs):
+        sample[f"shape/{index}"] = np.array(values.shape, np.int64)
+        sample[f"output/{index}"] = _thinned(values)
+    return sample
+
+
+def check_sample(model: Module, signature: Signature, sample: Mapping[str, Array]) -> float:
+    """Run the sample in evaluation mode, and return the largest gap to the original's outputs."""
+    if missing := [name for name in signature.inputs if f"input/{name}" not in sample]:
+        raise SetupError(f"The model's sample lacks {missing[0]}. Copy or port the model again.")
+    inputs = {n: tensor(sample[f"input/{n}"], each.dtype) for n, each in signature.inputs.items()}
+    kwargs = {key: getter(value)(inputs) for key, value in signature.parameters.items()}
+    found = sample_of({}, _evaluated(model, kwargs))
+    expected = {key: values for key, values in sample.items() if not key.startswith("input/")}
+    is_alike = found.keys() == expected.keys() and all(
+        np.array_equal(found[key], values) if "shape/" in key else found[key].shape == values.shape
+        for key, values in expected.items()
+    )
+    if not is_alike:
+        raise PolympError("The model's outputs have other shapes than the original's had.")
+    gap = max((relative_gap(found[key], values) for key, values in expected.items()), default=0.0)
+    if gap > TOLERANCE:
+        raise PolympError(
+            f"On {backend().name}, the model's outputs differ from the original's by {gap:.1e} of "
+            f"their size, where {TOLERANCE:g} is allowed. Do not use this port there."
+        )
+    return gap
+
+
+def relative_gap(found: Array, expected: Array) -> float:
+    """The largest difference over the largest expected value. Inf and NaN must be the same."""
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
+    is_ordinary = np.abs(expected) < 1e30  # a masked score would hide every other value
+    if not np.allclose(found[~is_ordinary], expected[~is_ordinary], equal_nan=True):
+        return np.inf
+    gap = np.abs(found[is_ordinary] - expected[is_ordinary]).max(initial=0)
+    size = np.abs(expected[is_ordinary]).max(initial=0)
+    return float(gap / max(size, 1e-6)) if np.isfinite(gap) else np.inf
+
+
+def _evaluated(model: Module, kwargs: Mapping[str, Any]) -> list[Array]:
+    modes = [(layer, layer.training) for layer in walking.distinct_layers(model)]
+    model.eval()
+    try:
+        with backend().autograd.no_grad():
+            leaves = tree_leaves(model(**kwargs))
+    finally:
+        for layer, training in modes:
+            layer.training = training
+    return [to_numpy(leaf) for leaf in leaves if backend().tensors.is_tensor(leaf)]
+
+
+def _thinned(values: Array) -> Array:
+    count = min(values.size, _KEPT_VALUES)
+    return values.reshape(-1)[np.arange(count) * values.size // max(count, 1)]

@@ -1,0 +1,1 @@
+"""Moving weights between frameworks. Between them, weights have PyTorch's names and layout."""
