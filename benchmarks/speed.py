@@ -50,7 +50,7 @@ class Row:
     """The ZeRO stages to try. The peers are held against the fastest."""
 
 
-_DATA_PARALLEL = Row(("ddp", "accelerate", "fsdp2"), "bf16", ranks=2, stages=(1, 2, 3))
+_DATA_PARALLEL = Row(("ddp", "accelerate", "fsdp2"), "bf16", ranks=2, stages=(0, 1, 2, 3))
 _SHORT = Row(("plain",), batch=(1, 32))
 ROWS: dict[str, dict[str, Row | None]] = {
     "torch": {

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,17 +25,7 @@ def locked(out: Path | None, is_first_rank: bool) -> Iterator[None]:
         yield
         return
     made, path = [each for each in (out, *out.parents) if not each.exists()], out / ".lock"
-    try:
-        held = filelock.FileLock(path).acquire(blocking=False)
-        path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-    except filelock.Timeout:
-        raise SetupError(
-            f"--out is {out}, which is in use by another run, {path.read_text()[:200]}. Wait for "
-            "that one, stop it, or choose another folder."
-        ) from None
-    except OSError as error:
-        raise SetupError(f"--out is {out}, which cannot be written: {reason_of(error)}.") from error
-    with held:
+    with _acquire(path):
         os.environ[_HELD_BY_LAUNCHER] = str(out)
         try:
             yield
@@ -43,3 +35,24 @@ def locked(out: Path | None, is_first_rank: bool) -> Iterator[None]:
                 path.unlink()
                 for folder in made:  # a run that saved nothing leaves nothing
                     folder.rmdir()
+
+
+def _acquire(path: Path) -> contextlib.AbstractContextManager[object]:
+    out = path.parent
+    try:
+        held = filelock.FileLock(path, fallback_to_soft=False).acquire(blocking=False)
+        path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+    except filelock.Timeout:
+        raise SetupError(
+            f"--out is {out}, which is in use by another run, {path.read_text()[:200]}. Wait for "
+            "that one, stop it, or choose another folder."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise SetupError(
+                f"--out is {out}, which cannot be written: {reason_of(error)}."
+            ) from error
+        # Some network file systems have no locks.
+        print(f"polymp: {out} cannot be locked. Start no second run in it.", file=sys.stderr)
+        return contextlib.nullcontext()
+    return held

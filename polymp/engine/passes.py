@@ -142,8 +142,12 @@ class Passes:
             for each in batches
         ]
 
+    def _precision(self, autocasts: bool = True) -> contextlib.AbstractContextManager[None]:
+        policy = self._job.casting.policy
+        return precision_context(policy, autocasts, policy.emulated and self._job.runs_user_code)
+
     def _backward(self, run: Callable[[], None], counts: bool) -> None:
-        with precision_context(self._job.casting.policy, autocasts=False):
+        with self._precision(autocasts=False):
             self._zero.backward(run, counts)
 
     def _forward(
@@ -157,7 +161,7 @@ class Passes:
         job, batch, share = self._job, weighted.batch, weighted.share
         watching = observer.forward() if observer and share else contextlib.nullcontext()
         try:
-            with precision_context(job.casting.policy), self._zero.forward(), watching:
+            with self._precision(), self._zero.forward(), watching:
                 values = job.compute(batch.with_arrays(batch.tensors()))
         finally:
             job.mesh.random.select(split=False)

@@ -64,16 +64,19 @@ class Recomputation:
         self._layers, self._random = list(chosen.values()), streams
 
     def patch(self, patches: Patches) -> None:
+        inherited = vars(backend().modules.base())  # such as the tables of hooks
         for layer in self._layers:
             layers = walking.distinct_layers(layer)
             own_code = [vars(each) for each in layers if author_of(each) == "user"]
+            tables = [each[key] for each in own_code for key in inherited if key in each]
             buffers = walking.slots(layer, parameters=False)
-            patches.wrap(layer, functools.partial(self._run, buffers, own_code))
+            patches.wrap(layer, functools.partial(self._run, buffers, own_code, tables))
 
     def _run(
         self,
         buffers: list[walking.Slot],
         attributes: list[dict[str, Any]],
+        tables: list[object],
         forward: Callable[..., Any],
         /,
         *args: Any,
@@ -91,7 +94,7 @@ class Recomputation:
             if backend().tensors.is_tensor(value) and not backend().autograd.requires_grad(value)
         ]
         # A layer may add to an argument, as those of transformers do to their key-value cache.
-        python = Snapshot(False, arguments=(args, kwargs), attributes=attributes)
+        python = Snapshot(False, tables, arguments=(args, kwargs), attributes=attributes)
         has_run = False
 
         def run() -> Any:

@@ -55,7 +55,10 @@ class Generator:
             yield unread[0]
 
     def _next_logits(self, ids: Sequence[int], cache: KeyValueCache) -> Array:
-        with polymp.backend().autograd.inference(), precision_context(self._policy):
+        with (
+            polymp.backend().autograd.inference(),
+            precision_context(self._policy, intercepts=False),
+        ):
             positions = ops.arange(len(ids), "float32") + cache.position
             cache.rotation = self._model.model.layers[0].self_attn.rotary_emb.tables(positions)
             cache.position += len(ids)

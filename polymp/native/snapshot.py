@@ -17,10 +17,10 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,8 @@ _MISSING = object()
 # What Python or the framework calls, though no code names it.
 _IMPLIED = ("forward", "__call__", "__getattr__", "__getattribute__", "__getitem__", "__iter__")
 _HOMES_OF_PLAIN_CLASSES = ("builtins", "types", "argparse", "abc", "typing")
+
+_Reader: TypeAlias = Callable[[list[str]], Iterable[Any]]
 
 
 class Change(NamedTuple):
@@ -78,15 +80,18 @@ class Snapshot:
     NumPy, polymp or the framework. Of a tensor it keeps the identity, and not the values.
     """
 
-    def __init__(self, follows_code: bool = True, /, **roots: object) -> None:
+    def __init__(
+        self, follows_code: bool = True, ignored: Iterable[object] = (), /, **roots: object
+    ) -> None:
         self.names = set(_IMPLIED)
         """The attributes that the code names."""
         self.tensors: dict[str, Tensor] = {}
-        self._follows_code, self._seen = follows_code, dict[int, object]()
+        self._follows_code, self._seen = follows_code, {id(each): each for each in ignored}
         self._places: list[_Place] = []
         self._generators = list(filter(None, map(_generator, (random, np.random))))
         self._namespaces: dict[int, tuple[str, Any, set[str]]] = {}
         """The classes, modules and objects that count by name, each with the names still left."""
+        self._globals: set[tuple[int, str]] = set()
         self._pending = deque(roots.items())
         while self._pending:  # not by recursion, since objects may nest very deeply
             self._inspect(*self._pending.popleft())
@@ -230,14 +235,13 @@ class Snapshot:
         code, scope = function.__code__, function.__globals__
         self._visit(function.__name__, (function.__defaults__, function.__kwdefaults__))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        self._watch(
-            "", [*cells], functools.partial(_cell, cells), functools.partial(_set_cell, cells)
-        )
+        read = functools.partial(_cell, cells)
+        self._watch("", [*cells], lambda keys: map(read, keys), functools.partial(_set_cell, cells))
         variables, attributes = _names_in(code)
         self.names |= attributes
-        self._watch(
-            "", variables, lambda key: scope.get(key, _MISSING), functools.partial(_set_item, scope)
-        )
+        new = [key for key in variables if (id(scope), key) not in self._globals]
+        self._globals.update((id(scope), key) for key in new)
+        self._watch("", new, _reader(scope), functools.partial(_set_item, scope))
 
     def _add_namespace(self, name: str, owner: object, keys: Iterable[str]) -> None:
         self._namespaces.setdefault(id(owner), (name, owner, set(keys)))
@@ -246,28 +250,27 @@ class Snapshot:
         for name, owner, left in self._namespaces.values():
             if named := left & self.names:
                 left -= named
-                read = functools.partial(_attribute, owner)
-                self._watch(name, sorted(named), read, functools.partial(setattr, owner))
+                # `getattr` would bind a class's method anew each time.
+                table, write = getattr(owner, "__dict__", {}), functools.partial(setattr, owner)
+                self._watch(name, sorted(named & table.keys()), _reader(table), write)
+                read = functools.partial(_attributes, owner)
+                self._watch(name, sorted(named - table.keys()), read, write)
 
     def _watch(
-        self,
-        name: str,
-        keys: list[str],
-        read: Callable[[str], Any],
-        write: Callable[[str, Any], object],
+        self, name: str, keys: list[str], read: _Reader, write: Callable[[str, Any], object]
     ) -> None:
-        def save() -> list[Any]:
-            return list(map(read, keys))
+        if not keys:
+            return
+        view = _Reading(functools.partial(read, keys))
 
         def load(values: list[Any]) -> None:
-            for key, value in zip(keys, values, strict=True):
-                if not _equal(read(key), value):
+            for key, now, value in zip(keys, list(view), values, strict=True):
+                if not _equal(now, value):
                     write(key, value)
 
-        for key, value in zip(keys, save(), strict=True):
+        for key, value in zip(keys, view, strict=True):
             self._visit(f"{name}.{key}".strip("."), value)
-        if keys:
-            self._places.append(_Place(name, _Reading(save), save, load, keys))
+        self._places.append(_Place(name, view, functools.partial(list, view), load, keys))
 
 
 def _generator(source: Any) -> _Place | None:
@@ -329,9 +332,12 @@ def _equal(old: Any, new: Any, is_input: Callable[[Tensor], bool] = lambda _: Fa
     return isinstance(old, PLAIN_TYPES) and bool(old == new)
 
 
-def _attribute(owner: Any, key: str) -> Any:
-    own = getattr(owner, "__dict__", {})  # `getattr` would bind a class's method anew each time
-    return own[key] if key in own else getattr(owner, key, None)
+def _reader(table: Mapping[str, Any]) -> _Reader:
+    return lambda keys: map(table.get, keys, itertools.repeat(_MISSING))
+
+
+def _attributes(owner: object, keys: list[str]) -> list[Any]:
+    return [getattr(owner, key, None) for key in keys]
 
 
 def _cell(cells: dict[str, CellType], key: str) -> Any:

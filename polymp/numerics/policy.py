@@ -125,10 +125,13 @@ def finding_policy_with(finder: PolicyFinder) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def precision_context(policy: Policy | None, autocasts: bool = True) -> Iterator[None]:
+def precision_context(
+    policy: Policy | None, autocasts: bool = True, intercepts: bool = True
+) -> Iterator[None]:
     """Put a policy in force. None suspends the one that is.
 
     A backward pass needs the policy for what it recomputes, but not the framework's autocast.
+    Emulation need not intercept the framework's functions, which takes time, in polymp's own code.
     """
     outer, kernels = active_policy(), backend().kernels
     native = next((each for each in (policy, outer) if each and not each.emulated), None)
@@ -136,8 +139,7 @@ def precision_context(policy: Policy | None, autocasts: bool = True) -> Iterator
     if native and autocasts:  # the framework's own functions need it to take a mix of dtypes
         dtype = native.dtype if native is policy and native.is_half else None
         autocast = kernels.autocast(native.device, dtype)
-    # Autocast's own casts could not be reported.
-    intercepts = bool(policy and policy.is_half and (policy.emulated or _watcher.get()))
+    intercepts &= bool(policy and policy.is_half and policy.emulated)
     token, product_token = _active.set(policy), _product.set(None)
     try:
         with autocast, kernels.intercepting_products(intercepts):

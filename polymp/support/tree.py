@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -14,6 +15,8 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     Containers keep their types and are never modified. One in which no leaf changed is returned
     as it is, so that a model can still fill a cache that its caller passed in.
     """
+    if not _is_container(type(tree)):  # type: ignore[arg-type]
+        return function(tree)
     if isinstance(tree, Mapping):
         changes = _changes(function, tree)
         if not changes:
@@ -30,14 +33,12 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
             return tree
         items = [changes.get(index, item) for index, item in enumerate(tree)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
-        changes = _changes(function, {name: getattr(tree, name) for name in names})
-        instance = copy.copy(tree) if changes else tree
-        for name, value in changes.items():
-            object.__setattr__(instance, name, value)  # the dataclass may be frozen
-        return instance
-    return function(tree)
+    names = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+    changes = _changes(function, {name: getattr(tree, name) for name in names})
+    instance = copy.copy(tree) if changes else tree
+    for name, value in changes.items():
+        object.__setattr__(instance, name, value)  # the dataclass may be frozen
+    return instance
 
 
 def tree_leaves(tree: Any) -> list[Any]:
@@ -56,6 +57,11 @@ def with_leaves(tree: Any, is_replaced: Callable[[Any], bool], values: Iterable[
     """Put `values`, in order, in the places of the leaves that `is_replaced` picks."""
     remaining = iter(values)
     return tree_map(lambda leaf: next(remaining) if is_replaced(leaf) else leaf, tree)
+
+
+@functools.lru_cache(1024)
+def _is_container(kind: type) -> bool:
+    return issubclass(kind, (Mapping, list, tuple)) or dataclasses.is_dataclass(kind)
 
 
 def _changes(function: Callable[[Any], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -135,6 +135,19 @@ def breaks(released, current):
     return found
 
 
+def unlisted(found, changelog):
+    """The breaks that no row under "Breaking changes" names."""
+    sections = re.findall(r"^### Breaking changes\n(.*?)(?=^#|\Z)", changelog, re.M | re.S)
+    cells = re.findall(r"^\|(.*?)\|", "".join(sections), re.M)
+    listed = [re.findall(r"`(.*?)`", cell) for cell in cells]
+
+    def covers(row, line):
+        name, _, change = line.removesuffix(" is gone").partition(": ")
+        return row[:1] == [name] and (not row[1:] or change.partition(" ")[0] in row[1:])
+
+    return [line for line in found if not any(covers(row, line) for row in listed)]
+
+
 def entry_breaks(old, new):
     if old["kind"] != new["kind"]:
         yield f"was a {old['kind']}, and is a {new['kind']}"

@@ -12,6 +12,7 @@ from polymp import cli
 
 surface = SimpleNamespace(**runpy.run_path(Path(__file__).with_name("surface.py")))
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("surface-*.json"))
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 LIBRARY = """
 from dataclasses import dataclass
@@ -48,7 +49,15 @@ def test_every_released_name_keeps_its_signature():
     for path in RELEASES:
         released = json.loads(path.read_text())
         current = surface.describe(released, surface.installed_roots(), cli.app)
-        assert surface.breaks(released, current) == [], path.name
+        found = surface.breaks(released, current)
+        assert surface.unlisted(found, CHANGELOG.read_text()) == [], path.name
+
+
+def test_a_break_passes_only_if_the_changelog_lists_it():
+    rows = "| `library.fit`, `lr` | Rename it |\n| `library.Refused` | Catch `ValueError` |\n"
+    found = ["library.fit: lr is gone", "library.Refused is gone", "library.fit: clip is gone"]
+    assert surface.unlisted(found, f"### Breaking changes\n\n{rows}") == found[2:]
+    assert surface.unlisted(found, f"### Breaking changes\n\n### New\n\n{rows}") == found
 
 
 def test_a_flag_that_polymp_loses_is_found():

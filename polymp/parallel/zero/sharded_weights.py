@@ -43,6 +43,10 @@ class _Whole:
     parameter: Tensor | None = None
     """The shard that it was gathered from, unless it is a cast."""
 
+    @functools.cached_property
+    def size(self) -> int:
+        return numel(self.tensor)
+
 
 class ShardedWeights(ZeroStage):
     """Gathers a weight whenever a layer reads it, and reduce-scatters its gradient.
@@ -223,11 +227,16 @@ class ShardedWeights(ZeroStage):
     def _run_layer(
         self, row: LayerRole, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        autograd = backend().autograd
+        autograd, policy = backend().autograd, active_policy()
         packs = not (autograd.saving_contexts_nest or backend().modules.children(row.layer))
-        with self._gathered.layer_call():
-            with autograd.saving_with(self._pack) if packs else contextlib.nullcontext():
-                result = forward(*args, **kwargs)
+        with self._gathered.layer_call(), contextlib.ExitStack() as stack:
+            if packs:
+                stack.enter_context(autograd.saving_with(self._pack))
+            if row.is_product or (row.author == "user" and walking.is_sharded(row.layer)):
+                # Autograd would keep what autocast rounds, since that cast is not reported.
+                intercepts = bool(policy and policy.is_half) and not row.is_product
+                stack.enter_context(backend().kernels.intercepting_products(intercepts))
+            result = forward(*args, **kwargs)
             if (table := walking.limited_table(row.layer)) is not None:
                 merge_rows_(self._read(table), self._group)
         return result
@@ -276,7 +285,8 @@ class ShardedWeights(ZeroStage):
         self._gathered.expire()  # a nested backward pass must not meet this node again
         if self._is_in_backward:  # what a checkpointed function has read belongs to no layer
             self._gathered.reshard()
-        return self._scatterer.scatter(weight, gradient)
+        with backend().kernels.intercepting_products(False):  # only for speed
+            return self._scatterer.scatter(weight, gradient)
 
     def _on_cast(self, source: Tensor, result: Tensor, cast: Callable[[Tensor], Tensor]) -> None:
         """Track the cast of a whole weight too, since that is what a product saves."""
@@ -299,9 +309,9 @@ class ShardedWeights(ZeroStage):
 
     def _remaker(self, view: Tensor) -> Callable[[], Tensor] | None:
         """If a tensor is all of a whole weight, in any arrangement, the way to gather it again."""
-        tensors = backend().tensors
+        tensors, size = backend().tensors, numel(view)
         for known in self._tracked():
-            if numel(view) == numel(known.tensor) and tensors.same_memory(view, known.tensor):
+            if size == known.size and tensors.same_memory(view, known.tensor):
                 remake, view_alike = known.remake, tensors.viewer_like(view)
                 return lambda: view_alike(remake())
         return None
