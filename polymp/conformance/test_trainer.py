@@ -56,7 +56,9 @@ SCHEDULES = {
 
 def scaled_input():
     """A model whose loss is the mean of `x * weight`."""
-    return module(lambda self, x: ops.mean(x * self.weight), weight=[1.0])
+    model = module(lambda self, x: ops.mean(x * self.weight), weight=[1.0])
+    polymp.register_rule(type(model), role="linear")
+    return model
 
 
 def output(model, batch):
@@ -237,6 +239,7 @@ def test_trainer_gives_up_on_a_loss_that_stays_nan(engine, precision):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_trainer_precision_rounds_and_keeps_fp32_masters(engine, precision):
     model = module(lambda self, x: (x * self.weight, self.weight * 3), weight=[1.2345678])
+    polymp.register_rule(type(model), role="linear")
     options = {"precision": precision, "loss_scale": False, "engine": engine}
     trainer = Trainer(model, lambda m, x: ops.mean(m(x)[0]), optimizer=SGD(1e-5), **options)
     x, weight = ref.rounded(0.7654321, precision), ref.rounded(1.2345678, precision)
