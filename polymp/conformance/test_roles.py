@@ -67,6 +67,6 @@ def test_trainer_plan_gives_the_dimension_along_which_each_weight_is_split():
     polymp.init(tp=2)
     trainer = polymp.Trainer(models.Llama(CONFIG), models.next_token_loss, engine="eager")
     splits = column(trainer, "split")
-    assert splits["model.layers.0.mlp.up_proj"] == {"weight": 0}
+    assert splits["model.layers.0.mlp.up_proj"] == {"weight": 0, "bias": 0}
     assert splits["model.layers.0.mlp.down_proj"] == {"weight": 1}
     assert splits["model.norm"] is None

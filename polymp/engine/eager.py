@@ -70,7 +70,9 @@ class EagerEngine:
         self, batch: GlobalBatch, lr: float, loss_scale: float, observer: Observer | None
     ) -> StepOutcome:
         self._steps += 1
-        if guards.is_audited(self._steps) and self._job.runs_user_code:
+        # Tensor ranks check their programs together, and only one of them may have a hook.
+        is_together = self._job.mesh.tp_size > 1
+        if guards.is_audited(self._steps) and (is_together or self._job.runs_user_code):
             self._compilation.expire()
             self._replay.expire()
         if not observer and (replayed := self._replay.step(batch, lr, loss_scale)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from itertools import chain, compress
 
 from polymp.interfaces.types import Module, Tensor
@@ -15,12 +16,14 @@ _values = operator.methodcaller("values")
 class Fingerprint:
     """What a model consisted of at one time: its layers, its parameters and their forms.
 
-    It holds them all, so their `id`s stay valid after they have left the model.
+    It holds them all, so their `id`s stay valid after they have left the model. Unless it
+    is `of_tensors`, it knows parameters only by name and dtype, so that others may stand in.
     """
 
-    def __init__(self, model: Module) -> None:
-        self.layers = walking.distinct_layers(model)
-        self.parameters: list[Tensor] = [slot.tensor for slot in walking.parameter_slots(model)]
+    def __init__(self, model: Module, of_tensors: bool = True) -> None:
+        self.layers, self._of_tensors = walking.distinct_layers(model), of_tensors
+        slots = walking.parameter_slots(model) if of_tensors else []
+        self.parameters: list[Tensor] = [slot.tensor for slot in slots]
         self._members, self._trains = self._current_members(), self._current_flags()
         self.accept_forms()
 
@@ -55,10 +58,13 @@ class Fingerprint:
     def _current_members(self) -> list[object]:
         """Every step pays for this, so it leaves the loops to C."""
         modules, layers = backend().modules, self.layers
-        tables = [*map(modules.children, layers), *map(modules.parameters, layers)]
+        tables = [*map(modules.children, layers), *map(walking.real_parameter_table, layers)]
         filled = list(filter(None, tables))
         found: list[object] = [*map(type, layers), *map(bool, tables)]
         found += chain(*filled, *map(_values, filled))
+        if not self._of_tensors:
+            tensors = backend().tensors
+            found = [sys.intern(tensors.dtype(x)) if tensors.is_tensor(x) else x for x in found]  # type: ignore[arg-type]
         # By name only, since a layer may replace a buffer in each step.
         for layer in compress(layers, map(modules.buffers, layers)):
             for key, buffer in modules.buffers(layer).items():

@@ -119,7 +119,7 @@ class Patches:
         self._changes, self._contexts, self._fingerprint = [], [], None
         for feature in self._features:
             feature(self)
-        self._fingerprint = Fingerprint(self.model)
+        self._fingerprint = Fingerprint(self.model, of_tensors=False)
 
 
 def wrap_for_good(layer: Module, wrapper: Wrapper) -> None:

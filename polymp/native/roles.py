@@ -88,7 +88,10 @@ class LayerRole:
     @property
     def only_multiplies(self) -> bool:
         """Whether it is a product that neither changes its weights nor keeps hold of them."""
-        is_simple = not (backend().modules.children(self.layer) or self.role == "recurrent")
+        is_bag = hasattr(self.layer, "include_last_offset")  # it sums rows that are not rounded
+        is_simple = not (
+            backend().modules.children(self.layer) or is_bag or self.role == "recurrent"
+        )
         return self.is_product and is_simple and walking.limited_table(self.layer) is None
 
     @property

@@ -85,7 +85,7 @@ class Snapshot:
     ) -> None:
         self.names = set(_IMPLIED)
         """The attributes that the code names."""
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: list[tuple[str, Tensor]] = []
         self._follows_code, self._seen = follows_code, {id(each): each for each in ignored}
         self._places: list[_Place] = []
         self._generators = list(filter(None, map(_generator, (random, np.random))))
@@ -163,7 +163,7 @@ class Snapshot:
         if isinstance(value, (dict, list, set, deque, tuple)):
             self._visit_container(name, value)
         elif backend().tensors.is_tensor(value):
-            self.tensors[name] = value
+            self.tensors.append((name, value))
         elif isinstance(value, np.ndarray):
             if value.size <= _LARGE and value.flags.writeable:
                 load = functools.partial(np.copyto, value)

@@ -269,3 +269,15 @@ def levels_off(engine):
     (warning,) = caught
     assert "Pad batches" in str(warning.message)
     twins.check("eager")
+
+
+def runs_a_hook_of_one_rank():
+    mesh, seen = polymp.init(seed=0), []
+    model = polymp.nn.Linear(1, 1)
+    if mesh.rank == 0:
+        model.register_forward_hook(lambda *_: seen.append(1))
+    trainer = polymp.Trainer(model, lambda model, x: model(x).mean())
+    with pytest.warns(UserWarning, match="change to seen"):
+        trainer.step(np.ones((1, 1)))
+    trainer.step(np.ones((1, 1)))
+    assert (trainer.plan()["engine"], len(seen)) == ("eager", 2 * (mesh.rank == 0))

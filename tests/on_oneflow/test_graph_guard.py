@@ -135,6 +135,10 @@ def test_a_batch_norm_sees_two_views():
     follows_a_plain_loop(make, "eager", warning="statistics twice")
 
 
+def test_a_hook_on_one_rank_sends_all_to_the_eager_engine(on_two_ranks):
+    on_two_ranks("graph_cases", "runs_a_hook_of_one_rank")
+
+
 def test_a_loss_may_follow_the_trainers_steps():
     trainer = polymp.Trainer(
         module(print, w=[1.0]),

@@ -42,11 +42,12 @@ class Audit:
     def before_step(self, batch: GlobalBatch, mirror: Mirror) -> None:
         """Raise `NotCompilable` on all ranks if the graph would not do what the Python does."""
         self._steps, self._expected = self._steps + 1, math.nan
-        is_due = self._job.runs_user_code and (self._steps == 1 or guards.is_audited(self._steps))
-        if is_due and not self._refusal:
+        is_due = not self._refusal and (self._steps == 1 or guards.is_audited(self._steps))
+        world = self._job.mesh.world_group
+        if is_due and any(all_gather_json(self._job.runs_user_code, world)):  # one may have a hook
             with mirror.whole_model():
                 own = self._run_eagerly(batch)
-            losses, changes = zip(*all_gather_json(own, self._job.mesh.world_group), strict=True)
+            losses, changes = zip(*all_gather_json(own, world), strict=True)
             rows, size = {rank.rows for rank in batch.ranks}, self._job.micro_batch_size
             if len(rows) == 1 and (
                 size is None or batch.own.rows <= size or not batch.own.rows % size
@@ -75,7 +76,7 @@ class Audit:
         registered = {id(slot.tensor) for slot in walking.slots(job.model)}
         others = [
             (name, tensor, tensors.clone(tensor))
-            for name, tensor in snapshot.tensors.items()
+            for name, tensor in snapshot.tensors
             if id(tensor) not in registered
         ]
         buffers = SavedBuffers(walking.distinct_layers(job.model))
