@@ -16,7 +16,7 @@ import operator
 import pickle
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -182,7 +182,7 @@ class Snapshot:
         if not isinstance(container, tuple):
             save = functools.partial(_contents, container)
             load = functools.partial(_refill, container)
-            views = (container.values(), container) if is_dict else (container, ())
+            views = _views(container) if is_dict else (container, ())
             self._places.append(_Place(name, views[0], save, load, views[1]))
         if 0 < len(container) <= _LARGE:
             for key, item in list(dict.items(container) if is_dict else enumerate(container)):
@@ -357,9 +357,15 @@ def _set_item(scope: dict[str, Any], key: str, value: Any) -> None:
         del scope[key]
 
 
+def _views(table: dict[Any, Any]) -> tuple[Iterable[Any], Iterable[Any]]:
+    """A dict's values and keys. The methods of a subclass might load its items."""
+    kind: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+    return kind.values(table), kind.keys(table)
+
+
 def _contents(container: Any) -> list[Any]:
-    """A container's items, or a dict's keys followed by its values."""
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+    """A container's items, or a dict's values followed by its keys."""
+    return [*itertools.chain(*_views(container))] if isinstance(container, dict) else [*container]
 
 
 def _refill(container: Any, items: list[Any]) -> None:
@@ -368,7 +374,7 @@ def _refill(container: Any, items: list[Any]) -> None:
         return
     container.clear()
     if isinstance(container, dict):
-        for key, value in zip(items, items[len(items) // 2 :], strict=False):
+        for value, key in zip(items, items[len(items) // 2 :], strict=False):
             container[key] = value
     else:
         (container.update if isinstance(container, set) else container.extend)(items)

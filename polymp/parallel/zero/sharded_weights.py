@@ -32,7 +32,6 @@ from polymp.registry import backend
 
 # A weight and a bias, each as gathered and as rounded.
 _WEIGHTS_TRACKED = 4
-_HEADS = nn.VocabParallelHead, nn.RewardModelLinear
 
 
 @dataclass(frozen=True, eq=False)
@@ -339,5 +338,6 @@ def _operand_dtypes(product: LayerRole) -> tuple[str | None, str | None]:
     if not (policy and policy.is_half) or policy.fp8:
         return None, None
     # These add up or scale terms of their gradient, which must happen in float32.
-    is_table = product.role == "embedding" or isinstance(product.layer, _HEADS)
+    heads = nn.VocabParallelHead, nn.RewardModelLinear
+    is_table = product.role == "embedding" or isinstance(product.layer, heads)
     return policy.dtype, None if policy.emulated or is_table else policy.dtype
