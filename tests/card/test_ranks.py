@@ -1,5 +1,7 @@
 """Two ranks with a card each, which make NCCL's calls."""
 
+import functools
+
 import pytest
 import torch
 from card_samples import CONFIG, tokens
@@ -22,7 +24,9 @@ def follows_data_parallel(layout, compile):
         polymp.init(seed=0, **mesh)
         settings = {"optimizer": polymp.SGD(0.1), "count_fn": models.count_tokens}
         model = models.Llama(models.LlamaConfig(CONFIG.vocab_size, 32, 32, 2, 4, 2))
-        trainer = polymp.Trainer(model, models.next_token_loss, **settings, **options)
+        # A loss of the user's own makes ZeRO 3 watch the shards that it prefetches.
+        own_loss = functools.partial(models.next_token_loss)
+        trainer = polymp.Trainer(model, own_loss, **settings, **options)
         found = [trainer.step(own_share(tokens(step))).loss for step in range(3)]
         assert bool(trainer.plan()["compiled"]) == options.get("compile", False)
         return found

@@ -98,7 +98,7 @@ class Gatherer:
             if self._under_way and self._under_way[0].requests[0] == request:
                 fetch = self._under_way[0]
                 if request in fetch.checksums:
-                    self._drifts.append(squared_norm([weight.shard]) - fetch.checksums[request])
+                    self._drifts.append(_checksum([weight]) - fetch.checksums[request])
                 return (fetch if len(fetch.requests) > 1 else self._under_way.popleft()).take()
             self._drop_fetches()
         return _Fetch([request], self._group).take()
@@ -109,7 +109,7 @@ class Gatherer:
             self._under_way.popleft().wait()
 
     def _checksum(self) -> bytes:
-        return to_numpy(squared_norm(each.shard for each in self._weights)).tobytes()
+        return to_numpy(_checksum(self._weights)).tobytes()
 
 
 class _Fetch:
@@ -120,7 +120,7 @@ class _Fetch:
     ) -> None:
         tensors, self._ranks = backend().tensors, group.size
         self.requests = deque(requests)
-        self.checksums = {each: squared_norm([each.weight.shard]) for each in requests if checksums}
+        self.checksums = {each: _checksum([each.weight]) for each in requests if checksums}
         self._waits: dict[str, Callable[[], Tensor]] = {}
         self._arrived: dict[str, Tensor] = {}
         self._starts: dict[Request, int] = {}
@@ -150,6 +150,11 @@ class _Fetch:
             flat = tensors.clone(kernels.narrow(rows, 1, self._starts[request], length))
         unpadded = tensors.view(flat, 0, weight.shape)
         return unpadded if numel(flat) == weight.size else tensors.clone(unpadded)
+
+
+def _checksum(weights: Sequence[ShardedWeight]) -> Tensor:
+    """Unrecorded, since a recomputed layer must save the same tensors in both of its calls."""
+    return squared_norm(backend().autograd.detach(each.shard) for each in weights)
 
 
 def _by_block(requests: Sequence[Request]) -> deque[list[Request]]:
