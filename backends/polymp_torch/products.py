@@ -12,7 +12,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from polymp.numerics.masks import downcast_keeping_masks
-from polymp.numerics.policy import active_policy, multiplying, running_product
+from polymp.numerics.policy import (
+    Policy,
+    active_policy,
+    is_in_precision_context,
+    multiplying,
+    running_product,
+)
 from polymp.support.tree import tree_leaves, tree_map
 from polymp_torch import private
 
@@ -36,11 +42,18 @@ _PRODUCTS = {
 
 
 class _RoundingProducts(TorchFunctionMode):
+    def __init__(self, policy: Policy | None = None) -> None:
+        super().__init__()
+        self._policy = policy
+        """For code outside any precision context."""
+
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        policy = function in _PRODUCTS and not running_product() and active_policy()
+        if function not in _PRODUCTS or running_product():
+            return function(*args, **kwargs)
+        policy = active_policy() if is_in_precision_context() else self._policy
         if not (policy and policy.is_half) or _is_exempt(args, kwargs):
             return function(*args, **kwargs)
         cast = policy.downcast
@@ -51,35 +64,36 @@ class _RoundingProducts(TorchFunctionMode):
             return tree_map(cast, function(*args, **kwargs))
 
 
-_MODE = _RoundingProducts()
-
-
-def intercepting(enabled: bool) -> contextlib.AbstractContextManager[object]:
+def intercepting(
+    enabled: bool, policy: Policy | None = None
+) -> contextlib.AbstractContextManager[object]:
     """Implement `Kernels.intercepting_products`. Every call of PyTorch pays for a mode."""
-    modes = private.function_modes()
-    if enabled and _MODE not in modes:
-        return _MODE
-    if not enabled and modes[-1:] == [_MODE]:
+    is_own = [isinstance(each, _RoundingProducts) for each in private.function_modes()]
+    if enabled and not any(is_own):
+        return _RoundingProducts(policy)
+    if not enabled and is_own[-1:] == [True]:
         return private.without_innermost_mode()
     return contextlib.nullcontext()
 
 
-def intercept_in_backward(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+def intercept_in_backward(
+    inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], policy: Policy
+) -> None:
     """Autograd gives each node the modes that `backward()` was called under, and then resets them.
 
     So the mode is entered anew for each node, any of which may start a recomputation.
     """
+
+    def enter_for_one_node(_: object) -> None:
+        intercepting(True, policy).__enter__()
+
     seen, pending = {each.grad_fn for each in inputs}, [each.grad_fn for each in outputs]
     while pending:
         node = pending.pop()
         if node not in seen and node is not None and node.next_functions:
             seen.add(node)
-            node.register_prehook(_enter_for_one_node)
+            node.register_prehook(enter_for_one_node)
             pending += [each for each, _ in node.next_functions]
-
-
-def _enter_for_one_node(_: object) -> None:
-    intercepting(True).__enter__()
 
 
 def _is_exempt(args: Any, kwargs: dict[str, Any]) -> bool:

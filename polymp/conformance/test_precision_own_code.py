@@ -44,12 +44,20 @@ def call(function, *args):
     return function(*args)
 
 
+def own_product(x):
+    return ops.tanh(x @ ops.full([6, 6], 0.101)) + x
+
+
+def polymps_product(x):
+    return ops.tanh(ops.matmul(x, ops.full([6, 6], 0.101))) + x
+
+
 class Checkpointing(nn.Module):
     """It recomputes layers, a method and a plain function, in half precision and in fp32."""
 
-    def __init__(self, checkpoint):
+    def __init__(self, checkpoint, function=own_product):
         super().__init__()
-        self.checkpoint = checkpoint
+        self.checkpoint, self.function = checkpoint, function
         self.first, self.last = nn.Linear(5, 6), nn.Linear(6, 3)
         self.block = nn.Sequential(
             native_layer("Linear", 6, 6), native_layer("LayerNorm", 6), nn.Linear(6, 6)
@@ -63,8 +71,7 @@ class Checkpointing(nn.Module):
     def forward(self, x):
         x = self.kept(self.checkpoint(self.block, self.first(x)))
         x = self.checkpoint(self.mix, x)
-        x = self.checkpoint(lambda x: ops.tanh(ops.matmul(x, ops.full([6, 6], 0.101))) + x, x)
-        return self.last(x)
+        return self.last(self.checkpoint(self.function, x))
 
     def mix(self, x):
         return ops.tanh(ops.matmul(x, self.block[0].weight))
@@ -104,9 +111,8 @@ def test_precision_holds_in_the_models_own_checkpointing(precision):
 def test_trainer_keeps_its_precision_in_the_models_own_checkpointing(precision):
     def run(checkpoint, emulate):
         options = {"precision": precision, "keep_fp32": "kept", "emulate": emulate}
-        trainer = polymp.Trainer(
-            Checkpointing(checkpoint), mse, optimizer=polymp.SGD(0.1), engine="eager", **options
-        )
+        model = Checkpointing(checkpoint, polymps_product)
+        trainer = polymp.Trainer(model, mse, optimizer=polymp.SGD(0.1), engine="eager", **options)
         for seed in range(2):
             trainer.step(mlp_batch(seed))
         return arrays(trainer.state_dict())
@@ -128,6 +134,26 @@ def test_precision_gives_each_model_of_one_backward_pass_its_own():
 
     # Only the order of a sum of two gradients could differ, and that does not change it.
     assert_equal(run(checkpoints()[0]), run(call))
+
+
+def test_precision_keeps_models_side_by_side_apart():
+    def run(checkpoint):
+        models = [Checkpointing(checkpoint) for _ in "abc"]
+        wrapped = map(polymp.PrecisionWrapper, models, ["fp32", "bf16", "fp16"])
+        sum(ops.sum(each(tensor(normal(4, 5)))) for each in wrapped).backward()
+        return [gradients(model) for model in models]
+
+    for checkpoint in checkpoints():
+        for found, expected in zip(run(checkpoint), run(call), strict=True):
+            assert_equal(found, expected)
+
+
+def test_precision_refuses_a_recomputed_product_of_no_layer():
+    for checkpoint in checkpoints():
+        wrapped = polymp.PrecisionWrapper(Checkpointing(checkpoint, polymps_product), "bf16")
+        # Paddle wraps the error, and leaves gradients off after it.
+        with pytest.raises(Exception, match="its precision is unknown"), framework().enable_grad():
+            ops.sum(wrapped(tensor(normal(4, 5)))).backward()
 
 
 def test_precision_lets_go_of_a_model_whose_backward_pass_fails():

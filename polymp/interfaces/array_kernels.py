@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -48,8 +48,10 @@ class ArrayKernels(ABC):
         """
         return nullcontext()
 
-    def intercept_in_backward(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:  # noqa: B027 - optional
-        """Do the same for whatever the backward pass from `outputs` to `inputs` recomputes."""
+    def intercept_in_backward(  # noqa: B027 - optional
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], policy: Any
+    ) -> None:
+        """Round by `policy` whatever the backward pass from `outputs` to `inputs` recomputes."""
 
     @abstractmethod
     def elementwise(self, name: Elementwise, x: Tensor) -> Tensor:

@@ -72,9 +72,6 @@ class Policy:
         return result
 
 
-PolicyFinder: TypeAlias = Callable[[], "Policy | None"]
-
-
 def _emulates(precision: str, emulate: bool | None, device: str) -> bool:
     capability = require(precision, device)
     has_kernels = backend().has_kernels(precision, device)
@@ -88,7 +85,7 @@ def _emulates(precision: str, emulate: bool | None, device: str) -> bool:
 
 _active: ContextVar[Policy | None] = ContextVar("polymp_precision")
 _product: ContextVar[Policy | None] = ContextVar("polymp_product", default=None)
-_finders: list[PolicyFinder] = []
+_checks: list[Callable[[], None]] = []
 _watcher: ContextVar[CastWatcher | None] = ContextVar("polymp_cast_watcher", default=None)
 
 
@@ -108,20 +105,17 @@ def report_cast(source: Tensor, result: Tensor, convert: Callable[[Tensor], Tens
 
 
 def active_policy() -> Policy | None:
-    try:
-        return _active.get()
-    except LookupError:
-        return next(filter(None, (find() for find in _finders[::-1])), None) if _finders else None
+    return _active.get(None)
 
 
 @contextlib.contextmanager
-def finding_policy_with(finder: PolicyFinder) -> Iterator[None]:
-    """Have any thread that is outside every `precision_context` ask `finder` for the policy."""
-    _finders.append(finder)
+def checking_products_with(check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` before each product that any thread computes outside a `precision_context`."""
+    _checks.append(check)
     try:
         yield
     finally:
-        _finders.remove(finder)
+        _checks.remove(check)
 
 
 @contextlib.contextmanager
@@ -171,6 +165,9 @@ def multiplying(policy: Policy | None) -> Iterator[None]:
 def product(function: Callable[..., Tensor], *operands: Any) -> Tensor:
     """Call a function with its operands and its result rounded to the precision in force."""
     policy = active_policy()
+    if _checks and not is_in_precision_context():
+        for check in list(_checks):
+            check()
     if not (policy and policy.is_half) or _product.get():
         return function(*operands)
     token = _product.set(policy)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
 from polymp.native.patching import Patches
 from polymp.numerics.policy import (
-    Policy,
-    finding_policy_with,
+    checking_products_with,
     is_in_precision_context,
     precision_context,
 )
@@ -43,8 +43,7 @@ class CastingScope:
     """Runs functions with a model's casts in force.
 
     A model's own checkpointing runs its code again, so the casts come back for each backward pass
-    through a result: for the methods of the model's layers until the pass ends, and for any other
-    code until the gradient has reached the call's inputs. Meanwhile another thread may call the
+    through a result, in the methods of the model's layers. Meanwhile another thread may call the
     model, directly or through another wrapper, and does not see them.
     """
 
@@ -78,7 +77,7 @@ class CastingScope:
         for each in inputs:
             backend().autograd.observe(each, functools.partial(self._reach_input, call))
         if policy.is_half and policy.emulated:
-            backend().kernels.intercept_in_backward(inputs, outputs)
+            backend().kernels.intercept_in_backward(inputs, outputs, policy)
 
     def _begin_backward(self, call: object, inputs: int | None, _: Tensor) -> None:
         self._forget_failed_passes()
@@ -106,9 +105,15 @@ class CastingScope:
         passes = list(self._backward_passes.values())
         return [each for each in passes if each.thread == threading.get_ident()]
 
-    def _policy_in_backward(self) -> Policy | None:
+    def _refuse_stray_product(self) -> None:
+        """A pass may visit several models in any order, so such a product could be anyone's."""
         is_inside = any(each.inputs_left != 0 for each in self._own_backward_passes())
-        return self.casting.policy if is_inside else None
+        if is_inside and backend().autograd.is_recording():
+            raise SetupError(
+                "Checkpointing runs one of polymp's products again outside the layers of any "
+                "PrecisionWrapper, so its precision is unknown. Checkpoint a layer or a layer's "
+                'method, not a plain function, and wrap an fp32 model too, with precision "fp32".'
+            )
 
     def _is_in_force(self) -> bool:
         callers = _callers.get()
@@ -125,7 +130,8 @@ class CastingScope:
             for method in row.methods:
                 patches.wrap(row.layer, self._run_layer, method, transparent=True)
         patches.wrap(patches.model, self._run_model, transparent=True)
-        patches.hold(functools.partial(finding_policy_with, self._policy_in_backward))
+        if self.casting.policy.is_half:
+            patches.hold(functools.partial(checking_products_with, self._refuse_stray_product))
 
     def _run_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_in_precision_context():
