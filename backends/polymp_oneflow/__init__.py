@@ -20,6 +20,7 @@ SPEC = BackendSpec(
         'run: pip install ".[oneflow]"'
     ),
     priority=3,
+    server_libraries=("liboneflow*",),
     weight_format="polymp_oneflow.files:OneFlowFormat",
     graph_engine="polymp_oneflow.graph.engine:GraphEngine",
     rank_environment=_rank_environment,

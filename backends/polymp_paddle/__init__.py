@@ -26,6 +26,7 @@ SPEC = BackendSpec(
     capabilities=capabilities,
     install_hint='In polymp\'s folder, run: pip install ".[paddle]", or install a GPU build.',
     priority=2,
+    server_libraries=("libphi*", "libpaddle.so"),
     weight_format="polymp_paddle.files:PaddleFormat",
     layer_layouts={
         "linear": LayerLayout(transposed=["weight"]),

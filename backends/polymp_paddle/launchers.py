@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from polymp.distributed import environment, network
+from polymp.distributed import environment, listening, network
 from polymp.distributed.schedulers import whole_number
-from polymp_paddle import rank_environment
+from polymp_paddle import SPEC, rank_environment
 
 SELECTED_CARDS = "FLAGS_selected_gpus"
 
@@ -26,15 +26,25 @@ def selected_card() -> int | None:
 
 
 def describe_run() -> None:
-    """Set Paddle's variables for one of several ranks, unless its launcher has done so."""
-    if environment.world_size() == 1 or "PADDLE_TRAINERS_NUM" in os.environ:
+    """Set Paddle's variables for one of several ranks, and confine its servers."""
+    if environment.world_size() == 1:
         return
+    if "PADDLE_TRAINERS_NUM" not in os.environ:
+        _translate_variables()
+    first_endpoint = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").partition(",")[0]
+    os.environ.setdefault("PADDLE_MASTER", first_endpoint)
+    host, _, port = environment.required("PADDLE_MASTER").rpartition(":")
+    host = listening.confine(SPEC, host, "Node 0's address")
+    network.require_ipv4(host, "Paddle")
+    os.environ["PADDLE_MASTER"] = f"{host}:{port}"
+
+
+def _translate_variables() -> None:
     for name in ("RANK", "MASTER_ADDR"):
         environment.required(name)
     rank, host, port = environment.rank(), os.environ["MASTER_ADDR"], environment.master_port()
     setting = "MASTER_PORT"
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        # torchrun itself listens on the master port, with a store that Paddle cannot talk to.
+    if environment.is_master_port_torchruns():  # Paddle cannot talk to its store
         setting = "POLYMP_PADDLE_PORT"
         attempt = [os.environ.get(f"TORCHELASTIC_{name}") for name in ("RUN_ID", "RESTART_COUNT")]
         is_named = setting in os.environ

@@ -11,6 +11,7 @@ SPEC = BackendSpec(
     capabilities=capabilities,
     install_hint='In polymp\'s folder, run: pip install ".[torch]"',
     priority=1,
+    server_libraries=("libtorch_cpu.so",),
     compiler="polymp_torch.compiler:TorchCompiler",
     weight_format="polymp_torch.files:TorchFormat",
     weight_deferral="polymp_torch.private_deferring:deferring_native_weights",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,10 +13,10 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from polymp.distributed import environment, exits
+from polymp.distributed import environment, exits, listening, network
 from polymp.distributed.group import share_of
 from polymp.interfaces.runtime import Mark, Runtime, Transport, Wait
-from polymp_torch import tracing
+from polymp_torch import SPEC, tracing
 
 _ByPeer = Mapping[int, Sequence[torch.Tensor]]
 _EXCHANGE_TAG = 1  # keeps these messages apart from those of `send`
@@ -173,11 +174,15 @@ class TorchRuntime(Runtime):
         self._generator_modules = [torch] if device == "cpu" else [torch.cuda, torch]
         if device != "cpu":
             torch.cuda.set_device(device)
+        if environment.world_size() > 1 and (master := os.environ.get("MASTER_ADDR")):
+            os.environ["MASTER_ADDR"] = listening.confine(SPEC, master)
         if not dist.is_initialized():
             if environment.world_size() == 1:
                 return 0, 1
             for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
                 environment.required(name)
+            if environment.rank() == 0 and not environment.is_master_port_torchruns():
+                network.check_free(environment.master_port(), "Set MASTER_PORT to a free one.")
             dist.init_process_group("gloo" if device == "cpu" else "nccl", timeout=self._timeout)
             atexit.register(_disconnect)
         self._shares_card = device != "cpu" and _any_card_is_shared(device)

@@ -40,7 +40,8 @@ def launch(
     cluster = Cluster(nnodes, node_rank, master_addr, master_port)
     if not (module or Path(script).is_file()):
         raise SetupError(f"The script {script} is not a file.")
-    command = [sys.executable, *["-m"] * module, script, *(arguments or ())]
+    command = [sys.executable, "-m", "polymp.launch.rank", *["-m"] * module, script]
+    command += arguments or ()
     check_start()
     if nnodes == 1 and (task := schedulers.current_task()) and task.rank == 0:
         print(

@@ -36,6 +36,11 @@ def master_port(name: str = "MASTER_PORT") -> int:
     return port
 
 
+def is_master_port_torchruns() -> bool:
+    """Tell whether torchrun itself listens there, and not rank 0."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def _number(name: str, default: int) -> int:
     return schedulers.whole_number(name, _value(name) or str(default))
 
@@ -74,20 +79,13 @@ def adopt_task() -> None:
         _forget_lone_process()
     if not task or (_value("WORLD_SIZE") and (_value("RANK") or world_size() != task.size)):
         return
-    spans_nodes = task.local_size < task.size
-    if not (spans_nodes or os.environ.get("MASTER_ADDR")):
+    if task.local_size == task.size:
         os.environ["MASTER_ADDR"] = network.LOOPBACK
     if task.job and not os.environ.get("MASTER_PORT"):
         port = network.port_for(task.job)
         if task.rank == 0:
             network.check_free(port, "Set MASTER_PORT to a free one.")
         os.environ["MASTER_PORT"] = str(port)
-    host = os.environ.get("MASTER_ADDR")
-    if host and ":" not in host and "GLOO_SOCKET_IFNAME" not in os.environ:  # IPv6 is left to gloo
-        address = network.address_of(host, "MASTER_ADDR")
-        is_usable = not (spans_nodes and network.is_loopback(address))
-        if is_usable and (interface := network.interface_towards(address, "MASTER_ADDR")):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface
     os.environ.update(
         RANK=str(task.rank),
         WORLD_SIZE=str(task.size),

@@ -3,53 +3,60 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import ipaddress
 import socket
-import struct
-import sys
 import time
 import zlib
 from collections.abc import Callable
 
+import psutil
+
 from polymp.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
-_SIOCGIFADDR = 0x8915  # Linux's ioctl for the address of an interface
 # Below the ports that the system hands out, and below torchrun's usual ones.
 _DERIVED_PORTS = range(15000, 29000)
 _RANK_ZERO_SECONDS = 10.0
 _POLL_SECONDS = 0.02
 
 
-def address_of(host: str, setting: str) -> str:
-    """Return the IP address of rank 0's host. `setting` is what an error calls the host."""
+def master_address(host: str, setting: str) -> str:
+    """Return the address of node 0, for a run that may span nodes. Errors name `setting`."""
     try:
-        return socket.gethostbyname(host)
+        found = [str(each[4][0]) for each in socket.getaddrinfo(host, None)]
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{setting} is {host!r}, which has no address.") from error
+    address = min(found, key=lambda each: ":" in each)  # Paddle and OneFlow take only IPv4
+    if not ipaddress.ip_address(address).is_loopback:
+        return address
+    if host not in (address, "localhost"):  # Debian gives a machine's own name 127.0.1.1
+        raise SetupError(
+            f"{setting} is {host}, which here means {address}. Give an address that the other "
+            f"nodes can reach, or {LOOPBACK} if there are none."
+        )
+    return LOOPBACK
 
 
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def interface_towards(address: str, setting: str) -> str | None:
-    """Return the name of the network interface through which this machine reaches `address`.
-
-    gloo must be told, or it takes the address of the host's name, which is often a loopback one.
-    """
-    if is_loopback(address):
-        return "lo" if sys.platform == "linux" else "lo0"
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+def address_towards(address: str, setting: str) -> str:
+    """Return the address from which this machine reaches another one."""
+    with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
         if probe.connect_ex((address, 1)):  # this only picks a route, and sends nothing
             raise SetupError(f"{setting} is {address}, to which this machine has no route.")
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
-                    return name
-    return None
+        return str(probe.getsockname()[0])
+
+
+def interface_with(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces for x in own if x.address == address), None)
+
+
+def require_ipv4(address: str, framework: str) -> None:
+    if ":" in address:
+        raise SetupError(f"Node 0's address is {address}, but {framework} takes only IPv4.")
 
 
 def port_for(run: str) -> int:

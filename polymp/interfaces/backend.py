@@ -45,6 +45,8 @@ class BackendSpec:
     """What the framework's own launcher calls RANK, WORLD_SIZE and their LOCAL_ forms."""
     rank_zero_first: bool = False
     """Whether a launcher should let rank 0 open its port before it starts the others."""
+    server_libraries: tuple[str, ...] = ()
+    """Name patterns of the shared libraries that listen, for `polymp.distributed.listening`."""
     layer_layouts: Mapping[str, LayerLayout] = field(default_factory=dict)
     """The kinds of stock layer whose tensors differ from PyTorch's."""
     weight_format: str | None = None

@@ -40,15 +40,11 @@ class Cluster:
     @contextlib.contextmanager
     def meeting_point(self) -> Iterator[tuple[str, int]]:
         """Yield rank 0's address and port. On node 0, the port stays reserved during the block."""
-        host = network.address_of(self.address or network.LOOPBACK, "--master-addr")
-        is_name = self.address not in (host, "localhost")
-        if self.nodes > 1 and is_name and network.is_loopback(host):
-            raise SetupError(
-                f"--master-addr is {self.address}, which here means {host}. Give an address that "
-                "the other nodes can reach."
-            )
+        named = self.address if self.nodes > 1 else None
+        host = network.master_address(named or network.LOOPBACK, "--master-addr")
+        network.address_towards(host, "--master-addr")  # refuses once what each rank would
         port = self.port or (_DEFAULT_PORT if self.nodes > 1 else 0)
-        with socket.socket() as claim:
+        with socket.socket(network.family_of(host)) as claim:
             if self.node_rank == 0:
                 claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 try:
@@ -72,8 +68,6 @@ class Cluster:
             "OPENBLAS_NUM_THREADS": threads,
             "PYTHONUNBUFFERED": "1",
         }
-        if interface := network.interface_towards(host, "--master-addr"):
-            defaults["GLOO_SOCKET_IFNAME"] = interface
         overrides = {
             "OMP_NUM_THREADS": threads,
             "POLYMP_BACKEND": spec.name,

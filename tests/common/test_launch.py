@@ -35,6 +35,66 @@ def outcomes(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("?.json"))]
 
 
+class Listening:
+    """The addresses on which a run listens, if it is given `environment`."""
+
+    def __init__(self, library, log):
+        self.environment, self._log = {"LD_PRELOAD": str(library), "LISTENING_LOG": str(log)}, log
+        log.touch()
+
+    def addresses(self):
+        return {each.removeprefix("::ffff:") for each in self._log.read_text().split()}
+
+
+@pytest.fixture(scope="module")
+def watcher(tmp_path_factory):
+    library = tmp_path_factory.mktemp("watcher") / "watch_listening.so"
+    source = Path(__file__).with_name("watch_listening.cpp")
+    subprocess.run(["g++", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    return library
+
+
+@pytest.fixture
+def listening(watcher, tmp_path):
+    return Listening(watcher, tmp_path / "listening")
+
+
+def test_a_lone_process_listens_on_loopback_at_most(run, listening):
+    run("-c", "import polymp; polymp.init()", **listening.environment)
+    assert listening.addresses() <= {"127.0.0.1"}
+
+
+JOINS_BY_ITSELF = {
+    "torch": "import torch.distributed as d; d.init_process_group('gloo'); d.barrier()",
+    "paddle": "import paddle.distributed as d; d.init_parallel_env(); d.barrier()",
+    "oneflow": "import oneflow; oneflow.comm.barrier()",
+}
+
+
+@pytest.mark.parametrize("accepted", ["0", "1"])
+def test_a_script_that_joins_by_itself_is_confined_unless_told(run, script, listening, accepted):
+    path = script(JOINS_BY_ITSELF[registry.selected().name])
+    settings = {"POLYMP_OPEN_PORTS": accepted, "PADDLE_DISTRI_BACKEND": "gloo"}
+    run(*LAUNCH, path, **settings, **listening.environment)
+    assert bool(listening.addresses() - {"127.0.0.1"}) == (accepted == "1")
+    assert listening.addresses()
+
+
+@pytest.mark.once
+def test_a_launched_script_runs_as_it_would_alone(run, script, tmp_path):
+    (tmp_path / "neighbour.py").write_text("NAME = 'found'")
+    source = """
+        import multiprocessing, pickle, sys, neighbour
+        class Own: pass
+        def work(): return neighbour.NAME
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(work), pickle.loads(pickle.dumps(Own)) is Own, __file__, sys.argv)
+    """
+    path = script(source)
+    assert run(*LAUNCH[:3], path, "-x").stdout == run(path, "-x").stdout != ""
+
+
 @pytest.mark.once
 def test_ranks_get_their_place_their_threads_and_the_arguments(run, script, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
@@ -72,16 +132,17 @@ def as_srun_task(rank, nodes=1):
     }
 
 
-def test_two_tasks_of_srun_make_one_run(start, script):
+def test_two_tasks_of_srun_make_one_run(start, script, listening):
     source = """
         import polymp
         group = polymp.init(timeout=60).world_group
         print(polymp.to_numpy(group.all_reduce(polymp.tensor([1]))))
     """
     path = script(source)
-    for task in [start(path, **as_srun_task(rank)) for rank in range(2)]:
+    for task in [start(path, **as_srun_task(rank), **listening.environment) for rank in range(2)]:
         output, errors = task.communicate(timeout=120)
         assert (task.returncode, output.splitlines()[-1:]) == (0, ["[2]"]), errors
+    assert listening.addresses() == {"127.0.0.1"}
 
 
 @pytest.mark.slow
@@ -92,12 +153,15 @@ def test_tasks_that_cannot_meet_are_refused(start):
     assert "SetupError: srun has started 2 tasks, but MASTER_ADDR is not set" in errors
 
 
-def test_two_runs_at_once_do_not_collide(start, script, tmp_path):
+def test_two_runs_at_once_do_not_collide_and_stay_on_loopback(start, script, tmp_path, listening):
     folders = [tmp_path / "a", tmp_path / "b"]
-    for process in [start(*LAUNCH, script(TRAINS), each) for each in folders]:
+    for process in [
+        start(*LAUNCH, script(TRAINS), each, **listening.environment) for each in folders
+    ]:
         _, errors = process.communicate(timeout=120)
         assert process.returncode == 0, errors
     assert [outcomes(each) for each in folders] == [[["shared", "shared", 0.5]] * 2] * 2
+    assert listening.addresses() == {"127.0.0.1"}
 
 
 @pytest.fixture
@@ -120,17 +184,23 @@ def hosts():
 
 
 @pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_two_hosts_share_no_memory(start, script, hosts, tmp_path, nproc):
+def test_two_hosts_share_no_memory_and_listen_on_their_cable(
+    start, script, hosts, watcher, tmp_path, nproc
+):
     command = *LAUNCH[:-1], nproc, "--nnodes", 2, "--master-addr", "10.77.0.1"
+    seen = [Listening(watcher, tmp_path / f"listening {rank}") for rank in range(2)]
     nodes = [
-        start(*command, "--node-rank", rank, script(TRAINS), tmp_path, under=host)
-        for rank, host in enumerate(hosts)
+        start(
+            *command, "--node-rank", n, script(TRAINS), tmp_path, under=host, **seen[n].environment
+        )
+        for n, host in enumerate(hosts)
     ]
     for node in nodes:
         _, errors = node.communicate(timeout=180)
         assert node.returncode == 0, errors
     within = "shared" if nproc == 2 else "native"
     assert outcomes(tmp_path) == [["native", within, nproc - 0.5]] * 2 * nproc
+    assert [each.addresses() for each in seen] == [{"10.77.0.1"}, {"10.77.0.2"}]
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)

@@ -76,7 +76,7 @@ def test_the_tasks_of_one_node_agree_on_a_port_that_the_next_step_does_not_take(
         under(f"{SRUN} {more}") for more in ("", "SLURM_PROCID=2", "SLURM_STEP_ID=1")
     )
     assert first["MASTER_PORT"] == second["MASTER_PORT"] != next_step["MASTER_PORT"]
-    assert (first["MASTER_ADDR"], first["GLOO_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
+    assert first["MASTER_ADDR"] == "127.0.0.1"
     assert under(f"{SRUN} MASTER_PORT=1234")["MASTER_PORT"] == "1234"
 
 

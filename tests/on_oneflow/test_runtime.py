@@ -9,6 +9,7 @@ from oneflow import sysconfig
 
 import polymp
 from polymp import ops
+from polymp.distributed.environment import free_port
 from polymp.numerics.policy import Policy
 from polymp_oneflow.cards import missing_kernels
 
@@ -48,6 +49,15 @@ def test_a_task_that_imports_oneflow_too_early_is_refused(start):
     task = start("-c", "import oneflow, polymp; polymp.init()", **place)
     errors = task.communicate(timeout=120)[1]
     assert "SetupError: mpirun has started 2 tasks, but OneFlow was imported before" in errors
+
+
+def test_ranks_whose_servers_are_open_already_are_refused(run, script):
+    launcher = "oneflow.distributed.launch", "--nproc_per_node", 2, "--master_port", free_port()
+    done = run("-m", *launcher, script("import oneflow, polymp; polymp.init()"), code=1)
+    assert (
+        "imported before polymp.init() was called. To accept that, set POLYMP_OPEN_PORTS=1"
+        in done.stderr
+    )
 
 
 def test_a_card_would_not_round_products_to_tf32():
