@@ -45,3 +45,6 @@ class TorchLikeModules(Modules):
 
     def has_hooks(self, module: Any) -> bool:
         return any(map(vars(module).get, _HOOK_TABLES))
+
+    def hook_tables(self, module: Any) -> dict[str, Any]:
+        return {name: vars(module)[name] for name in _HOOK_TABLES if name in vars(module)}

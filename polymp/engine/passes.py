@@ -49,7 +49,7 @@ class Passes:
 
     def __init__(self, job: Job, zero: ZeroStage, compilation: Compilation) -> None:
         self._job, self._zero, self._compilation = job, zero, compilation
-        self._pipeline = Pipeline(job.model, job.stages, job.mesh.pp_group)
+        self._pipeline = Pipeline(job.model, job.stages, job.mesh.pp_group, job.loss_fn)
         has_replicas = job.mesh.dp_size > 1 and not zero.shards_weights
         tables = map(
             walking.limited_table, walking.distinct_layers(job.model) if has_replicas else ()

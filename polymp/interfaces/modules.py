@@ -74,6 +74,10 @@ class Modules(ABC):
         """
         return True
 
+    def hook_tables(self, module: Module) -> Mapping[str, Any]:
+        """The module's own tables of hooks, by the names of the attributes that hold them."""
+        return {}
+
     def stand_in(self, layer: Module) -> StandIn | None:
         """How to run this layer under a trainer or a precision wrapper, if not as it is."""
         return None
@@ -96,6 +100,8 @@ class ModelMethods:
     """Gives the layers of each of that many pipeline stages."""
     checkpoint_info: Callable[[], Mapping[str, Any]] | None
     """Gives what a checkpoint's manifest stores under "model"."""
+    checkpoint_files: Callable[[], Mapping[str, bytes]] | None
+    """Gives the contents of the files that a checkpoint keeps as attachments, by name."""
 
     @staticmethod
     def of(model: Module) -> ModelMethods:

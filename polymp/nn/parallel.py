@@ -37,6 +37,8 @@ class ParallelLayer(Layer):
     """Whether the weight is `[in, out]`, as in a Paddle model that `parallelize` has split."""
     transposed_everywhere = False
     """Whether it is so on every backend and in weight files too, as a `TransposedLinear`'s is."""
+    packed_parts = 1
+    """How many outputs lie side by side in a column layer's. A rank gets its features of each."""
 
     def __init__(self, sequence_parallel: bool | None, group: Collectives | None) -> None:
         super().__init__()
@@ -133,7 +135,12 @@ class ColumnParallelLinear(ParallelLayer):
         with sending_as(_operand_dtype()):
             y = backend().tensor_parallel.column_linear(self, x, source, self._local_product)
         current_mesh().random.select(split=not self.gather_output)
-        return redistribute(y, self.group, -1, "whole") if self.gather_output else y
+        if self.gather_output or self.packed_parts > 1:
+            y = redistribute(y, self.group, -1, "whole")
+        if self.gather_output or self.packed_parts == 1:
+            return y
+        parts = ops.reshape(y, (*y.shape[:-1], self.packed_parts, -1))
+        return ops.flatten(redistribute(parts, self.group, "whole", -1), -2)
 
 
 class ScaleColumnParallelLinear(ColumnParallelLinear):

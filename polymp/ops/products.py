@@ -26,6 +26,8 @@ def matmul(x: Tensor, y: Tensor) -> Tensor:
         >>> polymp.to_numpy(ops.matmul(ops.ones([1, 3]), ops.ones([3, 2]))).tolist()
         [[3.0, 3.0]]
     """
+    if y.ndim == 1 and x.ndim > 2:  # OneFlow would abort
+        return tensors.squeeze(matmul(x, tensors.unsqueeze(y, 1)), -1)
     return product(backend().kernels.matmul, x, y)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 from polymp import nn, ops
@@ -16,14 +18,19 @@ from polymp.interfaces.tensor_parallel import Split
 from polymp.interfaces.types import Module, Tensor
 from polymp.native import deferring, placeholders, selecting, walking
 from polymp.native.arrays import tensor, to_numpy
-from polymp.native.patching import Patches, wrap_for_good
+from polymp.native.patching import Patches, is_wrapped, wrap_for_good
 from polymp.native.placeholders import Placeholder
 from polymp.native.roles import is_conv1d
-from polymp.native.splits import even_split, local_shape, local_shard
+from polymp.native.splits import check_divisible, even_split, local_shape, local_shard
+from polymp.ops.parallel import logits_are_whole
 from polymp.registry import backend
 
-Style: TypeAlias = Literal["column", "column_gather", "row", "row_split", "sequence"]
+Style: TypeAlias = Literal[
+    "column", "column_gather", "column_halves", "column_thirds", "row", "row_split", "sequence"
+]
 _Model = TypeVar("_Model", bound=Module)
+_PACKED_PARTS = {"column_halves": 2, "column_thirds": 3}
+_is_undivided = ContextVar("polymp_undivided", default=False)
 
 
 def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
@@ -36,13 +43,14 @@ def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
         model: A native or polymp model. It is also what this returns.
         plan: Maps patterns for layer names to styles. "column" and "row" make
             `ColumnParallelLinear` and `RowParallelLinear`; "column_gather" gathers the output, and
-            "row_split" splits a whole input. Under sequence parallel, "sequence" names the blocks
-            that work on split positions: a block's first argument is split on the way in, and its
-            result is gathered.
+            "row_split" splits a whole input. "column_halves" and "column_thirds" are for a weight
+            that packs several, such as a gate and its values: each rank gets its features of each.
+            Under sequence parallel, "sequence" names the blocks that work on split positions: a
+            block's first argument is split on the way in, and its result is gathered.
 
     Raises:
-        SetupError: A pattern matches nothing, or a layer is no plain linear, has a tied weight or
-            cannot be split evenly. The model is then unchanged.
+        SetupError: A pattern matches nothing, or a layer is no plain linear, has a hook or a tied
+            weight, or cannot be split evenly. The model is then unchanged.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 4))
@@ -74,6 +82,30 @@ def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
     return model
 
 
+def is_planned(layer: Module) -> bool:
+    """Whether `parallelize` has made this layer."""
+    return vars(layer).get("is_planned") is True
+
+
+@contextlib.contextmanager
+def undivided(model: Module) -> Iterator[None]:
+    """Give the code around the split linears whole activations, as it had before the split."""
+
+    def patch(patches: Patches) -> None:
+        for layer in walking.distinct_layers(model):
+            if isinstance(layer, nn.ColumnParallelLinear):
+                patches.override(layer, "gather_output", True)
+            elif isinstance(layer, nn.RowParallelLinear):
+                patches.override(layer, "split_input", True)
+            if is_planned(layer):
+                patches.override(layer, "sequence_parallel", False)
+
+    with Patches(model, patch), contextlib.ExitStack() as undo:
+        for variable in _is_undivided, logits_are_whole:
+            undo.callback(variable.reset, variable.set(True))
+        yield
+
+
 def _styles(model: Module, plan: Mapping[str, Style]) -> dict[str, Style]:
     if not plan:
         raise SetupError("The plan is empty; it must map name patterns to styles.")
@@ -100,11 +132,21 @@ def _splits(name: str, layer: Any, style: Style, uses: Counter[int]) -> dict[str
     linears = nn.Linear, nn.TransposedLinear, backend().modules.linear
     if type(layer) not in linears and not is_conv1d(layer):
         raise SetupError(f"The plan splits {name}, a {type(layer).__name__}, not a plain Linear.")
+    has_own_forward = is_wrapped(layer) and not deferring.unfilled(layer)  # which guards it
+    has_hooks = any(backend().modules.hook_tables(layer).values())
+    if (has_hooks or has_own_forward) and current_mesh().tp_size > 1:
+        raise SetupError(
+            f"{name} has a hook or a replaced forward, which would see only one rank's shard once "
+            "it is split. Put that on a layer around it, or add it after the split."
+        )
     if uses[id(layer.weight)] > 1:
         raise SetupError(f"The plan splits {name}, whose weight is tied to another layer's.")
     group, by_output = current_mesh().tp_group, style.startswith("column")
     dim = int(by_output == _is_transposed(layer))
     features = "output features" if by_output else "input features"
+    if (parts := _PACKED_PARTS.get(style, 1)) > 1:
+        sizes = {f"{features} in each of {parts} parts": layer.weight.shape[dim] // parts}
+        check_divisible(name, sizes, group.size)
     splits = {"weight": even_split(name, features, layer.weight.shape[dim], dim, group)}
     if by_output and layer.bias is not None:
         splits["bias"] = even_split(name, features, layer.bias.shape[0], 0, group)
@@ -122,6 +164,7 @@ def _parallel_linear(layer: Any, style: Style, splits: dict[str, Split], in_bloc
         )
     parallel.sequence_parallel, parallel.transposed = in_block, _is_transposed(layer)
     parallel.transposed_everywhere = isinstance(layer, nn.TransposedLinear) or is_conv1d(layer)
+    parallel.packed_parts, parallel.is_planned = _PACKED_PARTS.get(style, 1), True
     parallel.splits, parallel.training = splits, layer.training
     parallel.weight, parallel.bias = layer.weight, layer.bias
     for key, own in backend().modules.parameters(layer).items():
@@ -148,6 +191,8 @@ def _own_part(whole: Tensor, split: Split | None) -> Tensor:
 def _run_on_positions(
     patches: Patches, forward: Callable[..., Tensor], /, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
+    if _is_undivided.get():
+        return forward(x, *args, **kwargs)
     with patches:
         return ops.gather_sequence(forward(ops.split_sequence(x), *args, **kwargs))
 

@@ -14,6 +14,7 @@ from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
 from polymp.native.patching import Patches
+from polymp.parallel.bypasses import Bypasses
 from polymp.parallel.outputs import from_last_stage
 from polymp.parallel.stages import Stages
 from polymp.registry import backend
@@ -43,8 +44,9 @@ class Pipeline:
     plain gradient accumulation.
     """
 
-    def __init__(self, model: Module, stages: Stages, group: Collectives) -> None:
+    def __init__(self, model: Module, stages: Stages, group: Collectives, loss_fn: object) -> None:
         self._model, self._stages, self._group = model, stages, group
+        self._bypasses = Bypasses(model, stages, loss_fn)
         self._is_first, self._is_last = group.rank == 0, group.rank == group.size - 1
         self._received: Any = None
         self._calls, self._returns_everywhere = 0, False
@@ -78,6 +80,13 @@ class Pipeline:
         Sends may block. Two neighbours always agree on which of them sends next, because a stage
         takes its next input before it returns a gradient.
         """
+        if self._group.size == 1:
+            self._train(passes)
+            return
+        with self._bypasses.refusing(self._group):
+            self._train(passes)
+
+    def _train(self, passes: Sequence[MicroBatch]) -> None:
         ahead = self._group.size - 1 - self._group.rank
         alive: deque[tuple[MicroBatch, Any, Any]] = deque()
         inputs = self._receive_activations() if passes else None

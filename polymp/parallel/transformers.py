@@ -25,6 +25,7 @@ from polymp.registry import backend
 
 _STYLES: dict[str, Style] = {
     "colwise": "column",
+    "packed_colwise": "column_halves",
     "rowwise": "row",
     "colwise_gather_output": "column_gather",
     "rowwise_split_input": "row_split",
@@ -168,9 +169,11 @@ class TransformersPipelineSplit:
         start, stop = self._bounds[stage : stage + 2]
         for table in self._tables if stage else ():
             patches.wrap(table, functools.partial(_blank_rows, table))
+            _silence_hooks(patches, table)
         for number, block in enumerate(self._blocks):
             if not start <= number < stop:
                 patches.wrap(block, self._give_received if number < start else _stop)
+                _silence_hooks(patches, block)
                 turn_off_checkpointing(patches, block)  # it would cut the gradient
 
     def run(
@@ -193,6 +196,12 @@ class TransformersPipelineSplit:
 
     def _give_received(self, *_: object, **__: object) -> Any:
         return self._received
+
+
+def _silence_hooks(patches: Patches, layer: Module) -> None:
+    """They run on the layer's own stage."""
+    for name, table in backend().modules.hook_tables(layer).items():
+        patches.override(layer, name, type(table)())
 
 
 def _with_weights(layer: Module) -> list[Module]:

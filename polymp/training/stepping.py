@@ -7,6 +7,7 @@ from polymp.comparing.recording.steps import StepRecorder
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.contract import Observer, StepOutcome
 from polymp.engine.progress import Progress
+from polymp.engine.split_check import check_split
 from polymp.training.model_changes import ModelChangeHandler
 from polymp.training.modes import ModeCheck
 from polymp.training.results import StepResult, means
@@ -21,6 +22,7 @@ class Stepper:
         trace = requested()
         self._recorder = trace and StepRecorder(changes.job, changes.scaling, trace)
         self._recorded_job = changes.job
+        self._checked_job: object = None
 
     def step(self, batch: GlobalBatch) -> StepResult:
         job, layers, scaling = self._changes.job, self._changes.layers, self._changes.scaling
@@ -46,6 +48,9 @@ class Stepper:
         def run(observer: Observer | None = None) -> StepOutcome:
             return engines.run(lambda engine: engine.step(batch, lr, job.loss_scale, observer))
 
+        if job is not self._checked_job:
+            check_split(job, engines.current, batch)
+            self._checked_job = job
         if not self._recorder:
             return run()
         if job is not self._recorded_job:

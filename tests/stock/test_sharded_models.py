@@ -13,7 +13,8 @@ import polymp
 
 
 def own_rows(tensor):
-    return tensor.chunk(2)[polymp.current_mesh().dp_rank]
+    mesh = polymp.current_mesh()
+    return tensor.chunk(mesh.dp_size)[mesh.dp_rank]
 
 
 def assert_follows_a_plain_loop(make, loss_fn, batch, **options):
@@ -110,6 +111,29 @@ def check_channels_last_with_the_buffer_and_fused_adamw():
         theirs.zero_grad()
         buffer.zero()
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def check_a_hook_on_a_block_runs_once_under_pipeline_parallel():
+    def hooked():
+        model = llama()
+        for block in model.model.layers:
+            block.register_forward_pre_hook(lambda _, inputs: (inputs[0] + 0.1, *inputs[1:]))
+            block.register_forward_hook(lambda _, __, output: output * 2)
+        return model
+
+    polymp.init(pp=2)
+    assert_follows_a_plain_loop(hooked, language_loss, IDS)
+
+
+def check_a_norm_over_all_heads_is_refused_under_tensor_parallel():
+    polymp.init(tp=2)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    config = transformers.CohereConfig(
+        vocab_size=19, num_attention_heads=2, use_qk_norm=True, **sizes
+    )
+    trainer = polymp.Trainer(transformers.CohereForCausalLM(config), language_loss)
+    with pytest.raises(polymp.SetupError, match=r"runs whole, but not split|Splitting the model"):
+        trainer.step(IDS)
 
 
 def check_saving_and_generating(folder):
