@@ -33,6 +33,7 @@ class OneFlowFormat(WeightFormat):
     """A pickle that names a folder for each tensor, which holds its description and its bytes."""
 
     suffixes = ()
+    folder_contents = (_PICKLE, _LEGACY_MARK, "*/meta", "*/out")
 
     def recognises(self, path: Path) -> bool:
         return (path / _PICKLE).is_file() or (path / _LEGACY_MARK).is_file()

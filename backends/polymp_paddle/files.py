@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from polymp.interfaces.types import Array
-from polymp.interfaces.weights import WeightFormat
+from polymp.interfaces.weights import PolympState, WeightFormat
 from polymp.native.arrays import numpy_dtype
 from polymp.weight_files import pickles
 
+UNNAMED = "_eager_param_base"
+"""Begins the names of polymp's parameters. Paddle's layers name theirs, as in "linear_0.w_0"."""
 _INTERNAL_NAMES = "StructuredToParameterName@@"
 _SLICED_TENSORS = "UnpackBigParamInfor@@"
 
@@ -44,9 +46,14 @@ def _as_plain_arrays(content: Any) -> Any:
         case np.ndarray() if content.dtype == np.uint16:
             return content.view(numpy_dtype("bfloat16"))
         case dict():
-            content.pop(_INTERNAL_NAMES, None)
+            names = content.pop(_INTERNAL_NAMES, {})
             for name, cut in content.pop(_SLICED_TENSORS, {}).items():
                 pieces = [content.pop(piece) for piece in cut["slices"]]
                 content[name] = np.concatenate(pieces).reshape(cut["OriginShape"])
-            return {key: _as_plain_arrays(value) for key, value in content.items()}
+            plain = {key: _as_plain_arrays(value) for key, value in content.items()}
+            matrices = [
+                names.get(key) for key, each in plain.items() if getattr(each, "ndim", 0) == 2
+            ]
+            is_polymps = matrices and all(str(name).startswith(UNNAMED) for name in matrices)
+            return PolympState(plain) if is_polymps else plain
     return content

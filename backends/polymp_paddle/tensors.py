@@ -10,6 +10,7 @@ from polymp.base.tensors import TorchLikeTensors
 from polymp.interfaces.types import HALF_DTYPES, Array, Shape
 from polymp_paddle import private
 from polymp_paddle.autograd import AUTOGRAD
+from polymp_paddle.files import UNNAMED
 
 
 def place(device: str) -> str:
@@ -29,6 +30,11 @@ def cast_values(tensor: paddle.Tensor, dtype: str) -> paddle.Tensor:
 class PaddleTensors(TorchLikeTensors):
     def device(self, tensor: paddle.Tensor) -> str:
         return "cpu" if tensor.place.is_cpu_place() else f"cuda:{tensor.place.gpu_device_id()}"
+
+    def maker(self, tensor: paddle.Tensor) -> str:
+        if not isinstance(tensor, paddle.nn.Parameter):
+            return "unknown"
+        return "polymp" if tensor.name.startswith(UNNAMED) else "framework"
 
     def is_dense(self, tensor: paddle.Tensor) -> bool:
         return not tensor.is_sparse()

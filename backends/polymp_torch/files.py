@@ -37,7 +37,11 @@ _NEWER_DTYPES = (
     "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
     "uint16", "uint32", "uint64",
 )  # fmt: skip
-# Quantized tensors are left out, but in the old format their sizes lead to the next storage.
+_UNREADABLE = (
+    "sparse_tensor", "sparse_csr_tensor", "qtensor", "nested_tensor", "wrapper_subclass",
+    "meta_tensor_no_storage", "device_tensor_from_numpy", "device_tensor_from_cpu_tensor",
+)  # fmt: skip
+# Quantized tensors are not read, but in the old format their sizes lead to the next storage.
 _QUANTIZED_STORAGES = {
     "torch.QInt8Storage": "int8",
     "torch.QUInt8Storage": "uint8",
@@ -85,7 +89,7 @@ def _newer_tensor(storage: _Storage, start: int, shape: Any, strides: Any, *rest
     """Stand in for `_rebuild_tensor_v3`, which has the dtype before the metadata."""
     _, _, dtype, *metadata = rest
     if dtype not in _NEWER_DTYPES:
-        return pickles.Inert()
+        return pickles.UnreadableTensor()
     pending = metadata[0] if metadata else None
     return _Tensor(storage, start, shape, strides, numpy_dtype(dtype), pending)
 
@@ -97,6 +101,7 @@ _ALLOWED_GLOBALS = {
     # A tensor with attributes, or of a subclass, wraps the call that builds the plain one.
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
     "torch.Tensor": pickles.Inert,
+    **{f"torch._utils._rebuild_{kind}": pickles.UnreadableTensor for kind in _UNREADABLE},
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
     "torch.Size": tuple,

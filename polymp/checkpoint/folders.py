@@ -9,6 +9,9 @@ from polymp.checkpoint import manifest
 from polymp.errors import SetupError
 from polymp.support import storage
 
+PERIODIC = "periodic"
+"""An empty file in each checkpoint that a later save may delete."""
+_OWN_FILES = manifest.NAME, "rank-*.safetensors", PERIODIC, f"{manifest.ATTACHMENTS}/**/*"
 _FINISHED = re.compile(r"step-(\d+)")
 _LEFT_OVER = re.compile(r"\.(step-\d+)\.[0-9a-f]{8}\.(partial|replaced|expired)")
 
@@ -23,7 +26,7 @@ def checkpoints(run_folder: Path) -> dict[int, Path]:
     for path in sorted(run_folder.iterdir()) if run_folder.is_dir() else ():
         if (match := _FINISHED.fullmatch(path.name)) and path.is_dir():
             found[int(match[1])] = path
-        # A kill between the two renames of an overwrite leaves only the old one, set aside.
+        # Where an overwrite takes two renames, a kill between them leaves only the old one.
         elif (match := _LEFT_OVER.fullmatch(path.name)) and match[2] == "replaced":
             found.setdefault(int(match[1].removeprefix("step-")), path)
     return dict(sorted(found.items()))
@@ -62,6 +65,7 @@ def check_free(run_folder: Path, step: int, overwrite: bool = False) -> None:
 def begin(run_folder: Path, step: int, overwrite: bool) -> Path:
     """Clear away what interrupted saves left, and make a hidden folder for the ranks to fill."""
     check_free(run_folder, step, overwrite)
+    storage.check_replaceable(run_folder / name_for(step), overwrite, _OWN_FILES)
     run_folder.mkdir(parents=True, exist_ok=True)
     kept = checkpoints(run_folder).values()
     for path in run_folder.iterdir():
@@ -73,10 +77,19 @@ def begin(run_folder: Path, step: int, overwrite: bool) -> Path:
 
 
 def finish(draft: Path, step: int, keep: int | None) -> None:
-    """Publish the draft as the step's checkpoint, and delete all but the `keep` latest ones."""
+    """Publish the draft as the step's checkpoint. With `keep`, it is one of those that rotate."""
     run_folder = draft.parent
+    if keep:
+        (draft / PERIODIC).touch()
     storage.publish(draft, run_folder / name_for(step))
     storage.flush(run_folder.resolve().parent)
+    expire(run_folder, keep)
+
+
+def expire(run_folder: Path, keep: int | None) -> None:
+    """Delete the periodic checkpoints before the `keep` latest, unless a user has added files."""
     for old, path in list(checkpoints(run_folder).items())[: -keep if keep else 0]:
-        # Rename first, so that a kill leaves no half-deleted folder under a checkpoint's name.
-        storage.remove(path.rename(storage.hidden_beside(run_folder / name_for(old), "expired")))
+        if (path / PERIODIC).exists() and not storage.foreign_files(path, _OWN_FILES):
+            # Rename first, so that a kill leaves no half-deleted folder under a checkpoint's name.
+            hidden = storage.hidden_beside(run_folder / name_for(old), "expired")
+            storage.remove(path.rename(hidden))

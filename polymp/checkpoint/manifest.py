@@ -16,7 +16,8 @@ from polymp.interfaces.types import DTYPES
 from polymp.support import storage
 
 NAME = "manifest.json"
-FORMAT, VERSION = "polymp-checkpoint", 2
+FORMAT, VERSION = "polymp-checkpoint", 3
+ATTACHMENTS = "attachments"
 NATIVE_STATE = "optimizer"
 """Begins the names of the tensors of an optimizer that only its own framework can run."""
 _ADVICE = " Name an earlier checkpoint."
@@ -78,9 +79,14 @@ class Manifest:
     files: dict[str, int]
     """The size in bytes of each tensor file, by name."""
     frozen: dict[str, FrozenWeight] = field(default_factory=dict)
+    attachments: dict[str, str] = field(default_factory=dict)
+    """The sha256 of each file in the subfolder of that name, such as a model's tokenizer."""
+    version: int = VERSION
+    extra_tree: Any = None
+    """In place of `extra`, as `trees.encode` writes it, if JSON would not give it back equal."""
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        content = {"format": FORMAT, **asdict(self)}
         text = json.dumps({**content, "sha256": _digest(content)}, separators=(",", ":"))
         storage.write_durably(folder / NAME, text.encode() + b"\n")
 
@@ -110,9 +116,21 @@ class Manifest:
             raise damaged(path, f"it does not follow the format ({error})") from error
         return manifest
 
+    def read_attachments(self, folder: Path) -> dict[str, bytes]:
+        found = {}
+        for name, digest in self.attachments.items():
+            path = folder / ATTACHMENTS / name
+            try:
+                found[name] = path.read_bytes()
+            except OSError as error:
+                raise damaged(path, storage.reason_of(error)) from error
+            if hashlib.sha256(found[name]).hexdigest() != digest:
+                raise damaged(path, "its checksum is wrong")
+        return found
+
     def _check(self) -> None:
-        for name in self.files:
-            if Path(name).name != name:
+        for name in *self.files, *self.attachments:
+            if not is_inside(name) or (name in self.files and Path(name).name != name):
                 raise ValueError(f"{name} lies outside the folder")
         for name in self.weights:
             if f"weight/{name}" not in self.tensors:
@@ -132,6 +150,10 @@ class DamagedCheckpoint(SetupError):
     @property
     def fault(self) -> str:
         return str(self).removesuffix(_ADVICE)
+
+
+def is_inside(name: str) -> bool:
+    return not (Path(name).is_absolute() or ".." in Path(name).parts)
 
 
 def damaged(path: Path, reason: str) -> DamagedCheckpoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,8 @@ def encode(value: Any, arrays: list[Array]) -> Any:
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, Mapping):
-        return {"dict": [[encode(k, arrays), encode(v, arrays)] for k, v in value.items()]}
+        kind = "counter" if isinstance(value, Counter) else "dict"
+        return {kind: [[encode(k, arrays), encode(v, arrays)] for k, v in value.items()]}
     if type(value) in (list, tuple):
         return {type(value).__name__: [encode(each, arrays) for each in value]}
     if tensors.is_tensor(value) and tensors.dtype(value) in DTYPES:
@@ -38,8 +40,9 @@ def decode(content: Any, read: Callable[[int], Array]) -> Any:
     if not isinstance(content, dict):
         return content
     ((kind, items),) = content.items()
-    if kind == "dict":
-        return {decode(key, read): decode(value, read) for key, value in items}
+    if kind in ("dict", "counter"):
+        pairs = {decode(key, read): decode(value, read) for key, value in items}
+        return Counter(pairs) if kind == "counter" else pairs
     if kind == "tensor":
         return _tensor(read(items[0]), is_on_host=items[1])
     return (tuple if kind == "tuple" else list)(decode(each, read) for each in items)

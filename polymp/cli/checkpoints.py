@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import secrets
 import signal
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -10,20 +14,41 @@ from typing import Any
 import polymp
 from polymp.checkpoint import folders
 from polymp.cli.options import check_folder
-from polymp.distributed.messages import all_gather_json
+from polymp.cli.run_lock import locked
+from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.errors import SetupError, check_integer
+from polymp.models.hub import has_own_weights
+
+NEW_RUNS = Path("runs")
 
 
-def check_saving(out: Path | None, every: int | None, keep: int) -> None:
+def check_saving(out: Path | None, saves: bool, every: int | None, keep: int) -> None:
     """Refuse flags for saving that would fail later."""
     check_integer("--keep", keep, 0)
     if every is not None:
         check_integer("--save-every", every)
-        if out is None:
-            raise SetupError("--save-every needs --out, the folder to save in.")
+    if not saves and (out or every):
+        raise SetupError("--no-save goes with neither --out nor --save-every.")
     if out is not None:
+        if has_own_weights(out):
+            raise SetupError(f"--out is {out}, which is a model's folder. Choose another.")
         folders.check_free(out, max(folders.checkpoints(out), default=0) + 1)
-        check_folder("--out", out)
+    if saves:
+        check_folder("--out", out or NEW_RUNS)
+
+
+@contextlib.contextmanager
+def new_run() -> Iterator[Path]:
+    """Make and hold a folder for a run that was given none. Every rank calls it."""
+    mesh, name = polymp.current_mesh(), f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    out = NEW_RUNS / all_gather_json(name, mesh.world_group)[0]
+    with contextlib.ExitStack() as stack:
+        with failing_together(mesh.world_group):
+            stack.enter_context(locked(out, is_first_rank=mesh.rank == 0))
+        with failing_together(mesh.world_group):
+            if not out.is_dir():
+                raise SetupError(f"Not every rank sees {out}. Give --out a shared folder.")
+        yield out
 
 
 def check_one_run(out: Path, resumed: Path | None) -> None:
@@ -55,10 +80,14 @@ class Saver:
 
     def after_step(self, trainer: polymp.Trainer, extra: dict[str, Any]) -> Path | None:
         """Save if it is time to, and return the checkpoint's path. Every rank calls it."""
-        is_due = self._every and trainer.steps % self._every == 0
-        if not (self.is_stopped() or is_due or trainer.steps == self._last_step):
-            return None
-        return trainer.save(self._out, keep=self._keep or None, extra=extra)
+        if self.is_stopped() or trainer.steps == self._last_step:  # this one stays for good
+            path = trainer.save(self._out, extra=extra)
+            if polymp.current_mesh().rank == 0:
+                folders.expire(self._out, self._keep)
+            return path
+        if self._every and trainer.steps % self._every == 0:
+            return trainer.save(self._out, keep=self._keep or None, extra=extra)
+        return None
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signal = number

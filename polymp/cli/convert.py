@@ -18,7 +18,7 @@ from polymp.support import storage
 from polymp.weight_files import files
 from polymp.weight_files.convert import entries_of
 from polymp.weight_files.hub import download_weights, is_id
-from polymp.weight_files.load import frozen_notice, load_file, warn_of_assumed_layout
+from polymp.weight_files.load import frozen_notice, load_file, unknown_layout
 from polymp.weight_files.report import WeightReport
 from polymp.weight_files.save import converted
 from polymp.weights import rules
@@ -65,6 +65,7 @@ def convert(
         raise SetupError(f"{destination} holds the source. Choose another name.")
     file, source = _opened(source)
     file.set_framework(from_, "--from")
+    file.check_readable("Make them plain tensors in their framework, and save them again.")
     if file.left_out and not model:
         print(f"polymp: {printable(frozen_notice(file))}", file=sys.stderr)
     if file.left_out and exports:
@@ -88,18 +89,20 @@ def convert(
             has_head = any(name.endswith("lm_head.weight") for name in file.tensors)
             kinds |= export.LAYER_KINDS | ({"lm_head": "linear"} if has_head else {})
         tensors = entries_of(file, target, kinds)
+        turned = [each.name for each, _, _ in tensors if each.kind in ("linear", "attention")]
+        if file.is_layout_assumed and turned and not config:
+            raise unknown_layout(file, rules.unlike(file.framework)[0], turned)
         if exports and config:
             # Each rule must match something, so with rules all tensors go at once.
             batches = [tensors] if renames else [[each] for each in tensors]
             arrays = (converted(each, target, report, dtype, renames)[0] for each in batches)
             named = (item for each in arrays for item in each.items())
-            original = _tokenizer_folder(file, source)
-            export.export_llama(destination, named, len(tensors), config, original, overwrite)
+            folder = hub.tokenizer_folder(file.checkpoint) if file.checkpoint else source
+            companions = hub.companions_in(folder)
+            export.export_llama(destination, named, len(tensors), config, companions, overwrite)
         else:
             whole, layer_kinds = converted(tensors, target, report, dtype, renames)
             files.write_weights(destination, whole, target, layer_kinds, overwrite)
-        if file.is_layout_assumed and report.transposed:
-            warn_of_assumed_layout(file, rules.unlike(file.framework)[0], report.transposed)
     print(printable(f"{file.origin} to {destination}:"), report)
 
 
@@ -119,14 +122,3 @@ def _llama_config(file: files.WeightFile, source: Path) -> dict[str, Any] | None
         config = storage.read_json(source / "config.json")
     is_llama = isinstance(config, dict) and str(config.get("model_type")) in FAMILIES
     return config if is_llama else None
-
-
-def _tokenizer_folder(file: files.WeightFile, source: Path) -> Path | None:
-    """Return the folder that has the model's tokenizer, if one can be found."""
-    if not (origin := file.model.get("source")):
-        return None if file.model else source
-    try:
-        return hub.model_folder(origin, with_weights=False)
-    except SetupError as error:
-        print(f"polymp: The folder gets no tokenizer. {error}", file=sys.stderr)
-        return None

@@ -17,11 +17,12 @@ from polymp.cli import options
 from polymp.cli.inputs import Inputs, given_length
 from polymp.cli.launch import become_ranks, count_ranks, ranks_here
 from polymp.data import batches
-from polymp.data.corpus import CHAT_LENGTH
 from polymp.distributed.mesh import check_device, check_layout
 from polymp.errors import NonFiniteError, SetupError, check_choice, check_integer
 from polymp.models.memory import Footprint, is_surely_cpu
 from polymp.numerics.policy import PRECISIONS
+
+_CHAT_TOKENS_A_PASS = 1024
 
 
 def evaluate(
@@ -45,11 +46,12 @@ def evaluate(
     if (text is None) == (data is None):
         raise SetupError("Give either --text or --data.")
     inputs = Inputs(model)
+    inputs.check_trained()
     files = inputs.files
     files.config.check_tensor_parallel(tp)
     if is_surely_cpu(device):
         Footprint(ranks_here(ranks), tp=tp).check(files.config)
-    corpus = inputs.read(data or text, given_length(context) or CHAT_LENGTH)
+    corpus = inputs.read(data or text, given_length(context))
     sequences = batches.for_evaluation(corpus, seq_len)
     become_ranks(ranks, corpus)
 
@@ -64,7 +66,9 @@ def evaluate(
         engine="eager",  # compiling would take longer than evaluating
     )
     mean_length = len(corpus.tokens) / sequences.count
-    size = mesh.dp_size * (1 if corpus.bounds is None else math.ceil(CHAT_LENGTH / mean_length))
+    size = mesh.dp_size * (
+        1 if corpus.bounds is None else math.ceil(_CHAT_TOKENS_A_PASS / mean_length)
+    )
     shares = sequences.evaluation_batches(batches.Batching(size, mesh.dp_rank, mesh.dp_size))
     loss, count = mean_loss(trainer, shares)
     if not math.isfinite(loss):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated
@@ -17,9 +18,12 @@ from polymp.cli.launch import check_start
 from polymp.data.conversations import Conversation
 from polymp.distributed import environment
 from polymp.distributed.mesh import check_device
-from polymp.errors import SetupError, check_choice, check_integer, check_number
+from polymp.errors import SetupError, check_choice, check_integer, check_number, printable
 from polymp.models.generation import Generator
 from polymp.native.arrays import SHORT_NAMES
+
+# Through these, a model's text could clear a terminal or write to its clipboard.
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def generate(
@@ -46,10 +50,12 @@ def generate(
     if environment.world_size() > 1:
         raise SetupError("polymp generate runs in one process. Start it without a launcher.")
     inputs = Inputs(model)
+    inputs.check_trained()
+    inputs.check_takes_text()
     tokenizer, is_chat = inputs.tokenizer, not raw and inputs.tokenizer.has_chat_template
     ids = _prompt_ids(inputs, prompt, system, is_chat)
-    ends = inputs.files.end_tokens() | tokenizer.end_tokens(is_chat)
-    inputs.note_missing_tokenizer()
+    ends = {*inputs.files.end_tokens(), tokenizer.end_of_text}
+    ends |= {tokenizer.end_of_turn} if is_chat else set()
     for notice in inputs.notices:
         print(notice, file=sys.stderr)
     check_start()
@@ -58,16 +64,20 @@ def generate(
     generator = Generator(models.load_llama(inputs.files), precision)
     answer = _Answer(generator.tokens(ids, temperature, seed), ends, max_tokens)
     for piece in tokenizer.stream(answer, after=() if is_chat else ids):
-        print(piece, end="", flush=True)
+        print(_CONTROLS.sub(_escaped, piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print(flush=True)
     if not answer.has_ended:
         print(f"Stopped at --max-tokens {max_tokens}.", file=sys.stderr)
 
 
+def _escaped(control: re.Match[str]) -> str:
+    return printable(control[0])
+
+
 class _Answer:
     """The tokens before the first end token, and at most `most` of them."""
 
-    def __init__(self, tokens: Iterable[int], ends: set[int], most: int) -> None:
+    def __init__(self, tokens: Iterable[int], ends: set[int | None], most: int) -> None:
         self._tokens, self._ends, self.has_ended = itertools.islice(tokens, most), ends, False
 
     def __iter__(self) -> Iterator[int]:

@@ -8,9 +8,12 @@ from pathlib import Path
 import typer
 
 from polymp.data import tokenizer
-from polymp.data.corpus import CHAT_LENGTH, Corpus
-from polymp.models.config import LlamaConfig
+from polymp.data.chats import ChatLimit
+from polymp.data.corpus import Corpus
+from polymp.errors import SetupError
 from polymp.models.hub import ModelFiles
+
+_BYTE_VALUES = 256
 
 
 class Inputs:
@@ -23,37 +26,46 @@ class Inputs:
         if with_weights and not self.files.weights:
             self.notices.append(f"{model} has no weights, so they are fresh: drawn at random.")
 
-    @property
-    def lasting_name(self) -> str:
-        """A name that gives this config and tokenizer later too, and from any working folder."""
-        if self.files.source or self.files.config == LlamaConfig.tiny():
-            return self.files.source or "tiny"
-        return str(Path(self.name).expanduser().resolve())
+    def check_trained(self) -> None:
+        """Refuse a folder without weights. Whoever names "tiny" expects none."""
+        if not self.files.weights and self.name != "tiny":
+            raise SetupError(
+                f"{self.name} has no weights, so the result would be that of random ones. Train it "
+                "first, and give the run's folder."
+            )
+
+    def check_takes_text(self) -> None:
+        files = self.files
+        reads_bytes = files.trained_on_bytes or files.config.vocab_size <= _BYTE_VALUES
+        if files.weights and self.tokenizer.is_bytes and not reads_bytes:
+            raise SetupError(
+                f"{self.name} has no {tokenizer.FILE}, so a text cannot become its tokens. Put the "
+                "model's tokenizer in its folder, or give token ids as a .npy file."
+            )
 
     def read(
         self,
         source: Path | str | None,
-        chat_length: int = CHAT_LENGTH,
+        cut_at: int | None,
         own_outputs: Iterable[Path | None] = (),
+        split: str | None = None,
     ) -> Corpus:
-        """Tokenize data as `Corpus.read` does."""
+        """Tokenize data as `Corpus.read` does. Without `cut_at`, no chat is cut."""
         vocabulary, outputs = self.files.config.vocab_size, filter(None, own_outputs)
-        if not (isinstance(source, Path) and source.suffix.lower() == ".npy"):
-            self.note_missing_tokenizer()
-        return Corpus.read(source, self.tokenizer, vocabulary, chat_length, outputs)
+        if not holds_ids(source):
+            self.check_takes_text()
+        longest = self.files.settings.get("max_position_embeddings")
+        limit = ChatLimit(longest) if isinstance(longest, int) else ChatLimit()
+        limit = ChatLimit(cut_at, cuts=True) if cut_at else limit
+        return Corpus.read(source, self.tokenizer, vocabulary, limit, outputs, split)
 
-    def note_missing_tokenizer(self) -> None:
-        notice = (
-            f"Warning: {self.files.source} has no {tokenizer.FILE}, so text becomes UTF-8 bytes. "
-            "Unless the weights were trained on bytes, put the model's tokenizer in that folder."
-        )
-        is_pretrained = self.files.weights and self.files.source
-        if is_pretrained and self.tokenizer.is_bytes and notice not in self.notices:
-            self.notices.append(notice)
+
+def holds_ids(source: Path | str | None) -> bool:
+    return isinstance(source, Path) and source.suffix.lower() == ".npy"
 
 
 def given_length(context: typer.Context) -> int | None:
-    """Return `--seq-len`, unless it is only the default, which is too short for chats."""
+    """Return `--seq-len`, unless it is only the default, which is for a text."""
     source = context.get_parameter_source("seq_len")
     length: int = context.params["seq_len"]
     return None if source and source.name == "DEFAULT" else length

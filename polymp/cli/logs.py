@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from polymp.errors import import_extra
+from polymp.errors import SetupError, import_extra
 
 
 class Log(Protocol):
@@ -22,6 +22,14 @@ class Log(Protocol):
     def step(self, step: int, values: Mapping[str, float]) -> None: ...
     def plan(self, plan: Mapping[str, Any]) -> None: ...
     def close(self) -> None: ...
+
+
+def check_is_log(path: Path | None) -> None:
+    """Refuse to write over a file that is no earlier log."""
+    if path and path.is_file() and not path.is_relative_to("/dev"):
+        with path.open("rb") as file:
+            if not b'{"step": '.startswith(file.read(9)):
+                raise SetupError(f"--log is {path}, which holds something else. Choose another.")
 
 
 class JsonLog:

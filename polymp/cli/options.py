@@ -9,11 +9,10 @@ from typing import Annotated
 
 import typer
 
-from polymp.data.corpus import CHAT_LENGTH
 from polymp.errors import SetupError
 
 DATA = "Chats or text: JSON Lines, JSON, CSV, Parquet, plain text, a folder of those, or .npy ids."
-SEQ_LEN = f"Tokens per sequence. Without this flag, chats are cut at {CHAT_LENGTH}."
+SEQ_LEN = "Tokens per sequence of a text. Chats are cut only if this is given."
 
 Model = Annotated[str, typer.Option(help='"tiny", a Hugging Face folder, a run, or a hub id.')]
 Precision = Annotated[str, typer.Option(help="fp32, bf16, fp16 or fp8.")]

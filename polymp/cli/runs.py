@@ -20,7 +20,7 @@ from polymp.data.text import default_text
 from polymp.errors import PolympError, SetupError
 from polymp.interfaces.backend import BackendSpec
 
-_BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--data")
+_BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--no-save", "--data")
 _PORT = re.compile(r"(\w[\w-]*):(.*)", re.DOTALL)
 
 

@@ -12,17 +12,17 @@ import typer
 import polymp
 from polymp import models, registry
 from polymp.cli import options
-from polymp.cli.checkpoints import Saver, check_one_run, check_saving
+from polymp.cli.checkpoints import Saver, check_one_run, check_saving, new_run
 from polymp.cli.console import surviving_lost_streams
 from polymp.cli.inputs import Inputs, given_length
 from polymp.cli.launch import become_ranks, count_ranks, ranks_here
+from polymp.cli.logs import check_is_log
 from polymp.cli.report import Report
-from polymp.cli.resuming import REMEMBERED, Resume, recall_flags
+from polymp.cli.resuming import Resume, flags_to_store, is_given, layout_flags, recall_flags
 from polymp.cli.run_lock import locked
 from polymp.cli.training_loop import TrainingLoop
 from polymp.comparing.recording import recorder
 from polymp.data import batches
-from polymp.data.corpus import CHAT_LENGTH
 from polymp.distributed import environment
 from polymp.distributed.mesh import check_device, check_layout
 from polymp.distributed.messages import check_same
@@ -74,7 +74,8 @@ def train(
         str | None, typer.Option(help="delayed or current.", show_default="delayed")
     ] = None,
     fp8_reduce: Annotated[
-        bool, typer.Option("--fp8-reduce", help="Send gradients between ranks as FP8.")
+        bool,
+        typer.Option("--fp8-reduce/--no-fp8-reduce", help="Send gradients between ranks as FP8."),
     ] = False,
     nproc: options.Nproc = None,
     tp: options.Tp = 1,
@@ -82,7 +83,7 @@ def train(
     pp: Annotated[int, typer.Option(help="Pipeline stages.")] = 1,
     zero: Annotated[int, typer.Option(help="The ZeRO stage, 0 to 3.")] = 0,
     recompute: Annotated[
-        bool, typer.Option("--recompute", help="Recompute each layer's activations.")
+        bool, typer.Option("--recompute/--no-recompute", help="Recompute each layer's activations.")
     ] = False,
     compile: Annotated[
         bool | None,
@@ -101,21 +102,33 @@ def train(
     tensorboard: Annotated[
         Path | None, typer.Option(help="Write TensorBoard logs in this folder.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="Save checkpoints in this folder.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Save checkpoints here.", show_default="the resumed run, or under runs/"),
+    ] = None,
+    no_save: Annotated[bool, typer.Option("--no-save", help="Write no checkpoint.")] = False,
     save_every: Annotated[
         int | None, typer.Option(help="Steps between checkpoints.", show_default="only the last")
     ] = None,
-    keep: Annotated[int, typer.Option(help="How many checkpoints stay; 0 for all.")] = 3,
+    keep: Annotated[int, typer.Option(help="How many periodic checkpoints stay; 0 for all.")] = 3,
     resume: Annotated[
         Path | None,
         typer.Option(
-            help="A run's folder or one checkpoint. Its flags are the defaults, layout aside.",
+            help="A run's folder or one checkpoint. Its flags are the defaults.",
             is_eager=True,
             callback=recall_flags,
         ),
     ] = None,
 ) -> None:
     """Train or fine-tune a Llama, Mistral or Qwen on chats or a text."""
+    nproc, tp, sp, pp = layout_flags(context)
+    resumed = Resume(resume) if resume else None
+    out = out or (resumed.own_run if resumed and not no_save else None)
+    if resumed and not resumed.was_saved_in(out):  # a branch must not write to its run's logs
+        log = log if is_given(context, "log") else None
+        tensorboard = tensorboard if is_given(context, "tensorboard") else None
+    if no_save and not is_given(context, "save_every"):
+        save_every = None
     ranks = count_ranks(nproc, default=tp * pp)
     check_layout(ranks, tp, pp, sp)
     check_integer("--steps", steps)
@@ -133,7 +146,7 @@ def train(
     for feature, wanted in features.items():
         if wanted:
             registry.require(feature, device or "cpu")
-    if precision != "fp8" and fp8_scaling == (context.default_map or {}).get("fp8_scaling"):
+    if precision != "fp8" and not is_given(context, "fp8_scaling"):
         fp8_scaling = None
     if fp8_scaling and precision != "fp8":
         raise SetupError(f"--fp8-scaling needs --precision fp8, but that is {precision}.")
@@ -144,21 +157,22 @@ def train(
         if val_data is None:
             raise SetupError("--eval-every needs --val-data, the data to validate on.")
     options.check_output("--log", log, [data, val_data])
+    check_is_log(log)
     if tensorboard:
         import_extra("tensorboard", "tensorboard")
         options.check_folder("--tensorboard", tensorboard)
-    check_saving(out, save_every, keep)
+    check_saving(out, not no_save, save_every, keep)
     context.with_resource(surviving_lost_streams())
     context.with_resource(locked(out, is_first_rank=environment.rank() == 0))
-    resumed = Resume(resume) if resume else None
     if resumed and steps < (reached := resumed.manifest.step):
         raise SetupError(f"--steps is {steps}, but {resumed.path} is at step {reached} already.")
     if out:
         check_one_run(out, resumed.latest if resumed else None)
 
-    inputs = Inputs(model, with_weights=resume is None)
+    is_own_model = resumed and not is_given(context, "model")
+    inputs = Inputs(str(resumed.path) if resumed and is_own_model else model, resumed is None)
     files, dp = inputs.files, ranks // (tp * pp)
-    if resumed:
+    if resumed and not is_own_model:
         resumed.check_same_model(inputs)
     lr = (2e-5 if files.weights else 1e-3) if lr is None else lr
     files.config.check_tensor_parallel(tp)
@@ -170,10 +184,14 @@ def train(
             Footprint(ranks_here(ranks), dp, tp, pp, zero, True, tokens_a_pass).check(files.config)
 
     check_memory(1)  # before reading the data, which may take long
-    outputs, chat_length = [log, tensorboard, out], given_length(context) or CHAT_LENGTH
-    corpora = {"Text": inputs.read(data, chat_length, [*outputs, val_data])}
+    outputs, cut_at = [log, tensorboard, out], given_length(context)
+    corpora = {"Text": inputs.read(data, cut_at, [*outputs, val_data], "train")}
     if val_data:
-        corpora["Validation"] = inputs.read(val_data, chat_length, [*outputs, data])
+        corpora["Validation"] = inputs.read(val_data, cut_at, [*outputs, data], "validation")
+    if resumed and data and not is_given(context, "data"):
+        resumed.check_same_data("text", "--data", corpora["Text"])
+    if resumed and val_data and not is_given(context, "val_data"):
+        resumed.check_same_data("validation", "--val-data", corpora["Validation"])
     if sp and seq_len % tp and any(corpus.bounds is None for corpus in corpora.values()):
         raise SetupError(f"--seq-len is {seq_len}; with --sp it must be a multiple of --tp {tp}.")
     # FP8 products take rows in sixteens.
@@ -186,10 +204,15 @@ def train(
 
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
     shared = {f"--{name}".replace("_", "-"): context.params[name] for name in _ON_EVERY_RANK}
-    digests = {"the text's sha256": (digest := corpora["Text"].digest)}
-    digests["the validation data's sha256"] = corpora["Validation"].digest if val_data else ""
-    check_same(mesh.world_group, {**shared, **digests, "--out": bool(out)})
+    digests = {role.lower(): corpus.digest for role, corpus in corpora.items()}
+    shared["the text's sha256"], shared["--out"] = digests["text"], bool(out)
+    shared["the validation data's sha256"], shared["--no-save"] = digests.get("validation"), no_save
+    shared["the tokenizer's sha256"] = digests["tokenizer"] = inputs.tokenizer.digest
+    check_same(mesh.world_group, shared)
     report = context.with_resource(Report(steps, silent=mesh.rank > 0))
+    if not (out or no_save):
+        out = context.with_resource(new_run())
+        report.notice(f"The run is saved in {out}")
     for notice in inputs.notices if model != "tiny" else ():
         report.notice(notice)
     for role, corpus in corpora.items():
@@ -200,6 +223,7 @@ def train(
         polymp.deferred_weights(),
     ):
         llama = models.load_llama(files)
+    llama.companions |= files.also_ending_at(corpora["Text"].end_of_turn)
     has_chats = isinstance(training, batches.Chats)
     if has_chats and mesh.device == "cpu" and not (compile or auto_parallel):
         # On a CPU a graph is no faster, and keeps every activation, once for each length of row.
@@ -223,16 +247,15 @@ def train(
         engine=engine,  # type: ignore[arg-type]
     )
     before = resumed.load(trainer, out, report.notice) if resumed else {}
-    if before.get("text", digest) != digest:
+    if before.get("text", digests["text"]) != digests["text"]:
         report.notice(f"The run so far had another text, with sha256 {before['text']}.")
     if trainer.steps >= steps:
         report.notice("That is the last step. Raise --steps to train on.")
-    flags = {name: context.params[name] for name in REMEMBERED}
-    flags |= {
-        name: str(Path(flags[name]).resolve()) for name in ("data", "val_data") if flags[name]
-    }
-    flags |= {"model": inputs.lasting_name, "lr": lr, "seq_len": given_length(context)}
-    extra = {"flags": flags, "text": digest, "tokenizer": inputs.tokenizer.digest}
+    layout = {"nproc": nproc, "tp": tp, "sp": sp, "pp": pp}
+    paths = {"out": out, "log": log, "tensorboard": tensorboard}
+    decided = {"lr": lr, "seq_len": cut_at, "fp8_scaling": fp8_scaling}
+    flags = flags_to_store(context, **layout, **paths, **decided)
+    extra = {"flags": flags, **digests}
     saver = Saver(out, save_every, keep, steps) if out else None
     report.begin(trainer.steps + 1, log, tensorboard)
     for_graph = trainer.plan()["engine"] == "graph"

@@ -1,5 +1,6 @@
 """Saving a trainer, and going on from that under any layout."""
 
+import collections
 import contextlib
 import json
 import resource
@@ -224,6 +225,21 @@ def test_checkpoint_survives_a_turn_to_the_eager_engine(tmp_path):
     resumed.load(tmp_path)
     with pytest.warns(match="runs eagerly") if has_graph() else contextlib.nullcontext():
         assert steps(resumed, 2) == steps(unbroken, 2)
+
+
+def test_checkpoint_stays_unless_it_was_saved_as_one_of_the_last_few(tmp_path):
+    trainer = Trainer(mlp(), mse, engine="eager")
+    for keep in None, None, None, None, 1, 1:
+        steps(trainer, 1)
+        trainer.save(tmp_path, keep=keep)
+    assert [each.name[-1] for each in sorted(tmp_path.iterdir())] == [*"12346"]
+
+
+def test_checkpoint_gives_extra_back_equal(tmp_path):
+    extra = {"milestones": collections.Counter([2, 5]), "shape": (1, [2.5, None]), 3: {True: "a"}}
+    trainer = Trainer(mlp(), mse, engine="eager")
+    found = trainer.load(trainer.save(tmp_path, extra=extra)).extra
+    assert (found, list(found["milestones"].elements())) == (extra, [2, 5])
 
 
 @pytest.mark.ranks(1, 2)

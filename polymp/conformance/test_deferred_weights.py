@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 import polymp
@@ -80,6 +81,23 @@ def test_trainer_notices_a_deferred_weight_that_the_framework_has_used(writes):
     else:
         polymp.to_numpy(model[2].weight * 2)
     with pytest.raises(polymp.SetupError, match=r"2.weight .* read or written too early"):
+        Trainer(model, mse)
+
+
+def test_trainer_fills_deferred_weights_with_the_values_that_were_loaded(tmp_path):
+    def loaded(weights):
+        with polymp.deferred_weights():
+            model = nn.Linear(3, 2, bias=False)
+        polymp.load_weights(model, weights)
+        return model
+
+    model = loaded(state := {"weight": np.ones((2, 3), np.float32)})
+    state["weight"] *= 2
+    assert_equal(Trainer(model, mse).state_dict()["weight"], np.ones((2, 3)))
+    polymp.save_weights(nn.Linear(3, 2, bias=False), path := tmp_path / "m.safetensors")
+    model = loaded(path)
+    polymp.save_weights(nn.Linear(3, 2, bias=False), path, overwrite=True)
+    with pytest.raises(polymp.SetupError, match="has changed since it was opened"):
         Trainer(model, mse)
 
 

@@ -154,3 +154,14 @@ def test_operator_linear_cross_entropy_without_labels_has_zero_gradients():
     loss.backward()
     assert np.isnan(polymp.to_numpy(loss))
     assert not any(grad(each).any() for each in inputs)
+
+
+def test_trainer_weighs_the_llamas_passes_by_their_targets_unasked():
+    def loss(**options):
+        polymp.init(seed=0)
+        model = models.Llama(models.LlamaConfig(7, 8, 8, 1, 2))
+        trainer = polymp.Trainer(model, models.next_token_loss, engine="eager", **options)
+        targets = np.array([[1, 2, 3], [4, -100, -100]])
+        return trainer.step({"tokens": np.arange(6).reshape(2, 3), "targets": targets}).loss
+
+    assert loss(micro_batch_size=1) == pytest.approx(loss(), abs=1e-6)

@@ -1,15 +1,19 @@
 """Porting attention and recurrent layers, whose tensors the frameworks group differently."""
 
-import warnings
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import polymp
-from polymp import nn, tensor
-from polymp.conformance.samples import assert_close, assert_equal, framework, module, normal
-from polymp.weights import rules
+from polymp import nn, tensor, to_numpy
+from polymp.conformance.samples import (
+    assert_close,
+    assert_equal,
+    framework,
+    module,
+    native_layer,
+    normal,
+)
 
 WIDTH, HEADS = 4, 2
 ROLES = ("q_proj", "k_proj", "v_proj")
@@ -125,29 +129,33 @@ def test_porting_packed_attention_into_a_split_model():
     assert_close(run(x), attended(x, bias=True), 1e-5)
 
 
-def test_porting_warns_if_only_square_matrices_could_tell_the_layout(tmp_path):
+def test_porting_refuses_if_only_square_matrices_could_tell_the_layout(tmp_path):
     square, path = np.float32([[1, 2], [3, 4]]), tmp_path / "w.safetensors"
     save_file({"weight": square}, path)  # as `paddle.save` does, with no word on the format
     layer = nn.Linear(2, 2, bias=False)
-    with pytest.warns(match='transposed: weight.*source="paddle"') as caught:
+    with pytest.raises(polymp.SetupError, match=r'transposed: weight.*source="torch".*paddle'):
         polymp.load_weights(layer, path)
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        polymp.load_weights(layer, path, "paddle")
-        assert_equal(layer.weight, square.T)
-        polymp.load_weights(nn.Embedding(2, 2), path)
-        save_file({"weight": square}, path, {"format": "pt"})
-        polymp.load_weights(layer, path)
-        assert_equal(layer.weight, square)
-        save_file({"weight": square}, tmp_path / "w.pdparams")
-        polymp.load_weights(layer, tmp_path / "w.pdparams")
-        assert_equal(layer.weight, square.T)
-        save_file({"0.weight": square, "1.weight": normal(3, 2)}, path)
-        polymp.load_weights(nn.Sequential(layer, nn.Linear(2, 3, bias=False)), path)
-        assert not caught
-        polymp.load_weights(layer, layer.state_dict())  # these may as well be a native layer's
-        assert bool(caught) != rules.agree(polymp.backend().name, "torch")
+    polymp.load_weights(layer, path, "paddle")
+    assert_equal(layer.weight, square.T)
+    polymp.load_weights(nn.Embedding(2, 2), path)
+    save_file({"weight": square}, path, {"format": "pt"})
+    polymp.load_weights(layer, path)
+    assert_equal(layer.weight, square)
+    save_file({"weight": square}, tmp_path / "w.pdparams")
+    polymp.load_weights(layer, tmp_path / "w.pdparams")
+    assert_equal(layer.weight, square.T)
+    save_file({"0.weight": square, "1.weight": normal(3, 2)}, path)
+    polymp.load_weights(nn.Sequential(layer, nn.Linear(2, 3, bias=False)), path)
+
+
+def test_porting_reads_a_state_dict_in_the_layout_of_its_own_layers():
+    makers, x = (
+        [lambda: nn.Linear(4, 4), lambda: native_layer("Linear", 4, 4)],
+        tensor(normal(2, 4)),
+    )
+    for first, second in ((a(), b()) for a in makers for b in makers):
+        polymp.load_weights(second, first.state_dict())
+        assert_close(second(x), to_numpy(first(x)))
 
 
 def test_porting_says_if_the_weights_fit_in_another_layout():

@@ -16,47 +16,54 @@ IGNORED = -100
 _CHARACTERS_A_TOKEN = 256
 
 
+@dataclass(frozen=True)
+class ChatLimit:
+    """How many tokens a chat may have, and whether a longer one is cut or stops the run."""
+
+    tokens: int = 2**31
+    cuts: bool = False
+
+
 @dataclass
 class ChatEncoder:
-    """Encodes conversations of up to `length` tokens, and keeps count of what it loses."""
+    """Encodes conversations, and keeps count of what the user has asked it to leave out."""
 
     tokenizer: Tokenizer
-    length: int
+    limit: ChatLimit
     counted_tokens: int = 0
     losses: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each way of losing tokens, how many chats it befell and where the first is."""
 
     def encode(self, chat: Conversation) -> Array | None:
         """Return a row of (token, target) for each position, or None if no target is left."""
-        template = self.tokenizer.chat_template()
+        template, length = self.tokenizer.chat_template(), self.limit.tokens
         if not chat.counted:
-            self._lose("dropped for having no answer", chat)
+            self._lose("left out by a weight or a label", chat)
             return None
-        text = template.render(chat)
+        text, spans = template.answers(chat)
         try:
             text.encode()  # JSON can spell half a surrogate pair, which is no text
         except UnicodeEncodeError as error:
             raise SetupError(f"{chat.where}, is not valid Unicode: {error.reason}.") from error
-        readable = text[: _CHARACTERS_A_TOKEN * self.length]
-        whole = self.tokenizer.encode(readable)
-        ids = whole[: self.length + 1]
-        is_counted, is_cut = np.zeros(len(ids), bool), False
-        for start, end in template.answers(chat, text):
-            # A token that lies only partly in an answer counts.
-            first, _ = self.tokenizer.tokens_within(readable[:start], whole)
-            last, is_filled = self.tokenizer.tokens_within(readable[:end], whole)
-            is_counted[first : (last := last + (not is_filled))] = True
-            if is_cut := last > len(ids) or end > len(readable):
-                break
-        if not is_counted[1:].any():
-            reason = f"no answer within {self.length} tokens" if is_cut else "only empty answers"
-            self._lose(f"dropped for having {reason}", chat)
+        ids, starts, ends = self.tokenizer.placed(text[: _CHARACTERS_A_TOKEN * length])
+        is_counted = np.zeros(len(ids), bool)
+        for start, end in spans:  # a token that lies only partly in an answer counts
+            is_counted[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = True
+        is_long = spans[-1][1] > _CHARACTERS_A_TOKEN * length or is_counted[length + 1 :].any()
+        if is_long and not self.limit.cuts:
+            raise SetupError(
+                f"{chat.where}, has more than the {length:,} tokens that the model takes. Shorten "
+                "it, or give --seq-len to cut long chats."
+            )
+        if not len(places := np.flatnonzero(is_counted[1 : length + 1])):
+            if not is_long:
+                raise SetupError(f"{chat.where}, has only empty answers. Delete it.")
+            self._lose(f"dropped for having no answer within {length} tokens", chat)
             return None
-        if is_cut:
-            self._lose(f"cut to {self.length} tokens", chat)
-        rows = np.stack([ids[:-1], np.where(is_counted, ids, IGNORED)[1:]], 1)
-        self.counted_tokens += int(is_counted[1:].sum())
-        return rows[: np.flatnonzero(is_counted)[-1]]
+        if is_long:
+            self._lose(f"cut to {length} tokens", chat)
+        self.counted_tokens += len(places)
+        return np.stack([ids[:-1], np.where(is_counted, ids, IGNORED)[1:]], 1)[: places[-1] + 1]
 
     def notices(self) -> list[str]:
         """Say how many chats were cut or dropped."""

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from polymp.data.chats import ChatEncoder
+from polymp.data.chats import ChatEncoder, ChatLimit
 from polymp.data.conversations import Conversation, is_chat
 from polymp.data.records import Record
 from polymp.data.sources import Source
@@ -27,8 +27,9 @@ from polymp.errors import SetupError
 from polymp.interfaces.types import Array
 from polymp.support.storage import reason_of
 
-CHAT_LENGTH = 1024
+_BETWEEN_DOCUMENTS = "\n\n"
 _HANDED_DOWN = "POLYMP_CORPORA"
+_NO_LIMIT = ChatLimit()
 _BLOCK = 2**18
 _CONTEXT = 256
 # Where a block of text may end: before a space between words, which no tokenizer merges across, or
@@ -52,18 +53,21 @@ class Corpus:
     """For chats, where in `tokens` each begins, and where the last ends."""
     notices: list[str] = field(default_factory=list)
     """What a run should say of the files and records that were read, cut or left out."""
+    end_of_turn: int | None = None
+    """The token with which the chats' answers end."""
 
     @staticmethod
     def read(
         source: Path | str | None,
         tokenizer: Tokenizer,
         vocabulary: int,
-        chat_length: int = CHAT_LENGTH,
+        chat_limit: ChatLimit = _NO_LIMIT,
         own_outputs: Iterable[Path] = (),
+        split: str | None = None,
     ) -> Corpus:
         """Tokenize a file or folder, a string, or by default Python's help topics.
 
-        A `.npy` file already holds ids. A folder is read without `own_outputs`. A rank whose
+        A `.npy` file already holds ids. A folder is read as by `Source.find`. A rank whose
         launcher called `hand_down` maps the launcher's tokens instead, in the same order.
         """
         if handed_down := json.loads(os.environ.pop(_HANDED_DOWN, "[]")):
@@ -72,21 +76,19 @@ class Corpus:
             return _inherited(handed_down[0])
         if not isinstance(source, Path):
             name = "Python's help topics" if source is None else "The text"
-            pieces = [default_text() if source is None else source]
+            pieces = [(1, default_text() if source is None else source)]
             return _from_text(name, pieces, tokenizer, vocabulary)
         if source.suffix.lower() == ".npy":
             return _from_npy(source, vocabulary)
-        found = Source.find(source, own_outputs)
+        found = Source.find(source, own_outputs, split)
         records = found.records()
         first = list(itertools.islice(records, 1))
         records, has_chats = itertools.chain(first, records), any(map(is_chat, first))
-        if has_chats and not isinstance(first[0].field("text"), str):
-            encoder = ChatEncoder(tokenizer, chat_length)
+        if has_chats:
+            encoder = ChatEncoder(tokenizer, chat_limit)
             corpus = _from_chats(found.name, records, encoder, vocabulary)
         else:
             corpus = _from_text(found.name, text_pieces(records, found.name), tokenizer, vocabulary)
-            if has_chats:
-                corpus.notices.append('The records have a "text", so their chats are not read.')
         return replace(corpus, notices=[*found.notices(), *corpus.notices])
 
     def __str__(self) -> str:
@@ -136,7 +138,8 @@ def _from_chats(
     with _token_file(name) as file:
         for chat in map(Conversation.of, records):
             if (rows := encoder.encode(chat)) is not None:
-                content = chat.messages, chat.counted, chat.tools
+                others = {key: each for key, each in chat.variables.items() if key != "tools"}
+                content = chat.messages, chat.counted, chat.variables.get("tools"), *others.items()
                 digest.update(json.dumps(content, sort_keys=True, default=str).encode())
                 _check_ids(chat.where, rows[rows >= 0], vocabulary)
                 file.write(rows.astype(np.int32).tobytes())
@@ -146,20 +149,35 @@ def _from_chats(
         raise SetupError(f"{name} has no chat to learn from. {' '.join(encoder.notices())}")
     tokens = np.memmap(file, np.int32, "r", 0, (bounds[-1], 2))
     mapped_bounds = np.memmap(file, np.int64, "r", tokens.nbytes)
-    counted, notices = encoder.counted_tokens, encoder.notices()
-    return Corpus(name, tokens, digest.hexdigest()[:16], file, counted, mapped_bounds, notices)
+    described = mapped_bounds, encoder.notices(), encoder.tokenizer.end_of_turn
+    return Corpus(name, tokens, digest.hexdigest()[:16], file, encoder.counted_tokens, *described)
 
 
-def _from_text(name: str, pieces: Iterable[str], tokenizer: Tokenizer, vocabulary: int) -> Corpus:
-    digest, dtype, context = hashlib.sha256(), np.min_scalar_type(vocabulary - 1), ""
+def _from_text(
+    name: str, pieces: Iterable[tuple[int, str]], tokenizer: Tokenizer, vocabulary: int
+) -> Corpus:
+    """Each of several documents ends with the end token. Without one, a blank line parts them."""
+    digest, dtype = hashlib.sha256(), np.min_scalar_type(vocabulary - 1)
+    ending = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.int64)
+
+    def write(ids: Array) -> None:
+        _check_ids(name, ids, vocabulary)
+        file.write(ids.astype(dtype).tobytes())
+
     with _token_file(name) as file:
-        for block in _blocks(pieces):
-            digest.update(block.encode())
-            # Encode after the text before it, since a tokenizer may treat a text's start specially.
-            ids = tokenizer.encode(context + block)[len(tokenizer.encode(context)) :]
-            _check_ids(name, ids, vocabulary)
-            file.write(ids.astype(dtype).tobytes())
-            context = block[-_CONTEXT:]
+        for number, document in itertools.groupby(pieces, lambda piece: piece[0]):
+            if number > 1:
+                digest.update(_BETWEEN_DOCUMENTS.encode())
+                write(ending if ending.size else tokenizer.encode(_BETWEEN_DOCUMENTS))
+            context = ""
+            for block in _blocks(text for _, text in document):
+                digest.update(block.encode())
+                # Encode after the text before it, since a tokenizer may treat a start specially.
+                known = len(tokenizer.encode(context)) if context else 0
+                write(tokenizer.encode(context + block)[known:])
+                context = block[-_CONTEXT:]
+        if number > 1:
+            write(ending)
     if not file.tell():
         raise SetupError(f"{name} is empty.")
     tokens = np.memmap(file, dtype, "r")

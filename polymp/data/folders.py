@@ -4,25 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import stat
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
 from polymp.data import clutter
+from polymp.data.formats import RECORD_SUFFIXES, format_suffix
 from polymp.errors import SetupError, printable
 from polymp.support.storage import reason_of
 
 _OWN_OUTPUT = "this run's own output or validation data"
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev", "eval", "evaluation"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 
 
-def data_files(root: Path, own_outputs: Iterable[Path]) -> tuple[list[Path], dict[Path, str]]:
+def data_files(
+    root: Path, own_outputs: Iterable[Path], split: str | None
+) -> tuple[list[Path], dict[Path, str]]:
     """Return a folder's data files in the order of their paths, and why each other is left out."""
     walk = _Walk(root, own_outputs)
     while walk.pending:
         walk.enter(walk.pending.popleft())
     left_out = walk.left_out | clutter.among_files(root, walk.files)
+    left_out |= _other_splits(root, [file for file in walk.files if file not in left_out], split)
     return sorted(file for file in walk.files if file not in left_out), left_out
+
+
+def _other_splits(root: Path, files: list[Path], wanted: str | None) -> dict[Path, str]:
+    def split_of(file: Path) -> str | None:
+        words = re.split("[^a-z]", str(file.relative_to(root)).lower())
+        return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
+
+    splits = {file: split_of(file) for file in files}
+    if "train" not in splits.values():  # then "test_parser.py" or "road test.txt" is a document
+        splits |= {file: None for file in files if format_suffix(file) not in RECORD_SUFFIXES}
+    named = sorted(set(filter(None, splits.values())))
+    if len(set(splits.values())) < 2:
+        return {}
+    if wanted == "train":
+        others = [file for file, each in splits.items() if each not in (None, wanted)]
+    elif wanted in named:
+        others = [file for file, each in splits.items() if each != wanted]
+    elif len(named) > 1:
+        raise SetupError(
+            f"{root} has the splits {', '.join(named)}. Give the file or folder of one."
+        )
+    else:
+        others = []
+    return dict.fromkeys(others, f"not the {wanted} split")
 
 
 class _Walk:

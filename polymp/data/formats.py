@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -21,7 +21,7 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 RECORD_SUFFIXES = (*_JSON_SUFFIXES, *_SEPARATORS, ".parquet")
 
-_JSON_OBJECTS = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def format_suffix(path: Path) -> str:
@@ -30,8 +30,8 @@ def format_suffix(path: Path) -> str:
     return (Path(path.stem) if is_compressed else path).suffix.lower()
 
 
-def file_records(path: Path, on_json_as_text: Callable[[], None]) -> Iterator[Record]:
-    """Stream a file's records. Call `on_json_as_text` if a plain text begins like JSON."""
+def file_records(path: Path) -> Iterator[Record]:
+    """Stream a file's records."""
     name, suffix = printable(str(path)), format_suffix(path)
     with opened(path, name) as stream:
         start = start_of(stream)
@@ -45,18 +45,16 @@ def file_records(path: Path, on_json_as_text: Callable[[], None]) -> Iterator[Re
                 f"{name} is not Parquet: it begins with {start[:20]!r}. "
                 "Download it again, or give it the suffix of its format."
             )
-        seems_json = _JSON_OBJECTS.match(start)
-        # A name such as "train.gz" or "train.001.gz" does not give the format.
-        has_no_format = path.suffix.lower() in COMPRESSED_SUFFIXES and suffix != ".txt"
-        with io.TextIOWrapper(stream, json.detect_encoding(start)) as file:
+        encoding = json.detect_encoding(start)
+        # A name such as "train.gz" or "chats.jsonl.txt" does not give the format.
+        begins_like_json = _JSON_OBJECTS.match(start.decode(encoding, "ignore"))
+        with io.TextIOWrapper(stream, encoding) as file:
             try:
-                if suffix in _JSON_SUFFIXES or (seems_json and has_no_format):
+                if suffix in _JSON_SUFFIXES or begins_like_json:
                     yield from json_records(file, name)
                 elif suffix in _SEPARATORS:
                     yield from csv_records(file, name, _SEPARATORS[suffix])
                 else:
-                    if seems_json:
-                        on_json_as_text()
                     yield from _plain_text(file, name)
             except UnicodeDecodeError as error:
                 near = error.object[max(error.start - 20, 0) : error.end]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from polymp.errors import SetupError
 
-DATA_FIELDS = frozenset({"text", "messages", "prompt", "completion"})
+CHAT_FIELDS = frozenset({"messages", "conversations", "prompt", "completion", "instruction"})
+DATA_FIELDS = CHAT_FIELDS | {"text"}
 """The fields that hold a document or a chat."""
 RECORD_CHARACTERS = 2**26
 """The limit of one line of JSON Lines, and of one line or cell of a table."""
@@ -54,7 +55,8 @@ def check_columns(columns: list[str], name: str) -> None:
     """Refuse a table that has no column of documents or chats, or has one twice."""
     if not has_data_field(columns):
         raise SetupError(
-            f'{name} has no column named "text", "messages", or "prompt" and "completion". '
+            f'{name} has no column named "text", "messages", "conversations", "prompt" or '
+            '"instruction". '
             f"Its columns: {[column[:40] for column in columns[:12]]}. "
             'Name the column of documents "text".'
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,17 +23,17 @@ class Source:
     def __init__(self, path: Path, files: list[Path], left_out: dict[Path, str]) -> None:
         self.name = printable(str(path))
         self._path, self._files, self._left_out = path, files, left_out
-        self._json_as_text: set[Path] = set()
 
     @staticmethod
-    def find(path: Path, own_outputs: Iterable[Path] = ()) -> Source:
-        """List the files to read. Of a folder, the files and folders in `own_outputs` are left out.
+    def find(path: Path, own_outputs: Iterable[Path] = (), split: str | None = None) -> Source:
+        """List the files to read. A file that `path` itself names is always read.
 
-        A file that `path` itself names is always read, and is not opened until then.
+        Of a folder, `own_outputs` are left out, and the files of a data set's other splits than
+        `split`, which is "train" or "validation". Without one, several splits are refused.
         """
         if not os.path.isdir(path):
             return Source(path, [path], {})
-        source = Source(path, *data_files(path, own_outputs))
+        source = Source(path, *data_files(path, own_outputs, split))
         if not source._files:
             state = "holds no data file" if source._left_out else "is empty"
             raise SetupError(" ".join([f"{source.name} {state}.", *source.notices()]))
@@ -44,7 +43,7 @@ class Source:
         """Stream the records of every file. A pipe can be read only once."""
         for file in self._files:
             record = None
-            for record in file_records(file, functools.partial(self._json_as_text.add, file)):
+            for record in file_records(file):
                 yield record
             if record is None and file != self._path:
                 self._left_out[file] = "empty"
@@ -62,14 +61,8 @@ class Source:
         for reason, paths in by_reason.items():
             count = f" ({len(paths):,} in all)" * (len(paths) > _NAMES_SHOWN)
             notices.append(f"Left out {self._listed(paths)}{count}: {reason}.")
-        if self._json_as_text:
-            notices.append(
-                f"Read {self._listed(sorted(self._json_as_text))} as plain text, braces and all. "
-                "JSON records are read only from a file whose name ends in .json or .jsonl."
-            )
         return notices
 
     def _listed(self, paths: list[Path]) -> str:
         shown = paths[: _NAMES_SHOWN + 1]
-        names = [each if each == self._path else each.relative_to(self._path) for each in shown]
-        return abridged([str(name) for name in names], _NAMES_SHOWN)
+        return abridged([str(each.relative_to(self._path)) for each in shown], _NAMES_SHOWN)

@@ -1,14 +1,13 @@
-"""The documents of a data set, as one text."""
+"""The documents of a data set."""
 
 from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Iterator
 
+from polymp.data.conversations import is_chat
 from polymp.data.records import PIECE_CHARACTERS, Record, folded, has_data_field
 from polymp.errors import SetupError
-
-_BETWEEN_DOCUMENTS = "\n\n"
 
 
 def default_text() -> str:
@@ -18,23 +17,25 @@ def default_text() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
-def text_pieces(records: Iterable[Record], name: str) -> Iterator[str]:
-    """Yield the records' text, with a blank line between documents."""
-    is_first, record = True, None
+def text_pieces(records: Iterable[Record], name: str) -> Iterator[tuple[int, str]]:
+    """Yield the records' text in pieces, each after the number of its document, from 1."""
+    documents, record = 0, None
     for record in records:
         if text := _text_of(record):
-            if not (is_first or record.continues):
-                yield _BETWEEN_DOCUMENTS
+            documents += not record.continues
             for start in range(0, len(text), PIECE_CHARACTERS):
-                yield text[start : start + PIECE_CHARACTERS]
-            is_first = False
+                yield documents, text[start : start + PIECE_CHARACTERS]
     if record is None:
         raise SetupError(f"{name} is empty: it has no text and no records.")
-    if is_first:
+    if not documents:
         raise SetupError(f'{name} has records, but "text" is empty in all of them.')
 
 
 def _text_of(record: Record) -> str:
+    if is_chat(record):
+        raise SetupError(
+            f"{record.where}, is a chat, which cannot be mixed with the texts before it."
+        )
     text = record.value if isinstance(record.value, str) else record.field("text")
     if not isinstance(text, str):
         raise SetupError(f'{record.where}, has no string under "text". {_instead(record)}')

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -66,6 +65,10 @@ class SavedOptimizer:
             self._check_native_state()
         else:
             self._check_moments(roles - {"weight", "random", "fp8"})
+        if self._native and self._is_alike and any(self._saved["changed"]):
+            counts = len(self._saved["groups"]), len(self._native.settings())
+            if counts[0] != counts[1]:
+                self._refuse("had scheduled rates for {} parameter groups, not {}".format(*counts))
 
     def read_state(self) -> dict[Any, Any] | None:
         """This rank's part of the state of an optimizer that polymp has not got."""
@@ -97,12 +100,6 @@ class SavedOptimizer:
             # `load_state_dict` may have replaced the settings that are to remain this run's own.
             wanted = map(_resumed, settings, changed, self._saved["groups"], self._saved["changed"])
             native.change_settings(wanted)
-        elif self._is_alike and any(self._saved["changed"]):
-            warnings.warn(
-                f"{self._reader.folder} has {len(self._saved['groups'])} parameter groups and the "
-                f"optimizer {len(settings)}, so their scheduled rates are not restored.",
-                stacklevel=5,
-            )
 
     def _is_of_same_class(self) -> bool:
         assert self._native is not None

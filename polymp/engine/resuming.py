@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from polymp.checkpoint import folders, placement
+from polymp.checkpoint import folders, placement, trees
 from polymp.checkpoint.manifest import FrozenWeight, WeightInfo
 from polymp.checkpoint.reader import CheckpointReader
 from polymp.distributed.messages import all_gather_json, failing_together
@@ -69,9 +69,11 @@ class Resumption:
                 for name in manifest.weights
                 if (own := without_wrappers(name)) in self._carried
             ]
+        tree = manifest.extra_tree
+        extra = trees.decode(tree, list[Array]().__getitem__) if tree else manifest.extra
         self.updates = manifest.updates
         self.progress = Progress(manifest.step, manifest.updates, manifest.skips_in_a_row)
-        self.checkpoint = Checkpoint(path, manifest.step, manifest.extra)
+        self.checkpoint = Checkpoint(path, manifest.step, extra)
 
     def has(self, tensor: Tensor, role: str = "weight") -> bool:
         return f"{role}/{self._stored_as.get(id(tensor))}" in self._manifest.tensors

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -12,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from polymp.checkpoint import folders, writer
-from polymp.checkpoint.manifest import FrozenWeight, Manifest, WeightInfo
+from polymp.checkpoint import folders, trees, writer
+from polymp.checkpoint.manifest import ATTACHMENTS, FrozenWeight, Manifest, WeightInfo, is_inside
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.engine import optimizer_record
 from polymp.engine.contract import Engine
@@ -70,6 +71,7 @@ def save(
                 counts = {name: count for _, own in everyone for name, count in own.items()}
                 tensors, sizes = writer.merged([theirs for theirs, _ in everyone])
                 contents = {"weights": _weights(names, counts), "tensors": tensors, "files": sizes}
+                settings["attachments"] = _attach(job, folder)
                 Manifest(**asdict(progress), **settings, **contents, frozen=frozen).write(folder)  # type: ignore[arg-type]
                 folders.finish(folder, progress.step, keep)
     finally:
@@ -138,8 +140,27 @@ def _settings(job: Job, engine: Engine, extra: Mapping[str, Any]) -> dict[str, A
         "schedule": _as_json("schedule", as_data),
         "loss_scale": job.scaler.state_dict() if job.scaler else None,
         "model": _as_json("checkpoint_info()", describe()),
-        "extra": _as_json("extra", extra),
+        **_extra(extra),
     }
+
+
+def _extra(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON turns tuples into lists and keys into strings, so those need a tree."""
+    if (plain := _as_json("extra", extra)) == dict(extra):
+        return {"extra": plain}
+    try:
+        tree = _as_json("extra", trees.encode(extra, []))
+    except TypeError as error:
+        raise SetupError(f"extra would not come back equal, since {error}.") from error
+    return {"extra": {}, "extra_tree": tree}
+
+
+def _attach(job: Job, folder: Path) -> dict[str, str]:
+    files = (ModelMethods.of(job.model).checkpoint_files or dict)()
+    if not all(map(is_inside, files)):
+        raise SetupError(f"checkpoint_files() has a name outside its folder, among {list(files)}.")
+    storage.write_files(folder / ATTACHMENTS, files)
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
 
 def _as_json(setting: str, value: Mapping[str, Any]) -> dict[str, Any]:

@@ -70,6 +70,13 @@ class Tensors(ABC):
     def set_storage_(self, target: Tensor, source: Tensor) -> None:
         """Give `target` the memory, shape and dtype of `source`, as `target.data = source` does."""
 
+    def maker(self, tensor: Tensor) -> str:
+        """Tell whose layer a parameter is of: "polymp", "framework", or "unknown".
+
+        It is needed only where the framework's layers have another layout than PyTorch's.
+        """
+        return "unknown"
+
     # Composed from the methods above. A native kernel saves each of them a temporary tensor.
 
     def full(self, shape: Shape, value: float, dtype: str, device: str) -> Tensor:

@@ -27,11 +27,17 @@ class LayerLayout:
     packed tensors. For "recurrent", that its weights lie in cells, as in `0.cell.weight_ih`."""
 
 
+class PolympState(dict[str, object]):
+    """A state dict that a framework has saved from polymp's layers, and so in PyTorch's layout."""
+
+
 class WeightFormat(ABC):
     """A reader and writer of a framework's own weight files, which works without the framework."""
 
     suffixes: tuple[str, ...]
     """The file name endings, in lower case and with the dot."""
+    folder_contents: tuple[str, ...] = ()
+    """If the format is a folder, glob patterns for all of its files."""
 
     def recognises(self, path: Path) -> bool:
         """Tell whether `path` is a file or folder in this format."""

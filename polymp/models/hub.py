@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from polymp.checkpoint import folders
-from polymp.checkpoint.manifest import Manifest
+from polymp.checkpoint.manifest import ATTACHMENTS, Manifest
+from polymp.data.tokenizer import Tokenizer
 from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
-from polymp.support.storage import read_json
+from polymp.support.storage import read_json, reason_of
 from polymp.weight_files import hub
 from polymp.weight_files.files import weight_files
 
@@ -21,6 +23,7 @@ COMPANION_FILES = (
     "tokenizer.model*", "vocab.json", "merges.txt", "tekken.json", "chat_template.jinja",
     "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json",
 )  # fmt: skip
+_GENERATION_CONFIG = "generation_config.json"
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _UNSUPPORTED_WEIGHT_FILES = ("*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.npz", "*/*.safetensors")
 _UNFINISHED_FILES = (
@@ -38,11 +41,13 @@ class ModelFiles:
     weights: tuple[Path, ...] = ()
     """The weight files, or one checkpoint. Without any, the model starts from random weights."""
     folder: Path | None = None
-    """The local folder of `source`, which has the tokenizer if there is one."""
+    """The local folder with the tokenizer, if there is one: that of `source`, or a run's copy."""
     source: str | None = None
     """The folder's absolute path or the hub id; None for "tiny". For a run, where it started."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The whole `config.json`, with the keys that `config` does not have."""
+    trained_on_bytes: bool = False
+    """Whether a run had a text and no tokenizer."""
 
     @staticmethod
     def find(source: str | os.PathLike[str], with_weights: bool = True) -> ModelFiles:
@@ -50,7 +55,12 @@ class ModelFiles:
         if source == "tiny":
             return ModelFiles(LlamaConfig.tiny())
         folder, is_local = model_folder(source, with_weights), Path(source).expanduser().is_dir()
-        if is_local and folders.holds_checkpoint(folder) and not _has_own_weights(folder):
+        if is_local and folders.holds_checkpoint(folder):
+            if has_own_weights(folder):
+                raise SetupError(
+                    f"{source} holds both a model's weights and a run. Give {folders.find(folder)} "
+                    "for the run, or move its checkpoints to another folder."
+                )
             return _of_checkpoint(folders.find(folder), with_weights)
         settings = read_json(folder / "config.json", _MAX_CONFIG_BYTES)
         config = LlamaConfig.from_dict(settings)
@@ -65,12 +75,34 @@ class ModelFiles:
             config, weights, folder, str(folder.resolve() if is_local else source), settings
         )
 
-    def end_tokens(self) -> set[int]:
-        """The ids that end a text, by the model's generation config or else its config."""
-        path = self.folder / "generation_config.json" if self.folder else None
-        settings = read_json(path, _MAX_CONFIG_BYTES) if path and path.is_file() else {}
-        ids = settings.get("eos_token_id", self.settings.get("eos_token_id"))
-        return {each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)}
+    def generation_config(self) -> dict[str, Any]:
+        """The model's own, over the ids of special tokens that its config has."""
+        path = self.folder / _GENERATION_CONFIG if self.folder else None
+        own = read_json(path, _MAX_CONFIG_BYTES) if path and path.is_file() else {}
+        return {k: v for k, v in self.settings.items() if k.endswith("_token_id")} | own
+
+    def end_tokens(self) -> list[int]:
+        ids = self.generation_config().get("eos_token_id")
+        return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
+
+    def also_ending_at(self, token: int | None) -> dict[str, bytes]:
+        """The companion files that must change for generating to stop at this token too."""
+        if token is None or token in self.end_tokens():
+            return {}
+        settings = self.generation_config() | {"eos_token_id": [*self.end_tokens(), token]}
+        settings.pop("_from_model_config", None)  # or transformers might prefer the config's ids
+        return {_GENERATION_CONFIG: json.dumps(settings, indent=2).encode() + b"\n"}
+
+
+def companions_in(folder: Path | None) -> dict[str, bytes]:
+    """Read the tokenizer's files and the generation config."""
+    if folder is None:
+        return {}
+    files = filter(Path.is_file, (f for pattern in COMPANION_FILES for f in folder.glob(pattern)))
+    try:
+        return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+    except OSError as error:
+        raise SetupError(f"Cannot read {error.filename}: {reason_of(error)}.") from error
 
 
 def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
@@ -87,31 +119,40 @@ def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
     )
 
 
-def _has_own_weights(folder: Path) -> bool:
-    """Whether a folder is a model's, although a run may have saved its checkpoints there too."""
-    return (folder / "config.json").exists() and bool(
-        weight_files(folder) or not folders.checkpoints(folder)
-    )
+def has_own_weights(folder: Path) -> bool:
+    """Whether a folder is a model's, whatever checkpoints lie there too."""
+    return (folder / "config.json").exists() and bool(weight_files(folder))
 
 
 def _of_checkpoint(checkpoint: Path, with_weights: bool) -> ModelFiles:
-    """A checkpoint has the config and weights. The tokenizer stays where the run started from."""
-    described = Manifest.read(checkpoint).model
-    if not isinstance(settings := described.get("config"), dict):
+    manifest = Manifest.read(checkpoint)
+    if not isinstance(settings := manifest.model.get("config"), dict):
         raise SetupError(
             f"{checkpoint} is the checkpoint of another model than polymp's Llama. Load it into "
             "that model with Trainer.load or polymp.load_weights."
         )
-    source = described.get("source")
+    folder, flags = tokenizer_folder(checkpoint), manifest.extra.get("flags")
+    had_text = isinstance(flags, dict) and not str(flags.get("data")).lower().endswith(".npy")
+    described = folder, manifest.model.get("source"), settings, had_text
+    return ModelFiles(LlamaConfig.from_dict(settings), (checkpoint,) * with_weights, *described)
+
+
+def tokenizer_folder(checkpoint: Path) -> Path | None:
+    """Find the tokenizer that a run was trained with. Before format 3, it kept only a hash."""
+    manifest = Manifest.read(checkpoint)
+    if manifest.version >= 3:
+        return checkpoint / ATTACHMENTS if manifest.read_attachments(checkpoint) else None
+    if not (source := manifest.model.get("source")):
+        return None
+    needs = f"{checkpoint} needs the tokenizer of {source}, which its run started from."
+    way_out = "Put that back, or resume with --model and a folder that has it."
     try:
-        folder = model_folder(source, with_weights=False) if source else None
+        folder = model_folder(source, with_weights=False)
     except SetupError as error:
-        raise SetupError(
-            f"{checkpoint} needs the tokenizer of {source}, which its run started from. {error} "
-            "Put that back, or export the run with `polymp convert --to hf` and add the tokenizer."
-        ) from error
-    weights = (checkpoint,) if with_weights else ()
-    return ModelFiles(LlamaConfig.from_dict(settings), weights, folder, source, settings)
+        raise SetupError(f"{needs} {error} {way_out}") from error
+    if manifest.extra.get("tokenizer") not in (None, Tokenizer(folder).digest):
+        raise SetupError(f"{needs} That has changed since. {way_out}")
+    return folder
 
 
 def _check_meant_to_be_fresh(source: object, folder: Path, is_local: bool) -> None:

@@ -178,6 +178,8 @@ class Llama(nn.Module):
         self.config = config
         self.origin: tuple[str | None, Mapping[str, Any]] = None, {}
         """The folder or hub id that it came from, and all of the config there."""
+        self.companions: dict[str, bytes] = {}
+        """The files of its tokenizer, and its generation config."""
         self.model = Decoder(config)
         tied_to = self.model.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = nn.VocabParallelHead(config.hidden_size, config.vocab_size, tied_to=tied_to)
@@ -209,6 +211,10 @@ class Llama(nn.Module):
         """The source and config that a checkpoint keeps, for exporting it later."""
         source, settings = self.origin
         return {"source": source, "config": self.config.to_dict(settings)}
+
+    def checkpoint_files(self) -> dict[str, bytes]:
+        """The tokenizer and generation config, of which a checkpoint keeps a copy."""
+        return self.companions
 
     def recompute_layers(self) -> list[nn.Module]:
         """The decoder layers, which `recompute=True` and `compile=True` mean."""
@@ -278,3 +284,6 @@ def _nothing_reads_the_logits(model: Llama) -> bool:
 def count_tokens(batch: Mapping[str, Any]) -> int:
     """The `count_fn` that goes with `next_token_loss`: how many targets are not -100."""
     return int((polymp.to_numpy(batch["targets"]) != IGNORED).sum())
+
+
+next_token_loss.count_fn = count_tokens  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ import contextlib
 import os
 
 from polymp.distributed.mesh import current_mesh
-from polymp.models.hub import ModelFiles
+from polymp.models.hub import ModelFiles, companions_in
 from polymp.models.llama import Llama
 from polymp.models.memory import Footprint
 from polymp.native.deferring import is_deferring
@@ -45,6 +45,7 @@ def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
     ):
         model = Llama(files.config)
     model.origin = files.source, files.settings
+    model.companions = companions_in(files.folder)
     if files.weights:
         load_file(model, joined(str(files.weights[0].parent), list(files.weights)))
     return model

@@ -21,6 +21,7 @@ from polymp.weight_files import files
 PROGRAM = "program.json"
 WEIGHTS, CONSTANTS, SAMPLE = "model.safetensors", "constants.safetensors", "sample.safetensors"
 PROGRAM_BYTES = 32 * 2**20
+_FILES = PROGRAM, WEIGHTS, CONSTANTS, SAMPLE
 _SAMPLE_CHECKSUM = "polymp.checksum"  # in its metadata; the program has those of the other files
 
 
@@ -37,13 +38,10 @@ class Capture:
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuse to replace anything but an empty folder or, if asked to, a ported model alone."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    if PROGRAM not in names or names - {PROGRAM, WEIGHTS, CONSTANTS, SAMPLE}:
+    is_port = (folder / PROGRAM).exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if folder.exists() and (not is_port or storage.foreign_files(folder, _FILES)):
         raise SetupError(f"{folder} exists, and is not just a ported model. Choose another name.")
-    if not overwrite:
-        raise SetupError(f"{folder} exists. Choose another name, or ask to overwrite it.")
+    storage.check_replaceable(folder, overwrite, _FILES)
 
 
 def write_folder(folder: Path, capture: Capture, overwrite: bool) -> None:
@@ -61,7 +59,7 @@ def write_folder(folder: Path, capture: Capture, overwrite: bool) -> None:
         raise SetupError(
             f"The model's program is over {PROGRAM_BYTES >> 20} MiB. Port it in parts."
         )
-    with storage.atomic_output(folder.resolve(), overwrite=True) as draft:
+    with storage.atomic_output(folder.resolve(), overwrite, _FILES) as draft:
         draft.mkdir()
         (draft / PROGRAM).write_text(text, encoding="ascii")
         for file, arrays in contents.items():

@@ -19,6 +19,15 @@ class MappedFile:
     def __init__(self, path: Path) -> None:
         self.path, self._read_bytes = path, 0
         self._handle: Any = None
+        self._opened_as = self._identity()
+
+    def check_unchanged(self) -> None:
+        if self._identity() != self._opened_as:
+            raise OSError("it has changed since it was opened")
+
+    def _identity(self) -> tuple[int, int, int]:
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
     @property
     def handle(self) -> Any:

@@ -58,7 +58,8 @@ class Trainer:
         loss_scale: Whether to scale the loss, or the scaler to use. By default only fp16 does.
         micro_batch_size: Accumulate gradients over passes of at most this many rows a rank.
         count_fn: A batch's weight in the mean, such as its number of labelled tokens. It sees
-            slices of what was passed to `step`. By default, the number of rows.
+            slices of what was passed to `step`. By default the number of rows, or for
+            `models.next_token_loss` of targets.
         max_grad_norm: Clip gradients to this global norm.
         zero: The ZeRO stage. Over the data ranks, 1 shards the optimizer's state, 2 the gradients
             too, and 3 the weights too. Under stage 3 or pipeline parallel, the model's own
@@ -161,7 +162,7 @@ class Trainer:
         mesh.random.seed_stage(mesh.pp_rank)
         self.model, self._changes = model, ModelChangeHandler(job, by_layer, required)
         self._engines, self._stepper = self._changes.engines, Stepper(self._changes)
-        self._ranks = RankSync(job, count_fn, self._changes)
+        self._ranks = RankSync(job, count_fn or getattr(loss_fn, "count_fn", None), self._changes)
 
     @property
     def steps(self) -> int:
@@ -261,7 +262,7 @@ class Trainer:
         self,
         folder: str | os.PathLike[str],
         *,
-        keep: int | None = 3,
+        keep: int | None = None,
         overwrite: bool = False,
         extra: Mapping[str, Any] | None = None,
         include_frozen: bool = True,
@@ -270,9 +271,10 @@ class Trainer:
 
         Args:
             folder: The run's folder, which every rank must see. It gets a subfolder for this step.
-            keep: How many of the latest checkpoints stay; None for all.
+            keep: Make this a periodic checkpoint, and delete the periodic ones that are not among
+                the `keep` latest. A checkpoint that was saved without it is never deleted.
             overwrite: Replace a checkpoint of this very step. A later one is always an error.
-            extra: Anything that JSON can hold, such as the position of a data loader.
+            extra: Numbers and strings in dicts, lists and tuples, such as a scheduler's state.
             include_frozen: False leaves out the parameters that have never trained, as under
                 LoRA. `load` then checks that the model already has the same values.
 

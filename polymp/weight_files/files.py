@@ -18,10 +18,11 @@ from polymp.checkpoint import folders
 from polymp.checkpoint.reader import CheckpointReader
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Shape
-from polymp.interfaces.weights import WeightFormat
+from polymp.interfaces.weights import PolympState, WeightFormat
 from polymp.native.arrays import contiguous
-from polymp.support import storage
-from polymp.weight_files import safetensors_reader
+from polymp.support import listing, storage
+from polymp.support.tree import tree_leaves
+from polymp.weight_files import pickles, safetensors_reader
 from polymp.weights.rules import NEUTRAL
 
 SAFETENSORS = ".safetensors"
@@ -58,8 +59,18 @@ class WeightFile:
     """Whether damage may show only as a tensor is read."""
     left_out: int = 0
     """How many frozen weights a checkpoint was saved without."""
+    unreadable: list[str] = field(default_factory=list)
+    """The names of its other tensors, such as sparse or quantized ones."""
+    checkpoint: Path | None = None
     is_layout_assumed: bool = False
     """Whether `framework` is a mere default, because the file may as well be another's."""
+
+    def check_readable(self, way_out: str) -> None:
+        if self.unreadable:
+            raise SetupError(
+                f"{self.origin} has tensors that are sparse, quantized or of a dtype that polymp "
+                f"does not read: {listing.abridged(self.unreadable)}. {way_out}"
+            )
 
     def set_framework(self, name: str | None, setting: str) -> None:
         """Take the user's word for the layout, if there is one. `setting` is for the error."""
@@ -136,6 +147,7 @@ def joined(origin: str, paths: list[Path]) -> WeightFile:
             )
         first.tensors |= other.tensors
         first.kinds |= other.kinds
+        first.unreadable += other.unreadable
     first.origin = origin
     return first
 
@@ -166,9 +178,7 @@ def write_weights(
     """Write arrays atomically, as safetensors or in the framework's own format, by the suffix."""
     arrays = {name: contiguous(array) for name, array in arrays.items()}
     format = None if path.suffix.lower() == SAFETENSORS else formats()[framework]
-    if path.is_dir() and any(path.iterdir()) and not (format and format.recognises(path)):
-        raise SetupError(f"{path} is a folder with other things in it. Choose another name.")
-    with storage.atomic_output(path, overwrite) as draft:
+    with storage.atomic_output(path, overwrite, format.folder_contents if format else ()) as draft:
         if format:
             format.write(draft, arrays)
         else:
@@ -188,13 +198,15 @@ def write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, 
 def _open_safetensors(path: Path, implied: str | None = None) -> WeightFile:
     """Open safetensors. `implied` is the framework that the file's name points to, if any."""
     try:
-        tensors, metadata = safetensors_reader.read(path)
+        tensors, unreadable, metadata = safetensors_reader.read(path)
         kinds = dict(json.loads(metadata.get(_KINDS, "{}")))
     except (OSError, SafetensorError, ValueError, TypeError) as error:
         raise SetupError(f"Cannot read {path}: {error}") from error
     # transformers and its kin write "pt". `paddle.save` and the bare library write nothing.
     written_by = NEUTRAL if metadata.get("format") == "pt" else None
-    file = WeightFile(str(path), dict(tensors), kinds=kinds, metadata=metadata)
+    file = WeightFile(
+        str(path), dict(tensors), kinds=kinds, metadata=metadata, unreadable=unreadable
+    )
     file.is_layout_assumed = True
     file.set_framework(metadata.get(_LAYOUT) or written_by or implied, f"The layout of {path}")
     return file
@@ -202,7 +214,7 @@ def _open_safetensors(path: Path, implied: str | None = None) -> WeightFile:
 
 def _open_checkpoint(reader: CheckpointReader) -> WeightFile:
     file = WeightFile(str(reader.folder), {}, model=reader.manifest.model, is_checked_late=True)
-    file.left_out = len(reader.manifest.frozen)
+    file.left_out, file.checkpoint = len(reader.manifest.frozen), reader.folder
     for first, info in reader.manifest.weights.items():
         for name in (first, *info.aliases):
             file.tensors[name], file.kinds[name] = reader.tensor(f"weight/{first}"), info.layer
@@ -218,11 +230,11 @@ def _open_native(path: Path, format: WeightFormat, framework: str) -> WeightFile
     if is_safetensors:
         # Anyone may call a file ".bin", so only another framework's ending says whose it is.
         return _open_safetensors(path, None if framework == NEUTRAL else framework)
-    return WeightFile(str(path), dict(weights_in(content, str(path))), framework)
+    return weights_in(content, str(path), framework)
 
 
-def weights_in(content: Any, origin: str) -> dict[str, Array]:
-    """Return a state dict's arrays, looking under keys such as "model" of a script's own dict."""
+def weights_in(content: Any, origin: str, framework: str = NEUTRAL) -> WeightFile:
+    """Take a state dict's arrays, looking under keys such as "model" of a script's own dict."""
     while isinstance(content, Mapping):
         inner = [key for key in _NESTED_UNDER if isinstance(content.get(key), Mapping)]
         if not inner:
@@ -230,10 +242,12 @@ def weights_in(content: Any, origin: str) -> dict[str, Array]:
         content = content[inner[0]]
     items = content.items() if isinstance(content, Mapping) else ()
     found = {str(k): v for k, v in items if isinstance(v, np.ndarray) and v.dtype != object}
-    if not found:
+    unreadable = [str(k) for k, v in items if pickles.UnreadableTensor in map(type, tree_leaves(v))]
+    if not (found or unreadable):
         keys = f" Its keys: {list(content)[:12]}." if isinstance(content, Mapping) else ""
         raise SetupError(f"{origin} holds no state dict. Save model.state_dict().{keys}")
-    return found
+    framework = NEUTRAL if isinstance(content, PolympState) else framework
+    return WeightFile(origin, dict(found), framework, unreadable=unreadable)
 
 
 def suffixes() -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
-from polymp.errors import SetupError, printable
+from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module
-from polymp.native import placeholders, walking
+from polymp.native import deferring, placeholders, walking
 from polymp.registry import backend
 from polymp.support import listing, storage
 from polymp.weight_files import hub, values
@@ -44,8 +43,8 @@ def load_weights(
             `oneflow.save`, a polymp checkpoint, a hub id such as "timm/resnet18.a1_in1k", or a
             state dict. No code in a file is run.
         source: The framework whose own layers the weights come from. By default the one that the
-            file's format implies; for a state dict or foreign safetensors, "torch". `polymp.nn`
-            layers have PyTorch's layout on every backend.
+            file's format implies, that of the layers whose state dict it is, or for a dict of
+            arrays "torch". `polymp.nn` layers have PyTorch's layout on every backend.
         rename: Regular expressions and replacements for the file's names, applied in order, or a
             function. None drops a tensor. A leading "module." is removed without a rule.
         strict: Refuse missing and unexpected tensors, and matrices of unknown layer types.
@@ -54,9 +53,9 @@ def load_weights(
         A report of what was copied, transposed, renamed, cast or left out.
 
     Raises:
-        SetupError: The weights cannot be read or do not fit the model, a rename rule matches
-            nothing, or the model is sharded or belongs to another framework. One error lists every
-            tensor that does not fit.
+        SetupError: The weights cannot be read or do not fit the model, their layout is unknown
+            and matters, a rename rule matches nothing, or the model is sharded or belongs to
+            another framework. One error lists every tensor that does not fit.
 
     Example:
         >>> layer = nn.Linear(2, 1, bias=False)
@@ -67,7 +66,7 @@ def load_weights(
     """
     walking.check_module(model)
     if isinstance(weights, Mapping):
-        file = _open_state_dict(weights)
+        file = _open_state_dict(weights, bool(deferring.unfilled(model)))
     elif isinstance(weights, str) and hub.is_id(weights):
         file = open_weights(hub.download_weights(weights))
         file.origin = weights
@@ -82,10 +81,13 @@ def load_file(
 ) -> WeightReport:
     """Do the work of `load_weights`, on a file that is already open."""
     walking.check_whole(model, "Load weights before making the Trainer, or use trainer.load.")
+    if strict:
+        file.check_readable("strict=False loads the rest.")
     model_entries = entries.describe(model)
     without_rule = entries.unknown_layers(model_entries, file.framework, strict)
     found = fit(model, model_entries, file, file.framework, rename)
     found.report.without_rule = without_rule
+    found.report.unexpected += file.unreadable
     other_readings = (
         (other, fit(model, model_entries, file, other, rename))
         for other in rules.unlike(file.framework)
@@ -100,8 +102,7 @@ def load_file(
         )
     for other, reading in other_readings if file.is_layout_assumed else ():
         if squares := _undecided(found, reading):
-            warn_of_assumed_layout(file, other, squares)
-            break
+            raise unknown_layout(file, other, squares)
     # If reading can still fail, try everything before the model is first changed.
     for match in found.matches.values() if file.is_checked_late else ():
         match.local_shard()
@@ -136,14 +137,11 @@ def how_to_name(framework: str) -> str:
     return f'pass source="{framework}" (to `polymp convert`, --from {framework})'
 
 
-def warn_of_assumed_layout(file: WeightFile, other: str, matrices: list[str]) -> None:
-    """Warn that the file may be `other`'s, in which case these matrices come out wrong."""
-    warnings.warn(
-        f"{printable(file.origin)} does not say whose layout it has, and was read as "
-        f"{file.framework}'s. If it comes from {other}'s own layers, these are now transposed: "
-        f"{listing.abridged(matrices, 3)}. To settle it, {how_to_name(other)}, or likewise "
-        f"{file.framework}.",
-        stacklevel=4,  # the caller of `load_weights`
+def unknown_layout(file: WeightFile, other: str, matrices: list[str]) -> SetupError:
+    return SetupError(
+        f"{file.origin} does not say whether it has {file.framework}'s layout or {other}'s, in "
+        f"which these are transposed: {listing.abridged(matrices, 3)}. To settle it, "
+        f"{how_to_name(file.framework)}, or likewise {other}."
     )
 
 
@@ -159,17 +157,25 @@ def _undecided(chosen: Fit, other: Fit) -> list[str]:
     ]
 
 
-def _open_state_dict(state: Mapping[str, Any]) -> WeightFile:
-    file = WeightFile("The state dict", {})
+def _open_state_dict(state: Mapping[str, Any], is_deferred: bool) -> WeightFile:
+    layouts: set[str | None] = set()
 
     def converted(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: converted(each) for name, each in value.items()}
         if backend().tensors.is_tensor(value):
-            # It may come from polymp's layers or from the framework's own.
-            file.is_layout_assumed = not rules.agree(backend().name, file.framework)
+            if value.ndim == 2 and not rules.agree(backend().name, rules.NEUTRAL):
+                makers = {"polymp": rules.NEUTRAL, "framework": backend().name}
+                layouts.add(makers.get(backend().tensors.maker(value)))
             return values.as_array(value)
-        return np.asarray(value) if isinstance(value, (list, np.generic)) else value
+        # A deferred weight is read later, when the caller may have changed the array.
+        is_copied = isinstance(value, (list, np.generic)) or (
+            is_deferred and isinstance(value, np.ndarray)
+        )
+        return np.array(value) if is_copied else value
 
-    file.tensors = dict(weights_in(converted(state), file.origin))
+    file = weights_in(converted(state), "The state dict")
+    if layouts - {rules.NEUTRAL}:
+        file.is_layout_assumed = True
+        file.set_framework(layouts.pop() if len(layouts) == 1 else None, "The layout")
     return file

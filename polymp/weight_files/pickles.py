@@ -29,6 +29,10 @@ class Inert:
     def extend(self, items: object) -> None: ...
 
 
+class UnreadableTensor(Inert):
+    """Stands in for a tensor of a kind that has no NumPy array."""
+
+
 class Deferred:
     """A stand-in for a tensor, whose state the unpickler sets after making it."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import numpy as np
 
 from polymp.interfaces.types import Array
 from polymp.native.arrays import numpy_dtype
-from polymp.support import listing
 from polymp.support.mapped_files import MappedFile
 
 _DTYPES = {
@@ -44,6 +42,7 @@ class LazyTensor:
         self.dtype = numpy_dtype(_DTYPES.get(self._code) or _RAW_DTYPES[self._code])
 
     def __getitem__(self, index: Any) -> Array:
+        self._file.check_unchanged()
         if self._code in _RAW_DTYPES:
             return np.asarray(self._read_raw()[index])
         if index is ...:
@@ -58,8 +57,8 @@ class LazyTensor:
         return values.reshape(self.shape)
 
 
-def read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """Return a file's tensors and metadata, and warn of tensors whose dtype is unknown."""
+def read(path: Path) -> tuple[dict[str, LazyTensor], list[str], dict[str, str]]:
+    """Return a file's tensors, the names of those whose dtype is unknown, and its metadata."""
     mapped = MappedFile(path)
     file = mapped.handle
     tensors, unknown = {}, []
@@ -68,9 +67,4 @@ def read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
             tensors[name] = LazyTensor(mapped, name)
         else:
             unknown.append(f"{name} ({code})")
-    if unknown:
-        message = (
-            f"Tensors whose dtype polymp does not read were left out: {listing.abridged(unknown)}."
-        )
-        warnings.warn(message, stacklevel=1)
-    return tensors, file.metadata() or {}
+    return tensors, unknown, file.metadata() or {}

@@ -12,21 +12,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import polymp
 from polymp import registry
 
-TINY = {
-    "vocab_size": 256,
-    "hidden_size": 18,
-    "intermediate_size": 24,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-}
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(TINY))
-    return tmp_path
-
 
 def test_train_learns_on_two_ranks_and_logs(run, tmp_path):
     log, board = tmp_path / "log.jsonl", ("--tensorboard", tmp_path / "board")
@@ -53,7 +38,7 @@ def test_train_learns_on_two_ranks_and_logs(run, tmp_path):
     assert plan["plan"].items() >= expected.items()
     assert len(done.stdout.splitlines()) == 1
     assert all(word in done.stderr for word in ("sha256", "tokens/s", "left"))
-    own_lines = r"Text: .*|Plan: .*|Rank 0 holds .*|\d+/15  loss .*"
+    own_lines = r"(The run is saved in|Saved|Text:|Plan:|Rank 0 holds|\d+/15  loss) .*"
     assert all(re.fullmatch(own_lines, line) for line in done.stderr.splitlines()), done.stderr
     board = EventAccumulator(str(tmp_path / "board")).Reload()
     logged = [(each["step"], pytest.approx(each["loss"])) for each in (first, *rest)]
@@ -61,8 +46,8 @@ def test_train_learns_on_two_ranks_and_logs(run, tmp_path):
 
 
 @pytest.mark.once
-def test_eval_counts_every_token_once_at_any_layout(run, folder):
-    command = ("-m", "polymp", "eval", "--model", folder, "--json", "--seq-len", 4)
+def test_eval_counts_every_token_once_at_any_layout(run):
+    command = ("-m", "polymp", "eval", "--model", "tiny", "--json", "--seq-len", 4)
     alone, shared = (
         json.loads(run(*command, "--text", "ünïcode text", "--nproc", ranks).stdout)
         for ranks in (1, 2)

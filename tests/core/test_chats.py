@@ -11,7 +11,8 @@ import transformers
 from chat_model import CHATS, TEMPLATE, write_chat_model, write_lines
 
 from polymp import SetupError
-from polymp.data import batches, sandbox
+from polymp.data import batches, chat_template
+from polymp.data.chats import ChatLimit
 from polymp.data.corpus import Corpus
 from polymp.data.tokenizer import Tokenizer
 
@@ -23,6 +24,8 @@ def turns(*texts):
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [SYSTEM, *turns("Say: It is blue.", " It is blue. ", "Und? 😀", "Grün 😀")]
+FUNCTION = {"name": "look", "arguments": '{"city": "Oslo"}'}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": FUNCTION}]}
 # Each template has one of the habits of published ones, and the texts that should count.
 TEMPLATES = {
     "plain turns": (TEMPLATE, [" It is blue. <done>", "Grün 😀<done>"]),
@@ -32,12 +35,14 @@ TEMPLATES = {
         ["It is blue. <end>", "Grün 😀 <end>"],
     ),
     "ends its headers with a blank line": (
-        "{% for m in messages %}<turn>{{ m.role }}\n\n{{ m.content | trim }}<done>{% endfor %}",
+        "{% for m in messages %}<turn>{{ m.role }}\n\n{{ m.content | trim }}<done>{% endfor %}"
+        "{{ '<turn>assistant\\n\\n' if add_generation_prompt }}",
         ["It is blue.<done>", "Grün 😀<done>"],
     ),
     "has a space that joins the answer's first word": (
-        "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<end>{% endfor %}",
-        [" It is blue.<end>", "Grün 😀<end>"],
+        "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}<end>{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt }}",
+        [" It is blue.<end>", " Grün 😀<end>"],
     ),
     "moves the system message to the last question": (
         "{% for m in messages[1:] %}{% if m.role == 'user' %}<turn>"
@@ -46,14 +51,25 @@ TEMPLATES = {
         [" It is blue. <end>", "Grün 😀<end>"],
     ),
     "adds to the last answer only": (
-        "{% for m in messages %}<turn>{{ '(no thoughts)\\n' if loop.last }}{{ m.content }}<done>\n"
-        "{% endfor %}<end>",
-        [" It is blue. <done>", "Grün 😀<done>"],
+        "{% for m in messages %}<turn>{{ '(no thoughts)\\n' if loop.index == 5 }}"
+        "{{ m.content }}<done>\n{% endfor %}{{ '<turn>' if add_generation_prompt else '<end>' }}",
+        [" It is blue. <done>", "(no thoughts)\nGrün 😀<done>"],
+    ),
+    "ends the last answer with another token": (
+        "{% for m in messages %}<turn>{{ m.content | trim }}"
+        "{{ '<end>' if loop.last and m.role == 'assistant' else '<done>' }}{% endfor %}"
+        "{{ '<turn>' if add_generation_prompt }}",
+        ["It is blue.<done>", "Grün 😀<end>"],
+    ),
+    "has a generation prompt that no answer follows": (
+        "{% for m in messages %}<turn>{{ m.content | trim }}<done>{% endfor %}"
+        "{{ '<turn><begin>' if add_generation_prompt }}",
+        ["It is blue.<done>", "Grün 😀<done>"],
     ),
     "marks the answers, and has no special token": (
         "{% for m in messages %}{% if m.role == 'assistant' %}A:\n{% generation %}"
         "{{ m.content | trim }}{% endgeneration %}{{ '\\n' }}{% continue %}{% endif %}"
-        "Q: {{ m.content | tojson }}\n{% endfor %}",
+        "Q: {{ m.content | tojson }}\n{% endfor %}{{ 'A:\\n' if add_generation_prompt }}",
         ["It is blue.\n", "Grün 😀\n"],
     ),
 }
@@ -61,17 +77,17 @@ TEMPLATES = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(records, template=TEMPLATE, length=1024):
+    def read(records, template=TEMPLATE, length=1024, cuts=True):
         tokenizer = Tokenizer(write_chat_model(tmp_path / "model", template))
         is_path = not isinstance(records, list)
         path = records if is_path else write_lines(tmp_path / "chats.jsonl", records)
-        return Corpus.read(path, tokenizer, 320, length)
+        return Corpus.read(path, tokenizer, 320, ChatLimit(length, cuts))
 
     return read
 
 
 def their_tokenizer(tmp_path):
-    return transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "model")
+    return transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
 
 
 def counted(corpus, tmp_path):
@@ -95,7 +111,7 @@ def test_a_tool_call_counts_and_its_result_does_not(read, tmp_path):
     template = (
         "{{ tools | tojson }}{% for m in messages %}<turn>{{ m.content }}"
         "{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}<end>{% else %}<done>{% endif %}"
-        "{% endfor %}"
+        "{% endfor %}{{ '<turn>' if add_generation_prompt }}"
     )
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "<é>", "a": 1}]}
     result = {"role": "tool", "content": "blue", "tool_calls": None}
@@ -107,6 +123,7 @@ def test_a_tool_call_counts_and_its_result_does_not(read, tmp_path):
 
 def test_every_spelling_of_a_chat_gives_the_same_tokens(read, tmp_path):
     question, answer = turns(*CHATS[0].values())
+    asked, said = CHATS[0].values()
     parts = {"Role": "Assistant", "Content": [{"type": "text", "text": answer["content"]}]}
     spellings = [
         CHATS[0],
@@ -114,6 +131,9 @@ def test_every_spelling_of_a_chat_gives_the_same_tokens(read, tmp_path):
         {"messages": [question, parts, *turns("Thanks.")]},
         {"messages": json.dumps([question, answer])},
         {"prompt": [question], "completion": [answer]},
+        {"text": "A title", "label": "colours", "system": "", **CHATS[0]},
+        {"conversations": [{"from": "human", "value": asked}, {"from": "gpt", "value": said}]},
+        {"instruction": asked, "input": "", "output": said, "text": "Both, in Alpaca's words"},
     ]
     corpus = read(spellings)
     first, *others = np.split(corpus.tokens, len(spellings))
@@ -121,36 +141,128 @@ def test_every_spelling_of_a_chat_gives_the_same_tokens(read, tmp_path):
     with (tmp_path / "chats.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["Prompt", "Completion"], CHATS[0].values()])
     assert np.array_equal(read(tmp_path / "chats.csv").tokens, first)
+    assert np.array_equal(read(write_lines(tmp_path / "c.jsonl.txt", CHATS[:1])).tokens, first)
+
+
+def test_a_system_field_an_input_and_a_history_become_turns(read):
+    messages = turns("a", "b", "c\n\nd", "e")
+    spellings = [
+        {"messages": [SYSTEM, *messages]},
+        {"system": SYSTEM["content"], "messages": messages},
+        {"system": SYSTEM["content"], "history": [["a", "b"]]}
+        | {"instruction": "c", "input": "d", "output": "e"},
+    ]
+    first, *others = np.split(read(spellings).tokens, 3)
+    assert all(np.array_equal(first, each) for each in others)
 
 
 def test_answers_in_the_prompt_or_of_weight_0_do_not_count(read, tmp_path):
     unweighted = turns("a", "b", "c", "d")
-    unweighted[1]["weight"] = 0
+    unweighted[1]["weight"] = "0"
     records = [{"prompt": turns("a", "b", "c"), "completion": "e"}, {"messages": unweighted}]
+    records += [{**CHATS[0], "label": False}]
     assert counted(read(records), tmp_path) == ["e<done>", "d<done>"]
 
 
-def test_a_record_with_a_text_stays_a_text(read):
-    corpus = read([{"text": "Hello", **CHATS[0]}])
-    assert corpus.bounds is None
-    assert "their chats are not read" in corpus.notices[-1]
+REASONS = (
+    "{% for m in messages %}<turn>{{ m.role }}\n{% if m.role == 'assistant' and loop.last %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<done>\n{% endfor %}"
+    "{{ '<turn>assistant\\n' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize("name", ["reasoning", "thinking", "reasoning_content"])
+def test_the_last_answers_reasoning_counts_from_the_generation_prompt_on(read, tmp_path, name):
+    messages = [{**each, name: "Add."} for each in turns("a", "b", "c", "5", "Thanks.")]
+    corpus = read([{"messages": messages}], REASONS)
+    assert counted(corpus, tmp_path) == ["b<done>", "<think>Add.</think>5<done>"]
+
+
+def test_a_template_that_drops_what_is_to_be_learnt_is_refused(read):
+    template = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    with pytest.raises(SetupError, match="leaves out the text of message 2, at 'Add'"):
+        read([{"prompt": "a", "completion": "<think>Add.</think>5"}], template)
+    with pytest.raises(SetupError, match="leaves out message 1"):
+        read([{"messages": CHAT}], TEMPLATE.replace("in messages", "in messages[1:]"))
+
+
+@pytest.mark.parametrize(
+    "arguments", ["call.arguments | tojson", "'' + call.arguments"], ids=["parsed", "as text"]
+)
+def test_rounds_of_tool_calls_under_a_template_with_a_state(read, tmp_path, arguments):
+    """Only the first call gets a header, and only if its content is None."""
+    template = (
+        "{% set seen = namespace(call=false) %}{% for m in messages %}"
+        "{% if m.role == 'assistant' and m.content is none %}"
+        "{% set call = m.tool_calls[0].function %}"
+        "{{ '<turn>' if not seen.call }}{% set seen.call = true %}"
+        "{{ call.name }}{{ ARGUMENTS }}<end>"
+        "{% elif m.role == 'assistant' %}<turn>{{ m.content }}<end>"
+        "{% else %}[{{ m.content }}]{% endif %}{% endfor %}{{ '<turn>' if add_generation_prompt }}"
+    ).replace("ARGUMENTS", arguments)
+    one_round = [CALL, {"role": "tool", "content": "cold"}]
+    messages = [*turns("a"), *one_round * 2, {"role": "assistant", "content": "b"}]
+    expected = ['look{"city": "Oslo"}<end>'] * 2 + ["b<end>"]
+    assert counted(read([{"messages": messages}], template), tmp_path) == expected
+
+
+def test_answers_that_follow_no_question_are_found(read, tmp_path):
+    said = [{"role": "assistant", "content": text} for text in "abc"]
+    messages = [said[0], *turns("?"), {**said[1], "weight": 0}, said[2]]
+    assert counted(read([{"messages": messages}]), tmp_path) == ["a<done>", "c<done>"]
+
+
+def test_a_long_chat_renders_a_bounded_number_of_messages_for_each_of_its_own(read, monkeypatch):
+    render, rendered = chat_template.ChatTemplate.render, []
+
+    def counting(self, chat, **options):
+        rendered.append(len(chat.messages))
+        return render(self, chat, **options)
+
+    monkeypatch.setattr(chat_template.ChatTemplate, "render", counting)
+    assert read([{"messages": turns(*"ab" * 600)}], length=10**5).count == 2 * 600
+    assert sum(rendered) < 6 * 1200
+
+
+def test_the_tokenizer_is_transformers_own(tmp_path):
+    folder = write_chat_model(tmp_path)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    del config["eos_token"]
+    added = {str(len(their_vocabulary := Tokenizer(folder)._library)): {"content": "<new>"}}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(config | {"added_tokens_decoder": added})
+    )
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "<done>"}')
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(folder), Tokenizer(folder)
+    assert ours.encode("<new>").tolist() == [len(their_vocabulary)]
+    assert ours.end_of_text == theirs.eos_token_id
+
+
+def test_each_of_several_documents_ends_with_the_end_token(read, tmp_path):
+    def text_of(*documents):
+        tokens = read([{"text": each, "prompt": "Write."} for each in documents]).tokens
+        return their_tokenizer(tmp_path).decode(tokens)
+
+    assert (text_of("a", "b"), text_of("a")) == ("a<end>b<end>", "a")
 
 
 def test_what_is_cut_or_dropped_is_counted_and_placed(read, tmp_path):
     whole = len(read([CHATS[0]]).tokens)
     assert read([CHATS[0]], length=whole).notices[-1] == "No chat was cut or dropped."
     long_question = {"prompt": "snow " * 99, "completion": "No."}
-    records = [CHATS[0], {"messages": turns("a")}, CHATS[3], long_question, CHATS[3]]
+    records = [CHATS[0], {**CHATS[0], "label": False}, CHATS[3], long_question, CHATS[3]]
     corpus = read(records, length=whole)
     assert np.diff(corpus.bounds).tolist() == [whole] * 3
     path = tmp_path / "chats.jsonl"
     assert corpus.notices[-4:-1] == [
-        f"1 chat was dropped for having no answer, first {path}, line 2.",
+        f"1 chat was left out by a weight or a label, first {path}, line 2.",
         f"2 chats were cut to {whole} tokens, first {path}, line 3.",
         f"1 chat was dropped for having no answer within {whole} tokens, first {path}, line 4.",
     ]
     with pytest.raises(SetupError, match=r"no chat to learn from.*--seq-len"):
         read(records, length=3)
+    with pytest.raises(SetupError, match=f"line 3, has more than the {whole} tokens"):
+        read(records, length=whole, cuts=False)
 
 
 @pytest.mark.parametrize(
@@ -160,12 +272,18 @@ def test_what_is_cut_or_dropped_is_counted_and_placed(read, tmp_path):
         ({"prompt": "a"}, 'nothing under "completion"'),
         ({"prompt": "a", "completion": 4}, '4 under "completion"'),
         ({"messages": "Hello"}, "must be a list"),
-        ({"messages": [{"from": "human", "value": "a"}]}, 'message 1, .*"role"'),
-        ({"messages": [*turns("a"), {"role": "gpt", "content": "b"}]}, "message 2, .*'gpt'"),
+        ({"messages": [*turns("a"), {"role": "robot", "content": "b"}]}, "message 2, .*'robot'"),
+        ({"messages": turns("a")}, "has no answer"),
+        ({"messages": [*turns("a"), {**turns("a", "b")[1], "weight": 0.5}]}, "must be 0 or 1"),
+        ({"messages": [*turns("a"), {**turns("a", "b")[1], "thinking": "c"}]}, "the reasoning"),
+        ({"messages": [*turns("a"), CALL]}, "leaves out the tool calls of message 2"),
+        ({**CHATS[0], "tools": [{"name": "look"}]}, 'leaves out its "tools"'),
+        ({**CHATS[0], "label": 0}, "may mark a bad answer"),
+        ({**CHATS[0], "rejected": "No."}, "preferences"),
+        ({"system": "Other.", "messages": CHAT}, "another system message"),
         ({"messages": turns("a", None)}, 'None under "content"'),
         ({"messages": turns([{"type": "image"}], "b")}, "must be text"),
         ({"messages": turns("a", "\ud83d")}, "not valid Unicode"),
-        ({"messages": turns(*"ab" * 501)}, "limit of 1,000 messages"),
         ({"messages": CHAT}, "No system messages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -180,17 +298,18 @@ def test_a_bad_record_is_named_by_file_and_line(read, record, cause):
     ("template", "cause"),
     [
         (None, "has no chat template"),
-        ("{% for %}", "is not valid"),
-        ("{{ messages[0].content }}", "leaves out message 2"),
+        ("{% for %}", "Expected an expression"),
+        ("{{ messages[0].content }}", "leaves out the text of message 2"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.pop() }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
-        ("{{ 'a' * 10**10 }}", "more than 67,108,864 characters"),
+        ("{{ 'a' * 10**10 }}", "too large"),
+        ("{{ 'a'.ljust(10**8) }}", "too large"),
         ("{% for a in range(10**5) %}{% for b in range(10**5) %}{% endfor %}{% endfor %}", "ran"),
     ],
 )
 def test_a_template_stays_in_its_sandbox(read, template, cause, monkeypatch):
-    monkeypatch.setattr(sandbox, "SECONDS", 0.5)
+    monkeypatch.setattr(chat_template, "SECONDS", 0.5)
     with pytest.raises(SetupError, match=cause):
         read(CHATS, template)
 

@@ -28,9 +28,21 @@ def fill(folder, files):
     return folder
 
 
-def read(folder, own_outputs=()):
-    source = Source.find(folder, own_outputs)
-    return "".join(text_pieces(source.records(), source.name)).split("\n\n"), source.notices()
+def read(folder, own_outputs=(), split=None):
+    source = Source.find(folder, own_outputs, split)
+    return [text for _, text in text_pieces(source.records(), source.name)], source.notices()
+
+
+def test_only_a_data_sets_training_split_is_trained_on(tmp_path):
+    names = "data/train-00000-of-00001.csv", "data/validation.csv", "Test/part.csv"
+    fill(tmp_path, {name: f"text\n{number}" for number, name in enumerate(names)})
+    texts, notices = read(tmp_path, split="train")
+    assert (texts, read(tmp_path, split="validation")[0]) == (["0"], ["1"])
+    assert "Left out Test/part.csv, data/validation.csv: not the train split." in notices
+    with pytest.raises(SetupError, match="has the splits test, train, validation"):
+        read(tmp_path)
+    code = fill(tmp_path / "code", {"parser.py": "0", "test_parser.py": "1"})
+    assert read(code, split="train")[0] == ["0", "1"]
 
 
 def test_a_data_set_gives_only_its_data(tmp_path):

@@ -21,8 +21,9 @@ import pytest
 
 from polymp import SetupError
 from polymp.data import csv_files, json_files, streams
+from polymp.data.corpus import Corpus
 from polymp.data.sources import Source
-from polymp.data.text import text_pieces
+from polymp.data.tokenizer import Tokenizer
 
 TEXTS = ["Un été, à Paris", 'He said "no"; then\n\nleft.', " spaced\t|", "text", "007"]
 EXPECTED = "\n\n".join(TEXTS)
@@ -67,8 +68,7 @@ def arrow_stream():
 
 
 def text_of(path):
-    source = Source.find(path)
-    return "".join(text_pieces(source.records(), source.name))
+    return bytes(Corpus.read(path, Tokenizer(), 256).tokens).decode()
 
 
 @pytest.fixture
@@ -242,10 +242,8 @@ def test_parquet_is_refused_from_a_pipe(piped):
         text_of(piped(parquet([{"text": "a"}])))
 
 
-def test_json_that_is_read_as_plain_text_is_pointed_out(saved):
-    source = Source.find(saved("a.txt", '{"text": "a"}'))
-    assert [record.value for record in source.records()] == ['{"text": "a"}']
-    assert "a.txt as plain text" in source.notices()[0]
+def test_json_is_read_as_records_under_any_name(saved):
+    assert text_of(saved("a.txt", '{"text": "a"}')) == "a"
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_damaged_checkpoints_are_set_aside_for_an_older_one(run, finished, tmp_p
     errors = run("-m", "polymp", "train", *again).stderr
     assert errors.count("It is set aside") == 2
     assert "Resumed from step 1" in errors
-    damaged = ["step-00000002.damaged", "step-00000003", "step-00000003.damaged"]
+    damaged = ["step-00000002", "step-00000002.damaged", "step-00000003", "step-00000003.damaged"]
     assert names_in(out) == ["step-00000001", *damaged]
     last, expected = ((f / "log").read_text().splitlines()[-1] for f in (tmp_path, finished))
     assert json.loads(last)["loss"] == pytest.approx(json.loads(expected)["loss"], abs=1e-5)
@@ -118,9 +118,9 @@ def test_resuming_as_another_model_is_refused(run, finished, tmp_path, change, m
     assert message in run(*TRAIN, *again, code=2).stderr
 
 
-def test_pretrained_weights_without_their_tokenizer_get_a_warning(run, finished, tmp_path):
+def test_pretrained_weights_without_their_tokenizer_take_no_text(run, finished, tmp_path):
     run("-m", "polymp", "convert", finished / "run", tmp_path, "--to", "hf")
     for file in tmp_path.glob("tokenizer*"):
         file.unlink()
-    errors = run(*TRAIN, "--model", tmp_path, "--steps", 1).stderr
-    assert f"Warning: {tmp_path} has no tokenizer.json" in errors
+    errors = run(*TRAIN, "--model", tmp_path, "--steps", 1, code=2).stderr
+    assert f"{tmp_path} has no tokenizer.json" in errors

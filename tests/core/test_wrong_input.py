@@ -48,7 +48,7 @@ def folder(tmp_path):
         ("train --log {0}/absent/log", "cannot be written"),
         ("train --model {0} --tp 2", "sizes that work: 1, 3."),
         ("train --model {0}/absent", "a folder"),
-        ("train --save-every 2", "needs --out"),
+        ("train --save-every 2 --no-save", "neither --out nor --save-every"),
         ("train --out {0}/config.json", "is a file"),
         ("train --resume {0}", "no finished checkpoint"),
         ("train --fp8-scaling current", "needs --precision fp8"),
@@ -74,7 +74,7 @@ def folder(tmp_path):
         ("train --data {0}/ids.npy", "token id 256"),
         ("train --model {0}/huge --device cpu --nproc 2", "needs at least"),
         ("train --batch 999999999999 --device cpu", "needs at least"),
-        ("eval --model {0}/huge --device cpu --text ab", "needs at least"),
+        ("eval --model {0}/huge --device cpu --text ab", "has no weights"),
         ("train --tensorboard {0}/config.json/board", "cannot be written"),
     ],
 )

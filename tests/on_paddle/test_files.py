@@ -14,11 +14,18 @@ def assert_same(model, other):
     np.testing.assert_equal(*([p.numpy() for p in each.parameters()] for each in (model, other)))
 
 
-def test_a_square_linear_in_paddles_safetensors_is_right_or_warned_of(tmp_path):
+def test_a_square_linear_of_polymps_comes_back_from_paddles_own_file(tmp_path):
+    saved, loaded = polymp.nn.Linear(3, 3), polymp.nn.Linear(3, 3)
+    paddle.save(saved.state_dict(), str(tmp_path / "a.pdparams"))
+    polymp.load_weights(loaded, tmp_path / "a.pdparams")
+    assert_same(loaded, saved)
+
+
+def test_a_square_linear_in_paddles_safetensors_is_right_or_refused(tmp_path):
     saved = paddle.nn.Linear(3, 3)
     for name in ("a.safetensors", "a.pdparams"):
         paddle.save(saved.state_dict(), str(tmp_path / name), safetensors=True)
-    with pytest.warns(match='source="paddle"'):
+    with pytest.raises(polymp.SetupError, match=r"source=.*paddle"):
         polymp.load_weights(paddle.nn.Linear(3, 3), tmp_path / "a.safetensors")
     for name, source in (("a.safetensors", "paddle"), ("a.pdparams", None)):
         polymp.load_weights(loaded := paddle.nn.Linear(3, 3), tmp_path / name, source)

@@ -281,3 +281,18 @@ def test_a_checkpoint_does_not_depend_on_torch_compile(tmp_path, precision):
                 trainer.load(tmp_path)
             assert trainer.step(mlp_batch(seed)) == unbroken.step(mlp_batch(seed))
             trainer.save(tmp_path)
+
+
+def test_a_scheduled_rate_is_not_lost_in_an_optimizer_of_other_groups(tmp_path):
+    def trainer_with(groups):
+        model = nn.Linear(5, 3)
+        parts = [[*model.parameters()]] if groups == 1 else [[model.weight], [model.bias]]
+        optimizer = optim.AdamW([{"params": each} for each in parts], 0.1)
+        return polymp.Trainer(model, lambda m, b: m(b["x"]).mean(), optimizer=optimizer), optimizer
+
+    trainer, optimizer = trainer_with(1)
+    trainer.step(mlp_batch(0))
+    optimizer.param_groups[0]["lr"] = 0.01
+    trainer.save(tmp_path)
+    with pytest.raises(polymp.SetupError, match="scheduled rates for 1 parameter groups, not 2"):
+        trainer_with(2)[0].load(tmp_path)

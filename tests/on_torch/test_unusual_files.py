@@ -195,10 +195,18 @@ def test_convert_regroups_attention_and_recurrent_layers_without_the_model(tmp_p
     torch.testing.assert_close(torch.load(tmp_path / "back.pt"), model.state_dict(), rtol=0, atol=0)
 
 
-def test_convert_warns_if_the_source_does_not_say_whose_layout_it_has(tmp_path):
+def test_convert_refuses_if_the_source_does_not_say_whose_layout_it_has(tmp_path):
     save_file({"fc.weight": VALUES}, tmp_path / "a.safetensors")
-    with pytest.warns(match="fc.weight.*--from paddle"):
+    with pytest.raises(polymp.SetupError, match=r"fc.weight.*--from torch"):
         convert(tmp_path / "a.safetensors", tmp_path / "b.pdparams", "--linear", "fc")
+
+
+def test_convert_leaves_no_tensor_out(tmp_path):
+    quantized = torch.quantize_per_tensor(VALUES, 0.1, 0, torch.qint8)
+    state = {"plain": VALUES, "sparse": VALUES.to_sparse(), "packed": (quantized, None)}
+    torch.save(state, tmp_path / "a.pt")
+    with pytest.raises(polymp.SetupError, match="does not read: sparse, packed"):
+        convert(tmp_path / "a.pt", tmp_path / "b.safetensors")
 
 
 def test_a_checkpoint_without_its_frozen_weights_says_so(tmp_path):
