@@ -18,7 +18,7 @@ from statistics import NormalDist
 import numpy as np
 
 import polymp
-from peers import Work
+from peers import LORA_RANK, Work
 from polymp import models, ops, registry
 from polymp.data.batches import Batching, PackedChats
 from polymp.data.chats import IGNORED
@@ -26,6 +26,12 @@ from polymp.interfaces.types import Array
 from polymp.models.memory import parameter_count
 
 CONFIG = models.LlamaConfig(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True)
+OWN = "polymp", "8-bit", "lora"
+ROWS = {
+    "chats": ("polymp", "tuned", "padded"),
+    "LoRA": ("lora", "with_peft"),
+    "8-bit state": ("polymp", "8-bit"),
+}
 BATCH, LR = 8, 2e-5
 CHATS, TOKENS, LONGEST, ANSWERED = 48, 5436, 259, 1746
 _SPREAD = 0.39  # of the logarithm of a chat's length
@@ -51,14 +57,18 @@ def rows_and_bounds() -> tuple[Array, Array]:
     return np.stack([ids[:-1], np.where(is_answer, ids[1:], IGNORED)], 1), bounds
 
 
-def in_polymp(precision: str, device: str) -> Callable[[Sequence[int]], float]:
-    """As `polymp train --clip 1` runs it."""
+def in_polymp(rival: str, precision: str, device: str) -> Callable[[Sequence[int]], float]:
+    """As `polymp train --clip 1` runs it. An adapter's base has the weights of the `precision`."""
+    model = models.Llama(CONFIG)
+    if rival == "lora":
+        for weight in model.parameters():
+            polymp.backend().tensors.set_storage_(weight, ops.astype(ops.detach(weight), precision))
+        polymp.add_lora(model, LORA_RANK)
     trainer = polymp.Trainer(
-        models.Llama(CONFIG),
+        model,
         models.next_token_loss,
-        optimizer=polymp.AdamW(LR),
+        optimizer=polymp.AdamW(LR, state_bits=8 if rival == "8-bit" else 32),
         precision=precision,
-        count_fn=models.count_tokens,
         max_grad_norm=1.0,
         compile="auto",
         engine="eager" if device == "cpu" else None,
@@ -71,8 +81,8 @@ def in_polymp(precision: str, device: str) -> Callable[[Sequence[int]], float]:
 def _set_up(rival: str, precision: str, device: str) -> None:
     global _step
     mesh = polymp.init(seed=0, device=device)
-    if rival == "polymp":
-        _step = in_polymp(precision, device)
+    if rival in OWN:
+        _step = in_polymp(rival, precision, device)
         return
     from peers import fine_tuning  # it needs PyTorch
 
@@ -102,8 +112,8 @@ def _matmul_speed(precision: str, device: str) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def compare(title: str, precision: str, device: str, passes: int) -> None:
-    rivals = ["polymp", *(["tuned", "padded"] if registry.selected().name == "torch" else [])]
+def compare(title: str, rivals: Sequence[str], precision: str, device: str, passes: int) -> None:
+    rivals = [name for name in rivals if name in OWN or registry.selected().name == "torch"]
     spawn, chats = multiprocessing.get_context("spawn"), PackedChats(*rows_and_bounds(), multiple=1)
     pools = [ProcessPoolExecutor(1, spawn, _set_up, (name, precision, device)) for name in rivals]
     batches = [chats.training_order(0, seen, BATCH) for seen in range(0, CHATS, BATCH)]
@@ -117,15 +127,18 @@ def compare(title: str, precision: str, device: str, passes: int) -> None:
     losses, seconds, peaks = np.transpose(steps)  # each by rival and step
     first, *later = seconds.reshape(len(rivals), -1, len(batches)).sum(2).T
     a_pass, head = np.median(later, 0), CONFIG.vocab_size * CONFIG.hidden_size
-    needed = 6 * ((parameter_count(CONFIG) - head) * TOKENS + head * ANSWERED)
+    passes_a_weight = 4 if "lora" in rivals else 6  # a frozen weight gets no gradient
+    needed = passes_a_weight * ((parameter_count(CONFIG) - head) * TOKENS + head * ANSWERED)
     print(f"{title}\n  one large product runs at {matmul_speed / 1e9:,.0f} GFLOP/s")
     for n, name in enumerate(rivals):
         print(
-            f"  {name:8}{a_pass[n]:7.2f} s a pass ({first[n]:.2f} in the first)"
+            f"  {name:10}{a_pass[n]:7.2f} s a pass ({first[n]:.2f} in the first)"
             f"   {a_pass[n] / a_pass[0]:.2f}x"
             f"   {needed / a_pass[n] / matmul_speed:.0%} of that speed"
             f"   peak {peaks[n, -1]:.2f} GiB   loss {losses[n, 0]:.4f} to {losses[n, -1]:.4f}",
             flush=True,
         )
-    if not np.ptp(losses, axis=0).max() < LOSS_TOLERANCE[precision]:
+    # Adapters start from other random numbers, and 8-bit state is rounded.
+    tolerance = LOSS_TOLERANCE[precision] if set(rivals) <= set(ROWS["chats"]) else 0.1
+    if not np.ptp(losses, axis=0).max() < tolerance:
         sys.exit(f"The losses differ: {losses.tolist()}")

@@ -14,6 +14,7 @@ import argparse
 import dataclasses
 import functools
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -142,13 +143,13 @@ def compare_all_reduce(title: str, rounds: int) -> None:
 
 
 def compare_fine_tuning(only: str, device: str, passes: int) -> None:
-    for precision in "bf16", "fp32":
-        if only not in (title := f"chats, {precision}"):
+    for (row, rivals), precision in itertools.product(fine_tune.ROWS.items(), ["bf16", "fp32"]):
+        if only not in (title := f"{row}, {precision}"):
             continue
         if precision != "fp32" and registry.capability(precision, device).support == "emulated":
             print(f"{title}: not measured, because this backend only emulates it here")
         else:
-            fine_tune.compare(title, precision, device, passes)
+            fine_tune.compare(title, rivals, precision, device, passes)
 
 
 def compare_on_a_card(only: str, device: str, rounds: int) -> None:

@@ -14,6 +14,7 @@ from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.resuming import Checkpoint
 from polymp.errors import CheckpointError, CollectiveError, NonFiniteError, PolympError, SetupError
 from polymp.interfaces.types import Tensor
+from polymp.lora.adapting import add_lora, merge_lora
 from polymp.native.arrays import tensor, to_numpy
 from polymp.native.deferring import deferred_weights
 from polymp.numerics.fp8_recipe import FP8
@@ -57,6 +58,7 @@ __all__ = [
     "Tensor",
     "Trainer",
     "WeightReport",
+    "add_lora",
     "backend",
     "clip_grad_norm",
     "current_mesh",
@@ -64,6 +66,7 @@ __all__ = [
     "init",
     "load_model",
     "load_weights",
+    "merge_lora",
     "nn",
     "ops",
     "parallelize",

@@ -23,3 +23,6 @@ class Work:
     device: str
     ranks: int
     lr: float
+
+
+LORA_RANK = 16

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from peers import Work
+from peers import LORA_RANK, Work
 from peers.compiled import StockLlama
 from polymp.data.chats import IGNORED
 from polymp.interfaces.types import Array
@@ -32,15 +32,23 @@ def tuned_loss(model: Any, chats: Sequence[Any]) -> Any:
     return cross_entropy(output.logits[0].float(), targets[keep])
 
 
-def _loop(loss_fn: Callable[..., Any], work: Work) -> Callable[[Sequence[Array]], float]:
+def _loop(
+    loss_fn: Callable[..., Any], adapts: bool, work: Work
+) -> Callable[[Sequence[Array]], float]:
     model, device, is_half = StockLlama(work).llama, work.device, work.precision == "bf16"
-    optimizer = torch.optim.AdamW(model.parameters(), work.lr, fused=True)
+    if adapts:
+        import peft
+
+        config = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
+        peft.get_peft_model(model.bfloat16() if is_half else model, config)
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, work.lr, fused=True)
 
     def step(chats: Sequence[Array]) -> float:
         with torch.autocast(model.device.type, torch.bfloat16, enabled=is_half):
             loss = loss_fn(model, [torch.tensor(chat, device=device) for chat in chats])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return float(loss.item())
@@ -48,4 +56,5 @@ def _loop(loss_fn: Callable[..., Any], work: Work) -> Callable[[Sequence[Array]]
     return step
 
 
-padded, tuned = (functools.partial(_loop, each) for each in (padded_loss, tuned_loss))
+padded, tuned = (functools.partial(_loop, each, False) for each in (padded_loss, tuned_loss))
+with_peft = functools.partial(_loop, tuned_loss, True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 import signal
 import time
@@ -64,9 +65,11 @@ def check_one_run(out: Path, resumed: Path | None) -> None:
 class Saver:
     """Saves a checkpoint when one is due, and after the step in which any rank was told to stop."""
 
-    def __init__(self, out: Path, every: int | None, keep: int, last_step: int) -> None:
+    def __init__(
+        self, out: Path, every: int | None, keep: int, last_step: int, include_frozen: bool
+    ) -> None:
         self._out, self._every, self._keep, self._last_step = out, every, keep, last_step
-        self._signal = 0
+        self._include_frozen, self._signal = include_frozen, 0
         self.stopped_by = 0
         """The number of the signal, once every rank knows of it."""
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -80,13 +83,16 @@ class Saver:
 
     def after_step(self, trainer: polymp.Trainer, extra: dict[str, Any]) -> Path | None:
         """Save if it is time to, and return the checkpoint's path. Every rank calls it."""
+        save = functools.partial(
+            trainer.save, self._out, extra=extra, include_frozen=self._include_frozen
+        )
         if self.is_stopped() or trainer.steps == self._last_step:  # this one stays for good
-            path = trainer.save(self._out, extra=extra)
+            path = save()
             if polymp.current_mesh().rank == 0:
                 folders.expire(self._out, self._keep)
             return path
         if self._every and trainer.steps % self._every == 0:
-            return trainer.save(self._out, keep=self._keep or None, extra=extra)
+            return save(keep=self._keep or None)
         return None
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import polymp
+from polymp.checkpoint import folders
+from polymp.checkpoint.manifest import Manifest
 from polymp.cli import factories
 from polymp.errors import SetupError, printable
+from polymp.lora import files as adapters
 from polymp.models import export, hub
 from polymp.models.families import FAMILIES
 from polymp.native import walking
@@ -34,7 +38,7 @@ def convert(
     destination: Annotated[Path, typer.Argument(help="The file or folder to write.")],
     to: Annotated[
         str | None,
-        typer.Option(help="torch, paddle, oneflow or hf.", show_default="by the ending"),
+        typer.Option(help="torch, paddle, oneflow, hf or peft.", show_default="by the ending"),
     ] = None,
     from_: Annotated[
         str | None,
@@ -58,12 +62,20 @@ def convert(
             raise SetupError(f"--rename is {rule!r}; it must be REGEX=NEW.")
     renames = {old: new for old, _, new in (rule.rpartition("=") for rule in rename or ())}
     exports = str(to).lower() in _HUGGING_FACE
+    if str(to).lower() == "peft":
+        if model or linear or keep or rename or dtype:
+            raise SetupError("--to peft goes with no other flag than --overwrite.")
+        _export_adapter(source, destination, overwrite)
+        return
     target = rules.NEUTRAL if exports else files.framework_for(destination, to)
     if model and (exports or linear or keep):
         raise SetupError("--model goes with none of --linear, --keep and --to hf.")
     if destination.resolve() in source.resolve().parents:
         raise SetupError(f"{destination} holds the source. Choose another name.")
-    file, source = _opened(source)
+    if _has_adapter(source):  # half precision would round much of its effect away
+        (file, source), dtype = _with_merged_adapter(source), dtype or "fp32"
+    else:
+        file, source = _opened(source)
     file.set_framework(from_, "--from")
     file.check_readable("Make them plain tensors in their framework, and save them again.")
     if file.left_out and not model:
@@ -104,6 +116,40 @@ def convert(
             whole, layer_kinds = converted(tensors, target, report, dtype, renames)
             files.write_weights(destination, whole, target, layer_kinds, overwrite)
     print(printable(f"{file.origin} to {destination}:"), report)
+
+
+def _has_adapter(source: Path) -> bool:
+    if folders.holds_checkpoint(source):
+        return "lora" in Manifest.read(folders.find(source)).model
+    return (source / adapters.PEFT_CONFIG).exists() and not hub.has_own_weights(source)
+
+
+def _with_merged_adapter(source: Path) -> tuple[files.WeightFile, Path]:
+    """Open a model with an adapter as a plain one, and return it with its tokenizer's folder."""
+    found = hub.ModelFiles.find(source)
+    assert found.adapter is not None
+    described = {"model": {"config": found.settings}, "checkpoint": None, "kinds": {}}
+    file = replace(adapters.merged(found.open_weights(), found.adapter), **described)  # type: ignore[arg-type]
+    file.origin = str(source)
+    return file, found.folder or source
+
+
+def _export_adapter(source: Path, destination: Path, overwrite: bool) -> None:
+    found = hub.ModelFiles.find(source)
+    if found.adapter is None:
+        raise SetupError(f"--to peft needs a run of --lora, but {source} has no adapter.")
+    if not (found.base and hub.has_own_weights(hub.model_folder(found.base, with_weights=True))):
+        raise SetupError(
+            f"{source} adapts weights that are in no Hugging Face folder, so peft could not load "
+            "them. --to hf writes the merged model."
+        )
+    companions, weights = hub.companions_in(found.folder), found.open_weights()
+    adapters.write_peft(
+        destination, found.adapter, weights, companions, overwrite, hub.COMPANION_FILES
+    )
+    print(
+        printable(f"{source} to {destination}: the adapters of {len(found.adapter.layers)} layers")
+    )
 
 
 def _opened(source: Path) -> tuple[files.WeightFile, Path]:

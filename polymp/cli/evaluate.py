@@ -62,7 +62,6 @@ def evaluate(
         models.load_llama(files),
         models.next_token_loss,
         precision=precision,
-        count_fn=models.count_tokens,
         engine="eager",  # compiling would take longer than evaluating
     )
     mean_length = len(corpus.tokens) / sequences.count

@@ -6,7 +6,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,9 +19,10 @@ from polymp.data.conversations import Conversation
 from polymp.distributed import environment
 from polymp.distributed.mesh import check_device
 from polymp.errors import SetupError, check_choice, check_integer, check_number, printable
-from polymp.models.generation import Generator
+from polymp.models.generation import Generator, Sampling
 from polymp.native.arrays import SHORT_NAMES
 
+_OWN = "the model's own"
 # Through these, a model's text could clear a terminal or write to its clipboard.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -37,6 +38,17 @@ def generate(
     temperature: Annotated[
         float, typer.Option(help="Above 0, tokens are drawn at random.", show_default="greedy")
     ] = 0.0,
+    top_k: Annotated[
+        int | None, typer.Option(help="Draw only among this many; 0 for all.", show_default=_OWN)
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(help="Or among those that make up this share.", show_default=_OWN),
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None,
+        typer.Option(help="Above 1, earlier tokens are less likely.", show_default=_OWN),
+    ] = None,
     seed: Annotated[int, typer.Option(help="Decides those draws.")] = 0,
     precision: Annotated[str, typer.Option(help="fp32, bf16 or fp16.")] = "fp32",
     device: options.Device = None,
@@ -54,6 +66,12 @@ def generate(
     inputs.check_takes_text()
     tokenizer, is_chat = inputs.tokenizer, not raw and inputs.tokenizer.has_chat_template
     ids = _prompt_ids(inputs, prompt, system, is_chat)
+    given = {"top_k": top_k, "top_p": top_p, "repetition_penalty": repetition_penalty}
+    defaults = inputs.files.generation_config()
+    chosen: dict[str, Any] = {
+        name: defaults.get(name) if each is None else each for name, each in given.items()
+    }
+    sampling = Sampling(temperature, seed, **{k: v for k, v in chosen.items() if v is not None})
     ends = {*inputs.files.end_tokens(), tokenizer.end_of_text}
     ends |= {tokenizer.end_of_turn} if is_chat else set()
     for notice in inputs.notices:
@@ -61,13 +79,16 @@ def generate(
     check_start()
 
     polymp.init(seed=seed, device=device)
-    generator = Generator(models.load_llama(inputs.files), precision)
-    answer = _Answer(generator.tokens(ids, temperature, seed), ends, max_tokens)
+    llama = models.load_llama(inputs.files)
+    generator = Generator(polymp.merge_lora(llama) if inputs.files.adapter else llama, precision)
+    room = (inputs.longest or sys.maxsize) - len(ids) + 1
+    answer = _Answer(generator.tokens(ids, sampling), ends, min(max_tokens, room))
     for piece in tokenizer.stream(answer, after=() if is_chat else ids):
         print(_CONTROLS.sub(_escaped, piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print(flush=True)
     if not answer.has_ended:
-        print(f"Stopped at --max-tokens {max_tokens}.", file=sys.stderr)
+        limit = f"--max-tokens {max_tokens}" if max_tokens <= room else "the model's length"
+        print(f"Stopped at {limit}.", file=sys.stderr)
 
 
 def _escaped(control: re.Match[str]) -> str:
@@ -104,6 +125,10 @@ def _prompt_ids(inputs: Inputs, prompt: str, system: str | None, is_chat: bool) 
     ids: list[int] = inputs.tokenizer.encode(prompt, as_prompt=not is_chat).tolist()
     if not ids:
         raise SetupError("--prompt is empty, and the model has no start token to continue from.")
+    if inputs.longest and len(ids) > inputs.longest:
+        raise SetupError(
+            f"The prompt has {len(ids):,} tokens, but the model takes {inputs.longest:,}."
+        )
     if max(ids) >= (vocabulary := inputs.files.config.vocab_size):
         raise SetupError(
             f"The prompt has the token id {max(ids)}, but the model's vocab_size is {vocabulary}."

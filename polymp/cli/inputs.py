@@ -22,6 +22,9 @@ class Inputs:
     def __init__(self, model: str, with_weights: bool = True) -> None:
         self.name, self.files = model, ModelFiles.find(model, with_weights)
         self.tokenizer = tokenizer.Tokenizer(self.files.folder, model)
+        longest = self.files.settings.get("max_position_embeddings")
+        self.longest = longest if isinstance(longest, int) else None
+        """How many tokens the model takes, if it says so."""
         self.notices: list[str] = []
         if with_weights and not self.files.weights:
             self.notices.append(f"{model} has no weights, so they are fresh: drawn at random.")
@@ -54,8 +57,7 @@ class Inputs:
         vocabulary, outputs = self.files.config.vocab_size, filter(None, own_outputs)
         if not holds_ids(source):
             self.check_takes_text()
-        longest = self.files.settings.get("max_position_embeddings")
-        limit = ChatLimit(longest) if isinstance(longest, int) else ChatLimit()
+        limit = ChatLimit(self.longest) if self.longest else ChatLimit()
         limit = ChatLimit(cut_at, cuts=True) if cut_at else limit
         return Corpus.read(source, self.tokenizer, vocabulary, limit, outputs, split)
 

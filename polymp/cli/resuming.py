@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from polymp.data.corpus import Corpus
 from polymp.distributed import environment
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.errors import SetupError
+from polymp.lora.files import stored_adapter
 from polymp.models.config import LlamaConfig, differences
-from polymp.models.hub import companions_in
+from polymp.models.hub import ModelFiles, companions_in
 from polymp.support.storage import reason_of
 
 _PATHS = ("data", "val_data", "log", "tensorboard", "out")
@@ -64,6 +66,26 @@ def layout_flags(context: typer.Context) -> tuple[int | None, int, bool, int]:
     if fits and not given:
         return nproc, tp, sp, pp
     return given.get("nproc"), given.get("tp", 1), given.get("sp", False), given.get("pp", 1)
+
+
+def with_adapter(inputs: Inputs, rank: int | None, resumed: Resume | None) -> ModelFiles:
+    """The files to train from, with the adapter that the model or the resumed run has."""
+    files = inputs.files
+    if resumed:  # whose checkpoint will fill the adapter
+        adapter = stored_adapter(resumed.manifest.model, resumed.path)
+        if rank and not adapter:
+            raise SetupError(f"{resumed.path} trains all weights. For --lora, give it as --model.")
+        files = replace(files, adapter=adapter, adapter_weights=resumed.path if adapter else None)
+    if files.adapter and rank not in (None, files.adapter.rank):
+        raise SetupError(f"--lora is {rank}, but the adapter has the rank {files.adapter.rank}.")
+    if files.adapter and files.adapter.dropout:
+        raise SetupError(
+            f"{inputs.name} sets lora_dropout, which polymp does not implement. Set it to 0."
+        )
+    if rank and files.base:  # the adapter is useless without that checkpoint, if it is one
+        with contextlib.suppress(OSError):
+            (Path(files.base) / folders.PERIODIC).unlink()
+    return files
 
 
 class Resume:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +19,14 @@ from polymp.cli.inputs import Inputs, given_length
 from polymp.cli.launch import become_ranks, count_ranks, ranks_here
 from polymp.cli.logs import check_is_log
 from polymp.cli.report import Report
-from polymp.cli.resuming import Resume, flags_to_store, is_given, layout_flags, recall_flags
+from polymp.cli.resuming import (
+    Resume,
+    flags_to_store,
+    is_given,
+    layout_flags,
+    recall_flags,
+    with_adapter,
+)
 from polymp.cli.run_lock import locked
 from polymp.cli.training_loop import TrainingLoop
 from polymp.comparing.recording import recorder
@@ -39,7 +47,7 @@ from polymp.numerics.policy import PRECISIONS
 from polymp.support.cpu import keep_freed_memory
 
 # Nodes may be given different flags. The trainer compares its own settings.
-_ON_EVERY_RANK = ("steps", "batch", "seq_len", "seed", "save_every", "eval_every")
+_ON_EVERY_RANK = ("steps", "epochs", "batch", "seq_len", "seed", "save_every", "eval_every")
 
 
 def train(
@@ -55,7 +63,13 @@ def train(
         typer.Option(help="Steps between validations.", show_default="at the start and the end"),
     ] = None,
     model: options.Model = "tiny",
+    lora: Annotated[
+        int | None, typer.Option(help="Train only low-rank adapters, of this rank.", metavar="RANK")
+    ] = None,
     steps: Annotated[int, typer.Option(help="The step to end on.")] = 100,
+    epochs: Annotated[
+        float | None, typer.Option(help="Instead, end after this many passes over the data.")
+    ] = None,
     batch: Annotated[int, typer.Option(help="Sequences per step, over all ranks.")] = 12,
     micro_batch: Annotated[
         int | None, typer.Option(help="Sequences per rank and pass.", show_default="one pass")
@@ -63,8 +77,12 @@ def train(
     seq_len: Annotated[int, typer.Option(help=options.SEQ_LEN)] = 64,
     lr: Annotated[
         float | None,
-        typer.Option(help="AdamW's rate.", show_default="1e-3; 2e-5 for pretrained weights"),
+        typer.Option(
+            help="AdamW's rate.", show_default="1e-3; if pretrained 2e-5, or 2e-4 with LoRA"
+        ),
     ] = None,
+    weight_decay: Annotated[float, typer.Option(help="AdamW's decoupled decay.")] = 0.01,
+    optimizer_bits: Annotated[int, typer.Option(help="The width of its state: 32 or 8.")] = 32,
     schedule: Annotated[str, typer.Option(help="constant, linear, cosine or step.")] = "constant",
     warmup: Annotated[int, typer.Option(help="Steps of linear warm-up.")] = 0,
     clip: Annotated[float | None, typer.Option(help="Clip gradients to this norm.")] = None,
@@ -136,7 +154,13 @@ def train(
     check_integer("--seed", seed, 0)
     check_integer("--batch", batch, ranks // (tp * pp))
     check_integer("--micro-batch", 1 if micro_batch is None else micro_batch)
+    check_integer("--lora", 1 if lora is None else lora)
+    check_number("--epochs", 1 if epochs is None else epochs, bounds="()")
+    if epochs and is_given(context, "steps"):
+        raise SetupError("Give either --epochs or --steps.")
     check_number("--lr", lr or 0)
+    check_number("--weight-decay", weight_decay)
+    check_choice("--optimizer-bits", optimizer_bits, (8, 32))
     check_number("--clip", 1 if clip is None else clip, bounds="()")
     check_device(device)
     check_choice("--precision", precision, PRECISIONS)
@@ -151,7 +175,7 @@ def train(
     if fp8_scaling and precision != "fp8":
         raise SetupError(f"--fp8-scaling needs --precision fp8, but that is {precision}.")
     recipe = polymp.FP8(fp8_scaling) if fp8_scaling else None  # type: ignore[arg-type]
-    rate_schedule = _schedule(schedule, warmup, steps)
+    _schedule(schedule, warmup, sys.maxsize if epochs else steps)  # before the data is read
     if eval_every is not None:
         check_integer("--eval-every", eval_every)
         if val_data is None:
@@ -164,24 +188,25 @@ def train(
     check_saving(out, not no_save, save_every, keep)
     context.with_resource(surviving_lost_streams())
     context.with_resource(locked(out, is_first_rank=environment.rank() == 0))
-    if resumed and steps < (reached := resumed.manifest.step):
-        raise SetupError(f"--steps is {steps}, but {resumed.path} is at step {reached} already.")
     if out:
         check_one_run(out, resumed.latest if resumed else None)
 
     is_own_model = resumed and not is_given(context, "model")
-    inputs = Inputs(str(resumed.path) if resumed and is_own_model else model, resumed is None)
-    files, dp = inputs.files, ranks // (tp * pp)
+    needs_weights = resumed is None or bool(resumed.manifest.frozen)
+    inputs = Inputs(str(resumed.path) if resumed and is_own_model else model, needs_weights)
+    files, dp = with_adapter(inputs, lora, resumed), ranks // (tp * pp)
+    lora = files.adapter.rank if files.adapter else lora
     if resumed and not is_own_model:
         resumed.check_same_model(inputs)
-    lr = (2e-5 if files.weights else 1e-3) if lr is None else lr
+    lr = ((2e-4 if lora else 2e-5) if files.weights else 1e-3) if lr is None else lr
     files.config.check_tensor_parallel(tp)
     files.config.check_pipeline(pp)
 
     def check_memory(length: int) -> None:
         if is_surely_cpu(device):
             tokens_a_pass = min(micro_batch or batch, batch // dp) * length
-            Footprint(ranks_here(ranks), dp, tp, pp, zero, True, tokens_a_pass).check(files.config)
+            layout = ranks_here(ranks), dp, tp, pp, zero
+            Footprint(*layout, True, tokens_a_pass, lora, optimizer_bits).check(files.config)
 
     check_memory(1)  # before reading the data, which may take long
     outputs, cut_at = [log, tensorboard, out], given_length(context)
@@ -200,6 +225,10 @@ def train(
     training = batches.for_training(corpora["Text"], *shape, packs=not recorder.requested())
     validation = batches.for_evaluation(corpora["Validation"], *shape) if val_data else None
     check_memory(len(corpora["Text"].tokens) // training.count)
+    steps = math.ceil(epochs * training.count / batch) if epochs else steps
+    if resumed and steps < (reached := resumed.manifest.step):
+        raise SetupError(f"The run would end on step {steps}, but {resumed.path} is at {reached}.")
+    rate_schedule = _schedule(schedule, warmup, steps)
     become_ranks(ranks, *corpora.values())
 
     mesh = polymp.init(seed=seed, tp=tp, pp=pp, sequence_parallel=sp, device=device)
@@ -223,6 +252,8 @@ def train(
         polymp.deferred_weights(),
     ):
         llama = models.load_llama(files)
+        if lora and not files.adapter:
+            polymp.add_lora(llama, lora)
     llama.companions |= files.also_ending_at(corpora["Text"].end_of_turn)
     has_chats = isinstance(training, batches.Chats)
     if has_chats and mesh.device == "cpu" and not (compile or auto_parallel):
@@ -231,13 +262,12 @@ def train(
     trainer = polymp.Trainer(
         llama,
         models.next_token_loss,
-        optimizer=polymp.AdamW(lr),
+        optimizer=polymp.AdamW(lr, weight_decay=weight_decay, state_bits=optimizer_bits),
         schedule=rate_schedule,
         precision=precision,
         fp8=recipe,
         fp8_reduce=fp8_reduce,
         micro_batch_size=micro_batch,
-        count_fn=models.count_tokens,
         max_grad_norm=clip,
         zero=zero,
         recompute=recompute,
@@ -253,10 +283,11 @@ def train(
         report.notice("That is the last step. Raise --steps to train on.")
     layout = {"nproc": nproc, "tp": tp, "sp": sp, "pp": pp}
     paths = {"out": out, "log": log, "tensorboard": tensorboard}
-    decided = {"lr": lr, "seq_len": cut_at, "fp8_scaling": fp8_scaling}
+    decided = {"lr": lr, "seq_len": cut_at, "fp8_scaling": fp8_scaling, "lora": lora}
+    decided |= {"steps": steps, "epochs": None}
     flags = flags_to_store(context, **layout, **paths, **decided)
     extra = {"flags": flags, **digests}
-    saver = Saver(out, save_every, keep, steps) if out else None
+    saver = Saver(out, save_every, keep, steps, include_frozen=not files.base) if out else None
     report.begin(trainer.steps + 1, log, tensorboard)
     for_graph = trainer.plan()["engine"] == "graph"
     batching = batches.Batching(batch, mesh.dp_rank, mesh.dp_size, micro_batch, for_graph)

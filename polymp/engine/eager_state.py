@@ -38,7 +38,7 @@ def state_shards(
         state = states.get(slot.name)
         if span and state and state.updates and (is_sharded or is_first):
             # A weight lacks a buffer if its last update came before the momentum was turned on.
-            for role, moment in zip_longest(job.optimization.moments, state.moments):
+            for role, moment in zip_longest(job.optimization.moments, state.wide_moments()):
                 array = np.zeros(len(span), "float32") if moment is None else exact_array(moment)
                 yield StateShard(own, role, span.start, array)
 
@@ -81,6 +81,7 @@ def prepare_load(
             for weight in trained:
                 loaded = [_like(weight.tensor, read(weight.tensor, role)) for role in roles]
                 states[weight.name] = OptimizerState(loaded, source.updates_of(weight.tensor))
+                updater.narrow(states[weight.name])
         except SetupError as error:  # which would mean that nothing has changed
             raise CheckpointError(f"The checkpoint changed while it was loaded: {error}") from error
         updater.load(states)

@@ -92,7 +92,8 @@ class Replay:
         self, batch: GlobalBatch, loss_scale: float, is_audit: bool
     ) -> CapturedStep | None:
         job = self._job
-        if job.compiling.replay is None and not _runs_only_known_python(job):
+        is_known = _runs_only_known_python(job) and not job.optimization.is_quantized
+        if job.compiling.replay is None and not is_known:
             self._is_wanted = False
             if self._captures:
                 self._notices.warn_once("hook", _NOW_UNKNOWN)
@@ -185,6 +186,8 @@ def _check_optimizer(job: Job) -> None:
     native = job.optimization.native
     if native and native.other_algorithm:
         raise NotCompilable(f"{native.name} runs in Python, since {native.other_algorithm}")
+    if job.optimization.is_quantized:
+        raise NotCompilable("its optimizer has 8-bit state")
     if not all(group.is_plain for group in job.optimization.groups):
         raise NotCompilable("its optimizer adds a penalty to the gradients, or clips them itself")
 

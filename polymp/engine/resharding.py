@@ -44,7 +44,7 @@ def resharded(
     for (name, state, before, after), by_rank in zip(remaining, by_weight, strict=True):
         updates, count, has_moved, size = map(max, zip(*by_rank, strict=True))
         if updates and has_moved:
-            own = state.moments if state else [None] * count
+            own = state.wide_moments() if state else [None] * count
             moments = [_recut(moment, size, before, after, group) for moment in own]
             state = OptimizerState(moments, updates)
         if state and after:

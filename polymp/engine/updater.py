@@ -11,7 +11,8 @@ from polymp.engine.job import Job
 from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.interfaces.types import Tensor
-from polymp.native.arrays import nbytes
+from polymp.native.arrays import nbytes, numel
+from polymp.optim import quantized
 from polymp.optim.adopted import AdoptedOptimizer
 from polymp.optim.weight_groups import OptimizerState, WeightGroup
 from polymp.parallel.zero.stage import ParameterShard, ZeroStage
@@ -52,7 +53,11 @@ class Updater:
         # Backwards, since the norm has left the last gradients in the cache.
         for index, update, states in self._updates(reversed(shards), factors):
             group = groups[index]
-            group.algorithm._apply(update if group.is_plain else _with_extras(update, group))
+            update = update if group.is_plain else _with_extras(update, group)
+            if _is_quantized(states[0]):
+                quantized.update_quantized_(update, group.algorithm._apply)
+            else:
+                group.algorithm._apply(update)
             for state in states:
                 state.updates = update.step
 
@@ -101,6 +106,12 @@ class Updater:
             if self._optimization.groups:
                 native_update.hand_over(self._job, native, self.states)
 
+    def narrow(self, state: OptimizerState) -> None:
+        """Store a state in 8 bits, if that is asked for and it is large enough to gain."""
+        is_wanted = self._optimization.is_quantized and not _is_quantized(state)
+        if is_wanted and numel(state.moments[0]) >= quantized.SMALLEST:
+            state.moments = list(map(quantized.Quantized.of, state.moments, [True, False]))
+
     def bytes_held(self) -> int:
         native = self._optimization.native
         if native and native.other_algorithm:
@@ -108,7 +119,9 @@ class Updater:
             return sum(map(nbytes, filter(backend().tensors.is_tensor, leaves)))
         held = list(self.states.values())
         held += native.adapter.states(self._optimization.moments).values() if native else ()
-        return sum(nbytes(moment) for state in held for moment in state.moments)
+        return sum(
+            x.nbytes if _is_quantized(state) else nbytes(x) for state in held for x in state.moments
+        )
 
     def _running_natively(self) -> AdoptedOptimizer | None:
         """The framework's own optimizer, if its own `step` makes the updates."""
@@ -123,15 +136,16 @@ class Updater:
         groups, shared_count = self._optimization.groups, self._optimization.shared_count
         indices = {id(each): n for n, group in enumerate(groups) for each in group.parameters}
         names = {id(weight.tensor): weight.name for weight in self._job.weights}
-        alike: dict[tuple[int, int, float], list[tuple[Tensor, Tensor, OptimizerState]]] = {}
+        alike: dict[tuple[int, int, float, bool], list[tuple[Tensor, Tensor, OptimizerState]]] = {}
         for shard in shards:
             if (key := id(shard.parameter)) in indices:
                 state = self.states.setdefault(names[key], OptimizerState([]))
                 self._complete(state, shard.values)
                 count = state.updates if shared_count is None else shared_count
                 row = shard.values, shard.gradient, state
-                alike.setdefault((indices[key], count + 1, factors.get(key, 1.0)), []).append(row)
-        for (index, step, factor), rows in alike.items():
+                kind = indices[key], count + 1, factors.get(key, 1.0), _is_quantized(state)
+                alike.setdefault(kind, []).append(row)
+        for (index, step, factor, _), rows in alike.items():
             weights, gradients, states = zip(*rows, strict=True)
             moments, group = [state.moments for state in states], groups[index]
             numbers = step, group.lr, group.weight_decay, factor
@@ -142,6 +156,11 @@ class Updater:
         tensors = backend().tensors
         while len(state.moments) < len(self._optimization.moments):
             state.moments.append(tensors.full(like.shape, 0, "float32", tensors.device(like)))
+        self.narrow(state)
+
+
+def _is_quantized(state: OptimizerState) -> bool:
+    return bool(state.moments) and isinstance(state.moments[0], quantized.Quantized)
 
 
 def _with_extras(update: OptimizerUpdate, group: WeightGroup) -> OptimizerUpdate:

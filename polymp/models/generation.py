@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 import polymp
 from polymp import ops
-from polymp.errors import NonFiniteError
+from polymp.errors import NonFiniteError, check_integer, check_number
 from polymp.interfaces.types import Array
 from polymp.models.cache import KeyValueCache
 from polymp.native import walking
@@ -20,6 +21,35 @@ if TYPE_CHECKING:  # importing it would load the framework
 
 # A long prompt goes in by parts, so that attention's scores stay small.
 _PROMPT_PART = 1024
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is chosen, as in transformers. Temperature 0 takes the likeliest."""
+
+    temperature: float = 0
+    seed: int = 0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_integer("--top-k", self.top_k, 0)
+        check_number("--top-p", self.top_p, 0, 1, bounds="(]")
+        check_number("--repetition-penalty", self.repetition_penalty, bounds="()")
+
+    def scores(self, logits: Array, earlier: Iterable[int]) -> Array:
+        """The logits of the distribution to draw from."""
+        scores, seen, penalty = logits.astype(np.float64), list(earlier), self.repetition_penalty
+        scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
+        if not self.temperature:
+            return scores
+        scores /= self.temperature
+        if self.top_k or self.top_p < 1:
+            best = np.sort(scores)[::-1][: self.top_k or None]
+            shares = np.cumsum(np.exp(best - best[0]))
+            scores[scores < best[np.searchsorted(shares, self.top_p * shares[-1])]] = -np.inf
+        return scores
 
 
 class Generator:
@@ -40,18 +70,20 @@ class Generator:
         for block in model.model.layers:
             cast("DecoderLayer", block).join_projections()
 
-    def tokens(self, prompt: Sequence[int], temperature: float = 0, seed: int = 0) -> Iterator[int]:
-        """Yield the tokens that follow the prompt, without end. Temperature 0 is greedy.
+    def tokens(self, prompt: Sequence[int], sampling: Sampling | None = None) -> Iterator[int]:
+        """Yield the tokens that follow the prompt, without end.
 
         NumPy does the drawing, so that a seed gives the same text on every backend.
         """
-        cache, random, unread = KeyValueCache(), np.random.default_rng(seed), prompt
+        sampling, earlier = sampling or Sampling(), set(prompt)
+        cache, random, unread = KeyValueCache(), np.random.default_rng(sampling.seed), prompt
         while True:
             for start in range(0, len(unread), _PROMPT_PART):
                 scores = self._next_logits(unread[start : start + _PROMPT_PART], cache)
-            if temperature:  # the largest score after Gumbel noise is a draw from the softmax
-                scores = scores + temperature * random.gumbel(size=scores.shape)
-            unread = [int(scores.argmax())]
+            scores = sampling.scores(scores, earlier)
+            if sampling.temperature:  # the best score after Gumbel noise is a draw from the softmax
+                scores += random.gumbel(size=scores.shape)
+            earlier.update(unread := [int(scores.argmax())])
             yield unread[0]
 
     def _next_logits(self, ids: Sequence[int], cache: KeyValueCache) -> Array:

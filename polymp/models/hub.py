@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from polymp.checkpoint import folders
+from polymp.checkpoint import checksums, folders
 from polymp.checkpoint.manifest import ATTACHMENTS, Manifest
 from polymp.data.tokenizer import Tokenizer
 from polymp.errors import SetupError
+from polymp.lora.files import PEFT_CONFIG, PEFT_WEIGHTS, Adapter, read_peft, stored_adapter
 from polymp.models.config import LlamaConfig
 from polymp.support.storage import read_json, reason_of
 from polymp.weight_files import hub
-from polymp.weight_files.files import weight_files
+from polymp.weight_files.files import WeightFile, joined, open_weights, weight_files
 
 # What a model needs beside its config and weights, and an export therefore carries over.
 COMPANION_FILES = (
@@ -48,6 +49,18 @@ class ModelFiles:
     """The whole `config.json`, with the keys that `config` does not have."""
     trained_on_bytes: bool = False
     """Whether a run had a text and no tokenizer."""
+    base: str | None = None
+    """A lasting name for `weights`, by which an adapter's checkpoint refers to them."""
+    adapter: Adapter | None = None
+    adapter_weights: Path | None = None
+    """A checkpoint or a peft folder, unless `weights` include the adapter's."""
+
+    def open_weights(self) -> WeightFile:
+        file = joined(str(self.weights[0].parent), list(self.weights))
+        if path := self.adapter_weights:
+            own = read_peft(path)[1] if (path / PEFT_CONFIG).exists() else open_weights(path)
+            file.tensors |= own.tensors
+        return file
 
     @staticmethod
     def find(source: str | os.PathLike[str], with_weights: bool = True) -> ModelFiles:
@@ -62,6 +75,8 @@ class ModelFiles:
                     "for the run, or move its checkpoints to another folder."
                 )
             return _of_checkpoint(folders.find(folder), with_weights)
+        if (folder / PEFT_CONFIG).exists() and not has_own_weights(folder):
+            return _of_peft(folder)
         settings = read_json(folder / "config.json", _MAX_CONFIG_BYTES)
         config = LlamaConfig.from_dict(settings)
         weights = tuple(weight_files(folder)) if with_weights else ()
@@ -71,9 +86,8 @@ class ModelFiles:
             raise SetupError(
                 f"{source} has a tokenizer, but not as the tokenizer.json polymp reads."
             )
-        return ModelFiles(
-            config, weights, folder, str(folder.resolve() if is_local else source), settings
-        )
+        name = str(folder.resolve() if is_local else source)
+        return ModelFiles(config, weights, folder, name, settings, base=name if weights else None)
 
     def generation_config(self) -> dict[str, Any]:
         """The model's own, over the ids of special tokens that its config has."""
@@ -115,7 +129,8 @@ def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
             f'The model {name!r} is not "tiny", a folder, or a hub id like owner/name.'
         )
     return hub.download(
-        name, ["config.json", *COMPANION_FILES, *(_WEIGHT_FILES if with_weights else ())]
+        name,
+        ["config.json", PEFT_CONFIG, PEFT_WEIGHTS, *COMPANION_FILES, *_WEIGHT_FILES * with_weights],
     )
 
 
@@ -134,7 +149,46 @@ def _of_checkpoint(checkpoint: Path, with_weights: bool) -> ModelFiles:
     folder, flags = tokenizer_folder(checkpoint), manifest.extra.get("flags")
     had_text = isinstance(flags, dict) and not str(flags.get("data")).lower().endswith(".npy")
     described = folder, manifest.model.get("source"), settings, had_text
-    return ModelFiles(LlamaConfig.from_dict(settings), (checkpoint,) * with_weights, *described)
+    files = ModelFiles(LlamaConfig.from_dict(settings), (checkpoint,) * with_weights, *described)
+    if (adapter := stored_adapter(manifest.model, checkpoint)) and manifest.frozen:
+        files = _on_its_base(files, adapter, checkpoint)
+        _check_frozen(files, manifest, checkpoint)
+        return files
+    return replace(files, adapter=adapter, base=None if adapter else str(checkpoint.resolve()))
+
+
+def _of_peft(folder: Path) -> ModelFiles:
+    adapter, _ = read_peft(folder)
+    files = _on_its_base(_base_of(adapter, folder), adapter, folder)
+    return replace(files, folder=folder) if (folder / "tokenizer.json").exists() else files
+
+
+def _on_its_base(files: ModelFiles, adapter: Adapter, path: Path) -> ModelFiles:
+    base = _base_of(adapter, path)
+    return replace(
+        files, weights=base.weights, base=base.base, adapter=adapter, adapter_weights=path
+    )
+
+
+def _base_of(adapter: Adapter, path: Path) -> ModelFiles:
+    needs = f"{path} holds only an adapter, and needs the weights of {adapter.base}."
+    try:
+        is_adapter = adapter.base and (Path(adapter.base).expanduser() / PEFT_CONFIG).exists()
+        base = ModelFiles.find(adapter.base) if adapter.base and not is_adapter else None
+    except SetupError as error:
+        raise SetupError(f"{needs} {error}") from error
+    if base is None or base.adapter or not base.weights:
+        raise SetupError(f"{needs} That is no model with weights of its own.")
+    return base
+
+
+def _check_frozen(files: ModelFiles, manifest: Manifest, checkpoint: Path) -> None:
+    tensors = files.open_weights().tensors
+    for name, frozen in manifest.frozen.items():
+        stored = next((tensors[each] for each in (name, *frozen.aliases) if each in tensors), None)
+        found = None if stored is None else checksums.of_box([0] * len(stored.shape), stored[...])
+        if found != int(frozen.checksum, 16):
+            raise SetupError(f"{files.base} has another {name} than {checkpoint} was trained on.")
 
 
 def tokenizer_folder(checkpoint: Path) -> Path | None:

@@ -9,6 +9,8 @@ from typing import Any
 import polymp
 from polymp import Tensor, nn, ops
 from polymp.interfaces.compiler import replayable
+from polymp.lora.adapting import adapters_of
+from polymp.lora.files import Adapter
 from polymp.models.cache import KeyValueCache
 from polymp.models.config import LlamaConfig, window_of
 from polymp.models.families import family_of
@@ -126,9 +128,11 @@ class DecoderLayer(nn.Module):
     def join_projections(self) -> None:
         """Make the linears that share an input one product, for generating text."""
         attention, mlp = self.self_attn, self.mlp
-        if attention.joined is None:
-            attention.joined = JoinedLinears([attention.q_proj, attention.k_proj, attention.v_proj])
-            mlp.joined = JoinedLinears([mlp.gate_proj, mlp.up_proj])
+        both = [attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]
+        parents: list[Any] = [attention, mlp]
+        for parent, layers in zip(parents, both, strict=True):
+            if not parent.joined and all(type(x) is nn.ColumnParallelLinear for x in layers):
+                parent.joined = JoinedLinears(layers)
 
     def forward(self, x: Tensor, *context: KeyValueCache | Packing) -> Tensor:
         # The residual stream is float32, so native and emulated precision round in the same places.
@@ -178,6 +182,8 @@ class Llama(nn.Module):
         self.config = config
         self.origin: tuple[str | None, Mapping[str, Any]] = None, {}
         """The folder or hub id that it came from, and all of the config there."""
+        self.base: str | None = None
+        """The folder, checkpoint or hub id of the weights that it was loaded from."""
         self.companions: dict[str, bytes] = {}
         """The files of its tokenizer, and its generation config."""
         self.model = Decoder(config)
@@ -210,7 +216,11 @@ class Llama(nn.Module):
     def checkpoint_info(self) -> dict[str, Any]:
         """The source and config that a checkpoint keeps, for exporting it later."""
         source, settings = self.origin
-        return {"source": source, "config": self.config.to_dict(settings)}
+        described: dict[str, Any] = {"source": source, "config": self.config.to_dict(settings)}
+        if adapters := adapters_of(self):
+            first = next(iter(adapters.values()))
+            described["lora"] = vars(Adapter(first.rank, first.alpha, list(adapters), self.base))
+        return described
 
     def checkpoint_files(self) -> dict[str, bytes]:
         """The tokenizer and generation config, of which a checkpoint keeps a copy."""

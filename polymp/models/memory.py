@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
@@ -24,26 +25,44 @@ class Footprint:
     zero: int = 0
     trains: bool = False
     micro_batch_tokens: int = 0
+    lora_rank: int | None = None
+    state_bits: int = 32
 
     def check(self, config: LlamaConfig) -> None:
         """Raise `SetupError` if even the lower bound exceeds the machine's memory."""
+        if (needed := self._bytes(config)) <= (present := _machine_memory()):
+            return
+        settings: dict[str, dict[str, Any]] = {
+            "--zero 3": {"zero": 3},
+            "--optimizer-bits 8": {"state_bits": 8},
+            "--lora 16": {"lora_rank": self.lora_rank or 16},
+        }
+        bounds = {flag: replace(self, **each)._bytes(config) for flag, each in settings.items()}
+        fitting = [
+            f"{flag} ({size // 2**20:,})" for flag, size in bounds.items() if size <= present
+        ]
+        advice = "Use a smaller model or micro-batch, or fewer ranks on a machine."
+        raise SetupError(
+            f"A model of {parameter_count(config):,} parameters needs at least {needed // 2**20:,} "
+            f"MiB in this run, but the machine has {present // 2**20:,}. "
+            + (f"That would fit with {', or with '.join(fitting)}." if fitting else advice)
+        )
+
+    def _bytes(self, config: LlamaConfig) -> int:
         count = parameter_count(config)
-        weights = 4 * count // self.tp
-        # ZeRO shards the weights from stage 3, the gradients from 2, and both moments from 1.
-        shards = [self.dp if self.zero >= stage else 1 for stage in (3, 2, 1, 1)]
-        state = sum(weights // (self.pp * each) for each in shards) if self.trains else weights
+        widths = 7 * config.hidden_size + 3 * config.intermediate_size  # less the heads' side
+        adapters = (self.lora_rank or 0) * widths * config.num_hidden_layers
+        trained, frozen = (adapters, count) if self.lora_rank else (count, 0)
+        # ZeRO shards the weights from stage 3, the gradients from 2, and the moments from 1.
+        sizes = {3: 4 * trained + 2 * frozen, 2: 4 * trained, 1: trained * self.state_bits // 4}
+        shards = (size // (self.dp if self.zero >= stage else 1) for stage, size in sizes.items())
+        state = sum(shards) // (self.tp * self.pp) if self.trains else 4 * count // self.tp
         # The head's input is whole, but the loss holds the logits of only one chunk of it.
         tokens = self.micro_batch_tokens
         head = tokens * config.hidden_size + min(tokens, CHUNK_ROWS) * config.vocab_size
         activations = 4 * head // (self.tp * self.pp)
         objects = _LAYER_OBJECT_BYTES * config.num_hidden_layers
-        needed = self.ranks_on_machine * (state + activations + objects)
-        if needed > (present := _machine_memory()):
-            raise SetupError(
-                f"A model of {count:,} parameters needs at least {needed // 2**20:,} MiB in this "
-                f"run, but the machine has {present // 2**20:,}. Use a smaller model or "
-                "micro-batch, fewer ranks on a machine, or ZeRO."
-            )
+        return self.ranks_on_machine * (state + activations + objects)
 
 
 def parameter_count(config: LlamaConfig) -> int:

@@ -6,11 +6,11 @@ import contextlib
 import os
 
 from polymp.distributed.mesh import current_mesh
+from polymp.lora.adapting import add_lora
 from polymp.models.hub import ModelFiles, companions_in
 from polymp.models.llama import Llama
 from polymp.models.memory import Footprint
 from polymp.native.deferring import is_deferring
-from polymp.weight_files.files import joined
 from polymp.weight_files.load import load_file
 
 
@@ -23,7 +23,8 @@ def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
         source: A folder with a `config.json` and safetensors weights, a run's folder or one of its
             checkpoints, or a hub id such as "HuggingFaceTB/SmolLM2-135M", which may end in
             "@REVISION". Mistral, Qwen2 and Qwen3 load too. A folder with only the config, or the
-            name "tiny", gives a model with fresh random weights.
+            name "tiny", gives a model with fresh random weights. A peft folder or a run of
+            `--lora` gives the base model with that adapter.
 
     Raises:
         SetupError: The model cannot be found or read, it uses a feature that is not implemented,
@@ -45,7 +46,9 @@ def load_llama(source: str | os.PathLike[str] | ModelFiles) -> Llama:
     ):
         model = Llama(files.config)
     model.origin = files.source, files.settings
-    model.companions = companions_in(files.folder)
+    model.companions, model.base = companions_in(files.folder), files.base
+    if adapter := files.adapter:
+        add_lora(model, adapter.rank, adapter.alpha, adapter.layers)
     if files.weights:
-        load_file(model, joined(str(files.weights[0].parent), list(files.weights)))
+        load_file(model, files.open_weights())
     return model

@@ -35,6 +35,8 @@ class Placeholder(mmap.mmap):
     """Returns the weight's values, or under tensor parallel this rank's part of them."""
     random_states: list[Array]
     """The bytes of each generator state that `make` draws from, which may differ between ranks."""
+    stored_as: str | None = None
+    """The half dtype that a file has the values in, which a frozen weight keeps."""
     address: int
 
     @staticmethod

@@ -37,6 +37,8 @@ class ParallelLayer(Layer):
     """Whether the weight is `[in, out]`, as in a Paddle model that `parallelize` has split."""
     transposed_everywhere = False
     """Whether it is so on every backend and in weight files too, as a `TransposedLinear`'s is."""
+    is_planned = False
+    """Whether `parallelize` has made it."""
     packed_parts = 1
     """How many outputs lie side by side in a column layer's. A rank gets its features of each."""
 
@@ -297,6 +299,8 @@ def apply_columns(x: Tensor, layers: Iterable[ColumnParallelLinear]) -> list[Ten
         SetupError: The layers differ in `group` or `sequence_parallel`.
     """
     layers = list(layers)
+    if not all(isinstance(layer, ColumnParallelLinear) for layer in layers):  # such as adapters
+        return [layer(x) for layer in layers]
     if len({(id(layer.group), layer.sequence_parallel) for layer in layers}) != 1:
         raise SetupError("apply_columns needs layers with one group and one sequence_parallel.")
     # A layer that is kept in float32 has a wrapper.

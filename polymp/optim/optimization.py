@@ -65,6 +65,10 @@ class Optimization:
         return self.groups[0].algorithm if self.groups else None
 
     @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.optimizer, AdamW) and self.optimizer.state_bits == 8
+
+    @property
     def shared_count(self) -> int | None:
         """The updates so far, if the optimizer counts them for all weights and not for each."""
         return self.native.adapter.shared_count if self.native else None
@@ -111,6 +115,8 @@ class Optimization:
 
     def needs_eager(self) -> str | None:
         """Why a graph engine cannot take this step, as a sentence; or None."""
+        if self.is_quantized:
+            return "A graph has no operator for 8-bit optimizer state."
         if not (native := self.native):
             return None
         if native.other_algorithm:

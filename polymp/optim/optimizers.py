@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from polymp.errors import SetupError, check_number
+from polymp.errors import SetupError, check_choice, check_number
 from polymp.interfaces.compiler import Compiler, DeviceSettings
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp.optim.groups import ParameterGroup, checked_groups
@@ -68,6 +68,7 @@ class AdamW(Optimizer):
         no_decay: Parameters without weight decay, by patterns for their names or by the class of
             their layer. The trainer refuses one that matches nothing.
         groups: `ParameterGroup`s, for parameters with another rate or decay. `no_decay` goes first.
+        state_bits: 8 keeps both moments in one byte an element, a quarter of the memory of 32.
 
     Raises:
         SetupError: A number is out of range.
@@ -84,9 +85,11 @@ class AdamW(Optimizer):
     weight_decay: float = 0.01
     no_decay: str | type | Sequence[str | type] = ()
     groups: Sequence[ParameterGroup] = ()
+    state_bits: int = 32
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", checked_groups(self.groups))
+        check_choice("state_bits", self.state_bits, (8, 32))
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
             raise SetupError(f"betas is {self.betas!r}; it must be two numbers.")
         for beta in self.betas:

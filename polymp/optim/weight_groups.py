@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from polymp.interfaces.types import Tensor
 from polymp.optim.optimizers import SGD, Optimizer
+from polymp.optim.quantized import Quantized
 
 
 @dataclass
 class OptimizerState:
     """The optimizer's state for one weight, or for this rank's shard of it."""
 
-    moments: list[Tensor]
+    moments: list[Any]
+    """Flat float32 tensors, or `Quantized` ones."""
     updates: int = 0
+
+    def wide_moments(self) -> Iterator[Tensor]:
+        return (each.decoded() if isinstance(each, Quantized) else each for each in self.moments)
 
 
 @dataclass(frozen=True)

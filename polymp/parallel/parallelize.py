@@ -112,10 +112,18 @@ def _styles(model: Module, plan: Mapping[str, Style]) -> dict[str, Style]:
     styles: dict[str, Style] = {}
     for pattern, style in plan.items():
         check_choice(f"The style of {pattern!r}", style, get_args(Style))
-        for name in selecting.select(model, pattern, "plan"):
-            if styles.setdefault(name, style) != style:
-                raise SetupError(f"The plan makes {name} both {styles[name]!r} and {style!r}.")
+        for name, layer in selecting.select(model, pattern, "plan").items():
+            for part in _parts_to_split(name, layer, style):
+                if styles.setdefault(part, style) != style:
+                    raise SetupError(f"The plan makes {name} both {styles[part]!r} and {style!r}.")
     return styles
+
+
+def _parts_to_split(name: str, layer: Module, style: Style) -> list[str]:
+    """The layer itself or, if it has an adapter, its linear and the matrix on the split side."""
+    if "_adapted" not in backend().modules.children(layer) or style == "sequence":
+        return [name]
+    return [f"{name}._adapted", f"{name}.lora_{'B' if style.startswith('column') else 'A'}"]
 
 
 def _is_inside(name: str, blocks: list[str]) -> bool:
@@ -123,9 +131,9 @@ def _is_inside(name: str, blocks: list[str]) -> bool:
 
 
 def _is_transposed(layer: Module) -> bool:
-    if isinstance(layer, nn.Linear):
-        return layer.transposed
-    return is_conv1d(layer) or backend().modules.linear_is_transposed
+    from polymp.nn.lora import is_transposed  # importing it binds the backend
+
+    return is_transposed(layer)
 
 
 def _splits(name: str, layer: Any, style: Style, uses: Counter[int]) -> dict[str, Split]:

@@ -36,7 +36,8 @@ def fill_(job: Job, may_shard: bool) -> set[int]:
             if may_shard and job.zero == 3 and mesh.dp_size > 1:
                 values = _shard_of(values.reshape(-1), mesh.dp_rank, mesh.dp_size)
                 walking.mark_sharded(slot.owner)
-            dtype = "float32" if id(slot.tensor) in trained else tensors.dtype(slot.tensor)
+            frozen_dtype = memory.stored_as or tensors.dtype(slot.tensor)
+            dtype = "float32" if id(slot.tensor) in trained else frozen_dtype
             tensors.set_storage_(slot.tensor, tensor(values, dtype, mesh.device))
             del values
     for layer in walking.distinct_layers(job.model):

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from polymp.errors import SetupError
-from polymp.interfaces.types import Array, Module
+from polymp.interfaces.types import HALF_DTYPES, Array, Module
 from polymp.native import deferring, placeholders, walking
 from polymp.registry import backend
 from polymp.support import listing, storage
@@ -111,6 +111,7 @@ def load_file(
             values.fill(match.entry.slot.tensor, match.local_shard())
         else:
             memory.make, memory.random_states = functools.partial(_read_late, match, file), []
+            memory.stored_as = next((x for x in HALF_DTYPES if x == match.stored.dtype.name), None)
     for layer, count in found.counters:
         entries.carry(layer, int(count[...].sum()))
     return found.report

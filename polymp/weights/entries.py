@@ -104,8 +104,8 @@ def describe(model: Module, shapes: Mapping[str, Shape] | None = None) -> list[M
 
 
 def without_wrappers(name: str) -> str:
-    """Drop the `_orig_mod` that `torch.compile` puts into the names inside a compiled layer."""
-    return ".".join(part for part in name.split(".") if part != COMPILED)
+    """Drop what `torch.compile` and `add_lora` put into the names inside a layer that they wrap."""
+    return ".".join(part for part in name.split(".") if part not in (COMPILED, "_adapted"))
 
 
 def by_tensor(entries: Iterable[ModelEntry]) -> dict[int, list[ModelEntry]]:

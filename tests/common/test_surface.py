@@ -66,7 +66,8 @@ def test_a_flag_that_polymp_loses_is_found():
     app.registered_commands = [*cli.app.registered_commands]
     app.command("doctor")(lambda: None)
     current = surface.describe(released, surface.installed_roots(), app)
-    assert surface.breaks(released, current) == ["polymp doctor: --markdown is gone"]
+    found = surface.unlisted(surface.breaks(released, current), CHANGELOG.read_text())
+    assert found == ["polymp doctor: --markdown is gone"]
 
 
 def breaks_after(old, new):

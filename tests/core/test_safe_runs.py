@@ -52,7 +52,8 @@ def test_a_run_is_saved_unasked_and_only_its_periodic_checkpoints_rotate(polymp)
 def test_a_run_needs_nothing_else_and_its_export_stops_at_the_end_of_a_turn(polymp, tmp_path):
     base, data = write_chat_model(tmp_path / "base"), write_lines(tmp_path / "chats.jsonl", CHATS)
     assert "has no weights" in polymp("eval --model base --text Hello", code=2).stderr
-    polymp("train --model base --data chats.jsonl --steps 2 --batch 2 --out run")
+    polymp("train --model base --data chats.jsonl --epochs 1 --batch 2 --out run")
+    assert steps_in("run") == [2]
     before = polymp("eval --model run --data chats.jsonl").stdout
     write_chat_model(base, TEMPLATE.replace("<turn>", "<begin>"))
     assert "another tokenizer or chat" in polymp("train --resume run --model base", code=2).stderr

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from polymp import SGD, AdamW, Schedule, SetupError
-from polymp.models import LlamaConfig
+from polymp.models import LlamaConfig, memory
 from polymp.models.hub import ModelFiles
 
 SIZES = {
@@ -79,3 +79,11 @@ def test_a_model_folder_is_never_half_read(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(SetupError, match=message):
         ModelFiles.find(tmp_path)
+
+
+def test_a_run_that_cannot_fit_names_the_settings_with_which_it_would(monkeypatch):
+    config = LlamaConfig(32000, 2048, 8192, 16, 32)  # 1.2B parameters, and so 18 GiB
+    monkeypatch.setattr(memory, "_machine_memory", lambda: 12 * 2**30)
+    with pytest.raises(SetupError, match=r"fit with --optimizer-bits 8 .*, or with --lora 16 \("):
+        memory.Footprint(trains=True).check(config)
+    memory.Footprint(trains=True, state_bits=8).check(config)

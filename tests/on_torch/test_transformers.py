@@ -120,10 +120,25 @@ def test_generating_with_the_cache_gives_transformers_tokens(tmp_path, settings,
     assert lengths == [7, 7, 3, *[1] * 29]
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (9, 0.8)])
+def test_the_scores_to_draw_from_are_transformers(top_k, top_p):
+    logits, earlier = torch.randn(1, 30, generator=torch.Generator().manual_seed(0)), [1, 2, 3, 7]
+    steps = [
+        transformers.RepetitionPenaltyLogitsProcessor(1.3),
+        transformers.TemperatureLogitsWarper(0.7),
+        transformers.TopKLogitsWarper(top_k or 30),
+        transformers.TopPLogitsWarper(top_p),
+    ]
+    expected = transformers.LogitsProcessorList(steps)(torch.tensor([earlier]), logits.clone())
+    found = generation.Sampling(0.7, 0, top_k, top_p, 1.3).scores(logits[0].numpy(), earlier)
+    torch.testing.assert_close(torch.tensor(found).float(), expected[0])
+
+
 def test_a_temperature_draws_from_the_softmax(tmp_path):
     logits = saved_model(tmp_path)(torch.tensor([[3, 4]])).logits[0, -1].detach()
     generator = generation.Generator(models.load_llama(tmp_path))
-    draws = torch.tensor([next(generator.tokens([3, 4], 0.5, seed)) for seed in range(500)])
+    samplings = (generation.Sampling(0.5, seed) for seed in range(500))
+    draws = torch.tensor([next(generator.tokens([3, 4], each)) for each in samplings])
     shares = draws.bincount(minlength=37) / 500
     torch.testing.assert_close(shares, (logits / 0.5).softmax(0), atol=0.06, rtol=0)
 

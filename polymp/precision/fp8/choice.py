@@ -75,6 +75,7 @@ def choose(roles: Roles, recipe: FP8, excluded: Collection[int]) -> dict[str, Mo
         row.name: row.layer
         for row in roles
         if isinstance(row.layer, own) or is_native_linear(row.layer)
+        if not row.name.endswith((".lora_A", ".lora_B"))  # too narrow to gain, and they start at 0
     }
     wanted: Any = recipe.layers
     if wanted is None:

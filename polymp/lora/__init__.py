@@ -1,0 +1,1 @@
+"""Low-rank adapters: adding them to a model, merging them, and their files."""
