@@ -301,7 +301,7 @@ DAMAGE = {
     ),
     "newer": (
         "manifest.json",
-        lambda p: p.write_text(p.read_text().replace('"version":2', '"version":9')),
+        lambda p: p.write_text(p.read_text().replace('"version":3', '"version":9')),
     ),
     "nested": ("manifest.json", lambda path: path.write_text("[" * 100_000)),
     "no manifest": ("manifest.json", lambda path: path.unlink()),

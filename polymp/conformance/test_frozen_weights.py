@@ -52,7 +52,7 @@ def test_checkpoint_leaves_out_frozen_weights_and_checks_them(engine, tmp_path):
     manifest = json.loads(
         (trainer.save(tmp_path, include_frozen=False) / "manifest.json").read_text()
     )
-    assert manifest["version"] == 2
+    assert manifest["version"] == 3
     assert set(manifest["frozen"]) == {f"0.{name}" for name in BASE}
     assert not [name for name in manifest["tensors"] if "/0." in name]
     resumed = adapted(seed=1)

@@ -96,7 +96,7 @@ def check_groups(kind, engine, zero=0, **layout):
 def test_trainer_gives_each_group_its_rate_and_decay(kind, engine, tmp_path):
     checkpoint = check_groups(kind, engine).save(tmp_path)
     manifest = json.loads((checkpoint / "manifest.json").read_text())
-    assert (manifest["version"], manifest["schedule"]) == (2, {"kind": "function"})
+    assert (manifest["version"], manifest["schedule"]) == (3, {"kind": "function"})
     assert manifest["optimizer"]["groups"] == [
         {"pattern": "0.*", "lr": 0.01, "weight_decay": None},
         {"pattern": ["0.weight", "2.bias"], "lr": 0.2, "weight_decay": 0.5},

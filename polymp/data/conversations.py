@@ -73,9 +73,9 @@ class Conversation:
 
 def is_chat(record: Record) -> bool:
     """Tell a chat from a document, which may have the `prompt` that it was written for."""
-    has = {name for name in (*CHAT_FIELDS, "output", "text") if record.field(name) is not None}
-    lacks_its_answer = not has & {"messages", "conversations", "completion", "output"}
-    return bool(has & CHAT_FIELDS) and not ("text" in has and lacks_its_answer)
+    has = {name for name in (*CHAT_FIELDS, "text") if record.field(name) is not None}
+    is_whole = has & {"messages", "conversations", "completion"} or has >= {"instruction", "output"}
+    return bool(is_whole or (has and "text" not in has))
 
 
 def _turns(record: Record) -> tuple[list[Message], list[Message]]:
@@ -83,7 +83,8 @@ def _turns(record: Record) -> tuple[list[Message], list[Message]]:
     for name in "messages", "conversations":
         if record.field(name) is not None:
             return [], _messages(record, name)
-    if record.field("instruction") is None or record.field("completion") is not None:
+    is_alpaca = any(record.field(name) is not None for name in ("instruction", "output"))
+    if not is_alpaca or record.field("completion") is not None:
         return _messages(record, "prompt", "user"), _messages(record, "completion", "assistant")
     asked = _text(record, "instruction"), record.field("input") and _text(record, "input")
     pairs = _parsed(record, "history", list) if record.field("history") else []
@@ -176,6 +177,7 @@ def _message(value: object, where: str) -> Message:
     items = value.items() if isinstance(value, dict) else ()
     message = {folded(str(key)): each for key, each in items if each not in (None, [])}
     _check_implemented(record := Record(where, message))
+    key = "value" if "from" in message else "content"
     role = folded(str(message.pop("from", message.get("role"))))
     if role not in _ROLES:
         raise SetupError(
@@ -196,7 +198,7 @@ def _message(value: object, where: str) -> Message:
     if isinstance(content, str):
         message["content"] = content
     elif content is not None or "tool_calls" not in message or _ROLES[role] != "assistant":
-        raise SetupError(f'{where}, has {content!r:.60} under "content"; it must be text.')
+        raise SetupError(f'{where}, has {content!r:.60} under "{key}"; it must be text.')
     # Templates read one of these names, and only newer versions of transformers fill them in.
     if name := next(filter(message.get, _REASONING), None):
         message["reasoning_content"] = message["thinking"] = _text(record, name)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from polymp.errors import SetupError
 
-CHAT_FIELDS = frozenset({"messages", "conversations", "prompt", "completion", "instruction"})
+CHAT_FIELDS = frozenset(
+    {"messages", "conversations", "prompt", "completion", "instruction", "output"}
+)
 DATA_FIELDS = CHAT_FIELDS | {"text"}
 """The fields that hold a document or a chat."""
 RECORD_CHARACTERS = 2**26

@@ -271,6 +271,7 @@ def test_what_is_cut_or_dropped_is_counted_and_placed(read, tmp_path):
         ({"text": "Hello"}, "cannot be mixed"),
         ({"prompt": "a"}, 'nothing under "completion"'),
         ({"prompt": "a", "completion": 4}, '4 under "completion"'),
+        ({"input": "a", "output": "b"}, 'nothing under "instruction"'),
         ({"messages": "Hello"}, "must be a list"),
         ({"messages": [*turns("a"), {"role": "robot", "content": "b"}]}, "message 2, .*'robot'"),
         ({"messages": turns("a")}, "has no answer"),
