@@ -25,7 +25,7 @@ BLOCK = 256
 SMALLEST = 4096
 """A shard of fewer elements, such as a bias, keeps float32 moments."""
 # On a CPU a chunk stays in the cache. On a card, its temporary tensors must stay small.
-_CPU_BLOCKS, _CARD_BLOCKS = 2**8, 2**16
+_CPU_BLOCKS, _CARD_BLOCKS = 2**10, 2**16
 _TINY = 1e-37
 
 _NUMPY = SimpleNamespace(
