@@ -134,6 +134,15 @@ def test_trainer_lora_is_the_same_in_each_layout(layout, engine):
         assert_close(found, wanted, 1e-5)
 
 
+@pytest.mark.slow_graph
+def test_trainer_lora_compiled_follows_the_eager_run():
+    polymp.init(seed=0)
+    model = polymp.add_lora(models.Llama(CONFIG), 2)
+    found, trainer = losses(model, models.next_token_loss, TOKENS, compile=True)
+    assert trainer.plan()["compiled"]
+    assert_close(found, llama_run({}, engine="eager")[0], 1e-5)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
 def test_trainer_lora_runs_in_each_precision(precision):
     options = {"loss_scale": polymp.LossScaler(64.0), "engine": "eager"}

@@ -33,7 +33,28 @@ SCRIPT = """
     assert polymp.to_numpy(trainer.state_dict()["parts.norm.num_batches_tracked"]) == 1 + 3
     assert not polymp.backend().autograd.requires_grad(model.positions.weight)
 """
+LORA_SCRIPT = """
+    import sys
+
+    import numpy as np
+
+    import polymp
+
+    def loss_of(model, ids):
+        return model(ids, labels=ids).loss
+
+    model, ids = polymp.load_model(sys.argv[1]).eval(), polymp.tensor(np.arange(14).reshape(2, 7))
+    trainer = polymp.Trainer(polymp.add_lora(model, 2), loss_of, optimizer=polymp.AdamW(0.05))
+    first, *_, last = (trainer.step(ids).loss for _ in range(3))
+    assert abs(first - 1.8905450) < 1e-5 and last < first - 0.3
+    merged = polymp.to_numpy(loss_of(polymp.merge_lora(trainer.whole_model()), ids))
+    assert abs(merged - trainer.step(ids).loss) < 1e-5
+"""
 
 
 def test_the_first_format_computes_what_its_original_did(run, script):
     run(script(SCRIPT), FIXTURE)
+
+
+def test_a_port_learns_through_lora_and_merges(run, script):
+    run(script(LORA_SCRIPT), FIXTURE)
