@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polymp
-from polymp import AdamW, Trainer, nn, ops, tensor, to_numpy
+from polymp import AdamW, Trainer, models, nn, ops, tensor, to_numpy
 from polymp.conformance.samples import arrays, assert_equal, freeze, mse, normal, own_share
 from polymp.optim.quantized import Quantized
 
@@ -74,6 +74,23 @@ def test_checkpoint_of_8_bit_state_resumes_exactly_and_in_either_width(tmp_path)
     (again := trainer_with(8, zero=3)).load(tmp_path / "wide")
     for each in wide, again:
         assert train(each, 3) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("split", ["tp", "pp"])
+def test_trainer_8_bit_state_trains_a_split_model(split):
+    def run(bits):
+        polymp.init(seed=0, **{split: 2})
+        model, optimizer = models.load_llama("tiny"), AdamW(1e-3, state_bits=bits)
+        trainer = Trainer(model, models.next_token_loss, optimizer=optimizer, engine="eager")
+        losses = [trainer.step(tokens).loss for _ in range(4)]
+        return losses, trainer.plan()["optimizer_bytes"]
+
+    ids = np.random.default_rng(0).integers(0, 256, (2, 9))
+    tokens = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
+    (found, narrow), (expected, wide) = run(8), run(32)
+    assert found == pytest.approx(expected, rel=0.01)
+    assert narrow < wide / 2
 
 
 @pytest.mark.ranks(2)
