@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import oneflow as flow
 from oneflow import Tensor
@@ -15,7 +16,7 @@ from polymp.distributed.mesh import current_mesh
 from polymp.interfaces.kernels import Kernels, Pair
 from polymp.interfaces.types import Shape
 from polymp_oneflow import private
-from polymp_oneflow.graph.noise import traced_noise
+from polymp_oneflow.dropout import DROPOUT_FUNCTIONS
 from polymp_oneflow.randomness import Randomness
 from polymp_oneflow.replacements import REPLACEMENTS
 from polymp_oneflow.tensors import destination
@@ -31,6 +32,12 @@ class OneFlowKernels(TorchLikeKernels):
         if device == "cpu" or private.is_tracing():  # a graph has enable_amp instead
             return contextlib.nullcontext()
         return super().autocast(device, dtype)
+
+    def dropout_functions(self) -> Sequence[tuple[object, str, Callable[..., Any]]]:
+        return DROPOUT_FUNCTIONS
+
+    def is_autocasting(self, device: str) -> bool:
+        return flow.is_autocast_enabled()
 
     def arange(self, count: int, device: str) -> Tensor:
         return flow.arange(count, **destination(device))
@@ -64,8 +71,6 @@ class OneFlowKernels(TorchLikeKernels):
         return self._noise(self.tensors.full(shape, 0, "float32", device))
 
     def _noise(self, x: Tensor) -> Tensor:
-        if (traced := traced_noise.get()) and x.is_lazy:
-            return traced.like(x)
         # OneFlow's own dropout gives every site in a graph the same mask, whatever the seed.
         # On a global tensor the ranks need one seed, from which OneFlow derives each shard's.
         shared = x.is_lazy or x.is_global

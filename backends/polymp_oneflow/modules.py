@@ -8,13 +8,13 @@ from typing import Any
 
 import oneflow as flow
 
-from polymp import ops
 from polymp.base.modules import TorchLikeModules
 from polymp.distributed.mesh import current_mesh
 from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.modules import StandIn
 from polymp.interfaces.types import Module
 from polymp.ops.products import checked_ids
+from polymp_oneflow.dropout import dropout
 
 # How many last dimensions share one draw. A subclass with a `forward` of its own is left alone.
 _SPATIAL_DIMS = {
@@ -60,10 +60,4 @@ def _drop(
     addend: Any = None,
 ) -> flow.Tensor:
     """Use polymp's dropout, since every `flow.nn.Dropout` starts from one fixed seed."""
-    if not spatial_dims:
-        dropped = ops.dropout(x, layer.p, layer.training)
-        return dropped if addend is None else dropped + addend
-    corner = x
-    for dim in range(x.ndim - spatial_dims, x.ndim):
-        corner = corner.narrow(dim, 0, 1)
-    return x * ops.dropout(flow.ones_like(corner), layer.p, layer.training)
+    return dropout(spatial_dims, x, layer.p, layer.training, addend=addend)

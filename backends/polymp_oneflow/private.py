@@ -15,6 +15,9 @@ _internal = flow._oneflow_internal
 
 PROBE = "ones_like"
 
+FUNCTIONS = flow._C
+"""Where the dropout layers look up their functions, which `nn.functional` only imports."""
+
 
 def synchronize() -> None:
     """Wait for the eager operators, which run asynchronously on the CPU too."""

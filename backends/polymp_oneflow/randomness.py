@@ -27,6 +27,7 @@ class Randomness:
     def __init__(self) -> None:
         self.device = "cpu"
         self._state = State(seed=0)
+        self._as_seeded, self._draws = b"", 0
 
     def seed(self, seed: int) -> None:
         private.synchronize()  # operators that are still queued draw from the generator
@@ -40,9 +41,15 @@ class Randomness:
     def restore(self, state: State) -> None:
         self._state = state
         private.synchronize()
-        private.default_generator(self.device).manual_seed(
-            _derived_seed(state.seed, 0, state.epoch)
-        )
+        generator = private.default_generator(self.device)
+        self._draws += generator.get_state().numpy().tobytes() != self._as_seeded
+        generator.manual_seed(_derived_seed(state.seed, 0, state.epoch))
+        self._as_seeded = generator.get_state().numpy().tobytes()
+
+    def mark(self) -> int:
+        """Count the reseedings that followed a draw. Only the first draw shows in the state."""
+        self.save()
+        return self._draws
 
     def next_mask_seed(self) -> int:
         self._state = replace(self._state, masks=self._state.masks + 1)

@@ -122,6 +122,9 @@ class OneFlowRuntime(Runtime):
     def decode_random_state(self, encoded: list[int]) -> State:
         return State(*encoded)
 
+    def generator_mark(self) -> object:
+        return self._randomness.mark()
+
     def is_tracing(self) -> bool:
         return private.is_tracing()
 

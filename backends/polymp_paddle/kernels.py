@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -16,6 +17,7 @@ from polymp.interfaces.types import Shape
 from polymp.support.cpu import cpu_flags
 from polymp_paddle import host, private
 from polymp_paddle.autograd import AUTOGRAD
+from polymp_paddle.dropout import DROPOUT_FUNCTIONS
 from polymp_paddle.replacements import REPLACEMENTS
 from polymp_paddle.tensors import cast_values, place
 
@@ -30,6 +32,12 @@ class PaddleKernels(TorchLikeKernels):
         if device == "cpu":  # auto_cast only warns there
             return paddle.amp.auto_cast(enable=False)
         return paddle.amp.auto_cast(enable=dtype is not None, dtype=dtype or "float16")
+
+    def dropout_functions(self) -> Sequence[tuple[object, str, Callable[..., Any]]]:
+        return DROPOUT_FUNCTIONS
+
+    def is_autocasting(self, device: str) -> bool:
+        return device != "cpu" and paddle.is_autocast_enabled()
 
     def round_to(self, x: Tensor, dtype: str) -> Tensor:
         if dtype == "bfloat16":

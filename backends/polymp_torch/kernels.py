@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -11,6 +12,7 @@ from polymp.base.kernels import TorchLikeKernels
 from polymp.interfaces.kernels import OptimizerUpdate
 from polymp_torch import private, products
 from polymp_torch.attention import attention
+from polymp_torch.dropout import DROPOUT_FUNCTIONS
 from polymp_torch.private_attention import packed_attention
 from polymp_torch.replacements import REPLACEMENTS
 from polymp_torch.tracing import is_tracing
@@ -20,6 +22,12 @@ class TorchKernels(TorchLikeKernels):
     replacements = REPLACEMENTS
     intercepting_products = staticmethod(products.intercepting)
     intercept_in_backward = staticmethod(products.intercept_in_backward)
+
+    def dropout_functions(self) -> Sequence[tuple[object, str, Callable[..., Any]]]:
+        return DROPOUT_FUNCTIONS
+
+    def is_autocasting(self, device: str) -> bool:
+        return torch.is_autocast_enabled(device.partition(":")[0])
 
     def matmul(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         if x.is_cuda and not (x.is_floating_point() or x.is_complex()):  # CUDA has no such kernel

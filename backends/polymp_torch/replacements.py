@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from polymp.distributed.mesh import current_mesh
 from polymp.numerics.policy import active_policy
 from polymp.ops.recurrent import Network
 from polymp_torch.tracing import is_tracing
@@ -64,6 +65,8 @@ def _recur(
     policy = active_policy()
     # Only cuDNN follows autocast for every kind, and a trace cannot see into the fused kernels.
     if is_tracing() or (policy and policy.is_half and (policy.emulated or not x.is_cuda)):
+        return None
+    if network.dropout and current_mesh().random.keyed:
         return None
     trains = torch.is_grad_enabled() or network.dropout > 0
     first = state if network.kind == "lstm" else state[0]

@@ -19,6 +19,7 @@ class TorchLikeKernels(Kernels):
 
     def __init__(self, framework: Any) -> None:
         self.framework, self.functional = framework, framework.nn.functional
+        self._dropout = self.functional.dropout  # before anything stands in for it
 
     def autocast(self, device: str, dtype: str | None) -> AbstractContextManager[object]:
         native = dtype and getattr(self.framework, dtype)
@@ -128,4 +129,4 @@ class TorchLikeKernels(Kernels):
         )
 
     def dropout(self, x: Any, p: float) -> Any:
-        return self.functional.dropout(x, p)
+        return self._dropout(x, p)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from polymp.interfaces.types import Array
+from polymp.interfaces.types import Shape
 from polymp.registry import backend
 
-_WEIGHTS, _DATA_RANK, _SHARD, _SITE, _STAGE, _PASS, _RESUMED = range(7)
+_WEIGHTS, _DATA_RANK, _SHARD, _SITE, _STAGE, _RESUMED = 0, 1, 2, 3, 4, 6
 
 Snapshot: TypeAlias = tuple[bool, object, object]
 """Which stream is selected, the state of the other one, and the state of the selected one."""
@@ -31,9 +31,13 @@ class RandomStreams:
     def __init__(self, seed: int, dp_rank: int, rank: int) -> None:
         self.seed = int(seed)
         self._dp_rank, self._rank = dp_rank, rank
-        self._weights_drawn = self._sites = self._steps_keyed = self._fresh_start = 0
+        self._weights_drawn = self._sites = self._fresh_start = 0
         self.drops = True
         """False while a recording has turned dropout off."""
+        self.keyed: Any = None
+        """The `KeyedDropout` that draws in place of the two streams, if one does."""
+        self.split: tuple[Shape, int] | None = None
+        """For that one: the shape of the last activation, and the axis that tensor ranks split."""
         self._drawing = True
         self.is_split = False
         """Whether the framework is drawing from the stream for split activations."""
@@ -61,19 +65,19 @@ class RandomStreams:
         self._sites += 1
         return self._derive(_SITE, self._sites)
 
-    def next_keys(self, passes: int) -> Array:
-        """A number in [0, 1) for each pass of a compiled step, the same on every rank."""
-        self._steps_keyed += 1
-        key = [self.seed, _PASS, self._fresh_start, self._steps_keyed]
-        return np.random.default_rng(key).random(passes)
-
     def seed_framework(self) -> None:
         """Data rank 0 gets the seed itself, so it builds the native model of a plain script."""
         rank = self._dp_rank
         backend().runtime.seed(self._derive(_DATA_RANK, rank) if rank else self.seed)
 
-    def select(self, split: bool) -> None:
-        """Make the framework draw for split activations, or for ones that tensor ranks share."""
+    def select(self, split: bool, shape: Shape = (), axis: int = -1) -> None:
+        """Make the framework draw for split activations, or for ones that tensor ranks share.
+
+        `shape` is that of this rank's part of a split one, which is cut along `axis`.
+        """
+        if self.keyed:
+            self.split = (tuple(shape), axis % len(shape)) if split else None
+            return
         runtime = backend().runtime
         if split == self.is_split or runtime.is_tracing():  # a graph seeds each operator
             return
@@ -90,21 +94,24 @@ class RandomStreams:
         if stage:
             backend().runtime.seed(self._derive(_STAGE, stage, self._dp_rank))
 
-    def seed_afresh(self, step: int, stage: int) -> None:
-        """Reseed a run that resumes under another layout, so that it draws no mask twice."""
+    def seed_afresh(self, step: int, stage: int, saved: bytes) -> None:
+        """Reseed a run that resumes under another layout, so that it draws no mask twice.
+
+        It takes only the seed from `saved`, which is any rank's `dumps`.
+        """
         self.is_split, self._other_state = False, None
-        self._fresh_start, self._steps_keyed = step, 0
+        self._fresh_start, self.seed = step, json.loads(saved)[0]
         backend().runtime.seed(self._derive(_RESUMED, step, stage, self._dp_rank))
 
     def dumps(self) -> bytes:
         is_split, *states = self.snapshot()
         encoded = [None if s is None else backend().runtime.encode_random_state(s) for s in states]
-        counters = self.seed, self._sites, self._steps_keyed, self._fresh_start
+        counters = self.seed, self._sites, 0, self._fresh_start  # the third is unused
         return json.dumps([*counters, is_split, *encoded]).encode()
 
     def loads(self, text: bytes) -> None:
         *counters, is_split, other, own = json.loads(text)
-        self.seed, self._sites, self._steps_keyed, self._fresh_start = counters
+        self.seed, self._sites, _, self._fresh_start = counters
         decode = backend().runtime.decode_random_state
         self._restore((is_split, None if other is None else decode(other), decode(own)))
 

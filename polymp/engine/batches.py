@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -107,6 +108,19 @@ class GlobalBatch:
     """By data rank."""
     is_borrowed: bool = False
     """As in this rank's `RankBatch`."""
+    step: int = 0
+    """The number of the step that it is for, or that its evaluation follows."""
+
+    @property
+    def rows(self) -> int:
+        return sum(rank.rows for rank in self.ranks if not rank.is_borrowed)
+
+    def row_numbers(self) -> list[range]:
+        """Where in the whole batch each of this rank's micro-batches lies."""
+        earlier = self.ranks[: current_mesh().dp_rank]
+        first = sum(rank.rows for rank in earlier if not rank.is_borrowed)
+        bounds = itertools.accumulate((each.rows for each in self.micro_batches), initial=first)
+        return list(itertools.starmap(range, itertools.pairwise(bounds)))
 
     @property
     def total(self) -> float:

@@ -99,7 +99,7 @@ class Engine(Protocol):
         It calls the job's `Transaction.begin_update` before any weight can change.
         """
 
-    def evaluate(self, batch: GlobalBatch) -> StepOutcome:
+    def evaluate(self, batch: GlobalBatch, observer: Observer | None = None) -> StepOutcome:
         """Find the loss of a batch. The model is already in evaluation mode."""
 
     def predict(self, function: Callable[[Any, Any], Any], batch: GlobalBatch) -> list[Any]:

@@ -75,7 +75,8 @@ class EagerEngine:
         if guards.is_audited(self._steps) and (is_together or self._job.runs_user_code):
             self._compilation.expire()
             self._replay.expire()
-        if not observer and (replayed := self._replay.step(batch, lr, loss_scale)):
+        may_replay = not (observer or self._job.dropout.is_on)
+        if may_replay and (replayed := self._replay.step(batch, lr, loss_scale)):
             return replayed
         micro_batches, before = self._passes.weigh(batch), traffic.so_far()
         with self._zero.step(len(micro_batches)):
@@ -93,8 +94,8 @@ class EagerEngine:
         self._traffic = traffic.so_far() - before
         return StepOutcome(means, norm, math.isfinite(norm))
 
-    def evaluate(self, batch: GlobalBatch) -> StepOutcome:
-        totals = self._passes.evaluate(self._passes.weigh(batch))
+    def evaluate(self, batch: GlobalBatch, observer: Observer | None = None) -> StepOutcome:
+        totals = self._passes.evaluate(self._passes.weigh(batch, trains=False), observer)
         means, _ = self._reduction.results(totals, [])
         return StepOutcome(means)
 

@@ -16,6 +16,7 @@ from polymp.interfaces.compiler import Compiler, is_replayable
 from polymp.interfaces.types import Module, Tensor
 from polymp.native.arrays import is_floating, numel
 from polymp.native.roles import Roles
+from polymp.numerics.keyed_dropout import KeyedDropout
 from polymp.optim.optimization import Optimization
 from polymp.parallel.stages import Stages
 from polymp.precision.casting import Casting
@@ -58,6 +59,7 @@ class Job:
     recompute: dict[str, Module]
     compiling: CompileSettings
     auto_parallel: AutoParallel | None
+    dropout: KeyedDropout
     transaction: Transaction = field(default_factory=Transaction)
 
     @property

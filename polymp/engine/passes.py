@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from polymp.engine import prediction
@@ -33,6 +33,9 @@ class WeightedBatch:
     batch: Batch
     share: Operand | None
     """None for a filler, which runs only so that this rank communicates in step with the others."""
+    keys: Tensor | None = None
+    """Those of its rows, for keyed dropout."""
+    is_whole_batch: bool = False
 
 
 @dataclass
@@ -67,14 +70,26 @@ class Passes:
             Recomputation(job.recompute, job.mesh.random).patch,
             follows_model=False,
         )
+        self._keyed = Patches(job.model, job.dropout.patch, follows_model=False)
 
-    def weigh(self, batch: GlobalBatch) -> list[WeightedBatch]:
+    def weigh(self, batch: GlobalBatch, trains: bool = True) -> list[WeightedBatch]:
         """This rank's micro-batches, less those without weight, whose loss would be 0 / 0."""
-        counted = zip(batch.micro_batches, batch.counts, strict=True)
-        weighted = [WeightedBatch(each, count / batch.total) for each, count in counted if count]
+        dropout = self._job.dropout
+        every = [
+            WeightedBatch(
+                each,
+                count / batch.total,
+                dropout.keys(batch.step, rows, trains) if dropout.is_on else None,
+                is_whole_batch=len(rows) == batch.rows,
+            )
+            for each, count, rows in zip(
+                batch.micro_batches, batch.counts, batch.row_numbers(), strict=True
+            )
+        ]
+        weighted = [each for each in every if each.share]
         if self._zero.communicates_each_pass:
             most = max(sum(map(bool, rank.counts)) for rank in batch.ranks)
-            weighted += [WeightedBatch(batch.micro_batches[0], None)] * (most - len(weighted))
+            weighted += [replace(every[0], share=None)] * (most - len(weighted))
         return weighted
 
     def train(
@@ -95,10 +110,10 @@ class Passes:
             self._compilation.note_step()
         return totals
 
-    def evaluate(self, batches: Sequence[WeightedBatch]) -> Totals:
+    def evaluate(self, batches: Sequence[WeightedBatch], observer: Observer | None) -> Totals:
         totals = Totals(DeferredIndexChecks())
-        with self._running(totals, is_observed=False), backend().autograd.no_grad():
-            self._pipeline.evaluate(self._scheduled(batches, totals, None, None))
+        with self._running(totals, is_observed=observer is not None), backend().autograd.no_grad():
+            self._pipeline.evaluate(self._scheduled(batches, totals, None, observer))
         return totals
 
     def predict(self, function: PredictFunction, batch: GlobalBatch) -> list[Any]:
@@ -113,11 +128,13 @@ class Passes:
 
     @contextlib.contextmanager
     def _running(self, totals: Totals, is_observed: bool) -> Iterator[None]:
-        checks = totals.index_checks
+        checks, dropout = totals.index_checks, self._job.dropout
+        dropout.forget_calls()
         with (
+            self._keyed if dropout.is_on else contextlib.nullcontext(),
             self._patches,
             self._zero.running(),
-            self._compilation.running(checks, eagerly=is_observed),
+            self._compilation.running(checks, eagerly=is_observed or dropout.is_on),
             checks.collecting(),
         ):
             yield
@@ -160,8 +177,11 @@ class Passes:
         """Add this pass's part of each mean to `totals`, and return the loss to differentiate."""
         job, batch, share = self._job, weighted.batch, weighted.share
         watching = observer.forward() if observer and share else contextlib.nullcontext()
+        keyed: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if weighted.keys is not None:
+            keyed = job.dropout.forward(weighted.keys, weighted.is_whole_batch)
         try:
-            with self._precision(), self._zero.forward(), watching:
+            with self._precision(), self._zero.forward(), keyed, watching:
                 values = job.compute(batch.with_arrays(batch.tensors()))
         finally:
             job.mesh.random.select(split=False)

@@ -27,6 +27,7 @@ def check_same_job(job: Job, fp8: FP8 | None, engine: str | None) -> None:
         "recompute": list(job.recompute),
         "compile": list(job.compiling.layers),
         "engine": engine,
+        "same_dropout": job.dropout.is_strict,
     }
     check_same(job.mesh.world_group, settings)
     replicas.check_same_model(job.model, job.mesh.world_group)

@@ -62,8 +62,9 @@ class Resumption:
             self._stored_as = self._match()
             self._optimizer = SavedOptimizer(job, self._reader)
             self._fp8 = self._read_fp8()
-            same_layout = random_layout(job).items() <= manifest.written_by.items()
-            self._random = self._whole(f"random/{job.mesh.rank}") if same_layout else None
+            self._is_same_layout = random_layout(job).items() <= manifest.written_by.items()
+            rank = job.mesh.rank if self._is_same_layout else 0
+            self._random = self._whole(f"random/{rank}").tobytes()
             self._counters = [
                 (self._carried[own], int(self._whole(f"weight/{name}").sum()))
                 for name in manifest.weights
@@ -103,10 +104,10 @@ class Resumption:
         self._scaling.load_state_dict(self._fp8)
         for layer, count in self._counters:
             entries.carry(layer, count)
-        if self._random is None:
-            job.mesh.random.seed_afresh(self._manifest.step, job.mesh.pp_rank)
+        if self._is_same_layout:
+            job.mesh.random.loads(self._random)
         else:
-            job.mesh.random.loads(self._random.tobytes())
+            job.mesh.random.seed_afresh(self._manifest.step, job.mesh.pp_rank, self._random)
 
     def _whole(self, name: str) -> Array:
         return self._reader.tensor(name)[...]

@@ -53,6 +53,18 @@ class Kernels(ImageKernels):
     and may return None to decline.
     """
 
+    def dropout_functions(self) -> Sequence[tuple[object, str, Callable[..., Any]]]:
+        """List the framework's dropout functions: a module, a name in it, and what stands in.
+
+        That has the same signature and calls `ops.random.dropped`. It takes the function's place
+        only under `same_dropout` and in a recorded run, which is how native layers get their masks.
+        """
+        return ()
+
+    def is_autocasting(self, device: str) -> bool:
+        """Tell whether the caller is inside the framework's own autocast."""
+        return False
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Return `x @ weight.T + bias`, for a weight of shape `[out, in]`."""
         if bias is not None and self.tensors.dtype(x) in HALF_DTYPES:

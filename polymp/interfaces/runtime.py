@@ -180,6 +180,10 @@ class Runtime(ABC):
     def decode_random_state(self, encoded: Any) -> Any:
         """Undo `encode_random_state`, whose result has been through JSON."""
 
+    def generator_mark(self) -> object:
+        """Return a value that changes whenever the framework's own random functions draw."""
+        return self.encode_random_state(self.random_state())
+
     def keeping_host_generator(self) -> AbstractContextManager[object]:
         """On a card, undo whatever happens meanwhile to the state of the host's generator."""
         return nullcontext()

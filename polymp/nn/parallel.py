@@ -82,10 +82,11 @@ class ParallelLayer(Layer):
 
     def _reduced(self, partial: Tensor) -> Tensor:
         """The sum over ranks: whole, or this rank's positions under sequence parallel."""
-        if self.group.size > 1:
-            current_mesh().random.select(split=self.sequence_parallel)
         with sending_as(_result_dtype()):
-            return redistribute(partial, self.group, "partial", self._outside)
+            y = redistribute(partial, self.group, "partial", self._outside)
+        if self.group.size > 1:
+            current_mesh().random.select(self.sequence_parallel, y.shape, SEQUENCE_DIM)
+        return y
 
 
 class ColumnParallelLinear(ParallelLayer):
@@ -136,7 +137,8 @@ class ColumnParallelLinear(ParallelLayer):
         source = None if prepared else self._outside
         with sending_as(_operand_dtype()):
             y = backend().tensor_parallel.column_linear(self, x, source, self._local_product)
-        current_mesh().random.select(split=not self.gather_output)
+        part = *y.shape[:-1], y.shape[-1] // self.packed_parts
+        current_mesh().random.select(not self.gather_output, part)
         if self.gather_output or self.packed_parts > 1:
             y = redistribute(y, self.group, -1, "whole")
         if self.gather_output or self.packed_parts == 1:
@@ -211,7 +213,7 @@ class RowParallelLinear(ParallelLayer):
         parallel = backend().tensor_parallel
         with sending_as(_result_dtype()):
             y = parallel.row_linear(self, x, self._outside, self._local_product, downcast)
-        current_mesh().random.select(split=self.sequence_parallel)
+        current_mesh().random.select(self.sequence_parallel, y.shape, SEQUENCE_DIM)
         return downcast(y)
 
 
@@ -323,7 +325,7 @@ def join_columns(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[
     biases = [each.bias for each in layers if each.bias is not None]
     y = ops.linear(layers[0].prepare(x, rounds=True), weight, ops.cat(biases) if biases else None)
     if layers[0].group.size > 1:
-        current_mesh().random.select(split=True)
+        current_mesh().random.select(True, (*y.shape[:-1], layers[-1].weight.shape[0]))
     return read_only_split(y, [each.weight.shape[0] for each in layers], -1)
 
 

@@ -15,7 +15,7 @@ from polymp.numerics.masks import FP16_MASK
 from polymp.numerics.policy import product, upcast
 from polymp.ops import activations, logic, reductions, tensors
 from polymp.ops._checks import shape_of
-from polymp.ops.normalization import dropout as drop
+from polymp.ops.random import dropped
 from polymp.registry import backend
 
 _MASKED = -1e30  # finite, so that a row with nothing to attend to does not become NaN
@@ -122,11 +122,12 @@ def _attend_packed(
     value: Tensor,
 ) -> Tensor:
     rows, length = query.shape[0], query.shape[2]
-    fuse = backend().kernels.fused_packed_attention
-    fused = fuse(query, key, value, starts, window, scale, dropout) if dropout < 1 else None
+    fuse, may_fuse = backend().kernels.fused_packed_attention, _may_fuse(dropout)
+    fused = fuse(query, key, value, starts, window, scale, dropout) if may_fuse else None
     if fused is not None:
         return fused
-    if backend().runtime.is_tracing() or is_inside_compiled_layer():  # a trace has no values
+    # A trace has no values, and a keyed mask goes by the place in the whole row.
+    if backend().runtime.is_tracing() or is_inside_compiled_layer() or not may_fuse:
         bias = _packing_bias(query, Packing.of(starts, rows, length).positions, window)
         return _attend(query, key, value, False, scale, bias, dropout)
     lengths = [stop - start for _, start, stop in sequence_spans(starts, length)]
@@ -206,7 +207,7 @@ def _attend(
     dropout: float,
 ) -> Tensor:
     """`Kernels.fused_attention`, or the same from products if that declines."""
-    if dropout < 1:  # a fused kernel would divide by 1 - dropout
+    if _may_fuse(dropout):
         fused = backend().kernels.fused_attention(query, key, value, causal, scale, bias, dropout)
         if fused is not None:
             return fused
@@ -220,7 +221,13 @@ def _attend(
     scores = upcast(grouped_product(query * scale, tensors.transpose(key, 2, 3)))
     bias = _causal_bias(query, key) if causal else bias
     weights = activations.softmax(scores if bias is None else scores + bias)
-    return grouped_product(tensors.astype(drop(weights, dropout), tensors.dtype(value)), value)
+    weights = dropped(weights, dropout, split_axis=1)
+    return grouped_product(tensors.astype(weights, tensors.dtype(value)), value)
+
+
+def _may_fuse(dropout: float) -> bool:
+    """A fused kernel draws its own masks, and divides by `1 - dropout`."""
+    return not dropout or (dropout < 1 and not current_mesh().random.keyed)
 
 
 def _mask_bias(mask: Tensor) -> Tensor:

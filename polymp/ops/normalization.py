@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polymp.distributed.mesh import current_mesh
-from polymp.errors import SetupError, check_integer, check_number
+from polymp.errors import SetupError, check_integer
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import numel
 from polymp.numerics.policy import upcast
-from polymp.ops import elementwise, reductions, tensors
+from polymp.ops import elementwise, random, reductions, tensors
 from polymp.ops._checks import shape_of
 from polymp.ops._replaceable import replaceable
 from polymp.registry import backend
@@ -152,7 +151,8 @@ def group_norm(
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale the others by `1 / (1 - p)`.
 
-    The mask comes from the framework's own generator, so it differs between backends.
+    The mask comes from the framework's own generator, so it differs between backends, unless a
+    trainer has `same_dropout`.
 
     Args:
         x: A floating tensor.
@@ -166,10 +166,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         >>> np.unique(polymp.to_numpy(ops.dropout(ops.ones([1000]), p=0.5))).tolist()
         [0.0, 2.0]
     """
-    check_number("p", p, 0, 1, bounds="[]")
-    if not training or p == 0 or not current_mesh().random.drops:
-        return x
-    return x * 0 if p == 1 else backend().kernels.dropout(x, p)
+    return random.dropped(x, p, training)
 
 
 @replaceable

@@ -40,8 +40,9 @@ def split_sequence(x: Tensor) -> Tensor:
     mesh = current_mesh()
     if not mesh.sequence_parallel:
         return x
-    mesh.random.select(split=True)
-    return redistribute(x, mesh.tp_group, "whole", SEQUENCE_DIM)
+    own = redistribute(x, mesh.tp_group, "whole", SEQUENCE_DIM)
+    mesh.random.select(True, own.shape, SEQUENCE_DIM)
+    return own
 
 
 def gather_sequence(x: Tensor) -> Tensor:

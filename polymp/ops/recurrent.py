@@ -10,7 +10,7 @@ from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError, check_choice, check_integer, check_number
 from polymp.interfaces.types import Tensor
 from polymp.numerics.policy import downcast, upcast
-from polymp.ops import normalization, tensors
+from polymp.ops import random, tensors
 from polymp.ops._checks import shape_of
 from polymp.ops._replaceable import replaceable
 from polymp.ops.activations import relu, sigmoid
@@ -147,7 +147,7 @@ def _recur(
     directions, last = 1 + network.bidirectional, []
     count = len(weights) // (network.num_layers * directions)
     for layer in range(network.num_layers):
-        x, outputs = normalization.dropout(x, network.dropout) if layer else x, []
+        x, outputs = random.dropped(x, network.dropout, row_axis=1) if layer else x, []
         for direction in range(directions):
             cell = layer * directions + direction
             first = [upcast(select(each, 0, cell)) for each in state]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from polymp.distributed import messages
+from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
@@ -49,12 +50,17 @@ class Pipeline:
         self._bypasses = Bypasses(model, stages, loss_fn)
         self._is_first, self._is_last = group.rank == 0, group.rank == group.size - 1
         self._received: Any = None
+        self._draws: Any = None
+        """How far keyed dropout has come in this pass, on its way from one stage to the next."""
         self._calls, self._returns_everywhere = 0, False
 
     def patch(self, patches: Patches) -> None:
         """Declare that calling the model runs only this rank's stage."""
         if self._group.size > 1:
             patches.wrap(self._model, self._run_stage, transparent=True)
+            if not self._is_first:
+                first = self._stages.chains[self._group.rank][0]
+                patches.wrap(first, self._enter_stage, transparent=True)
             for layer in self._stages.foreign_layers():
                 patches.wrap(layer, _refuse_foreign_layer)
             if self._stages.cut:
@@ -124,8 +130,16 @@ class Pipeline:
             raise SetupError(CALL_ONCE)
         outputs = self._run_layers(forward, self._received, args, kwargs)
         if not self._is_last:
+            random = current_mesh().random
+            self._draws = random.keyed and (random.keyed.counts, random.split)
             raise _StageEnd(outputs)
         return outputs
+
+    def _enter_stage(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        random = current_mesh().random
+        if random.keyed and self._draws:
+            (random.keyed.counts, random.split), self._draws = self._draws, None
+        return forward(*args, **kwargs)
 
     def _run_layers(
         self,
@@ -159,12 +173,13 @@ class Pipeline:
                 "tuple of tensors can pass to the next."
             )
         needed = [backend().autograd.requires_grad(each) for each in _listed(outputs)]
-        self._send(self._group.rank + 1, _listed(outputs), [isinstance(outputs, tuple), needed])
+        notes, self._draws = [isinstance(outputs, tuple), needed, self._draws], None
+        self._send(self._group.rank + 1, _listed(outputs), notes)
 
     def _receive_activations(self) -> Any:
         if self._is_first:
             return None
-        received, (is_tuple, needed) = self._receive(self._group.rank - 1)
+        received, (is_tuple, needed, self._draws) = self._receive(self._group.rank - 1)
         for each, needs_gradient in zip(received, needed, strict=True):
             backend().autograd.set_requires_grad(each, needs_gradient)
         return tuple(received) if is_tuple else received[0]

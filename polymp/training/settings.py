@@ -26,6 +26,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "loss_scale": (bool | LossScaler | None, "a bool or a LossScaler"),
     "auto_parallel": (bool | AutoParallel, "a bool or an AutoParallel"),
     "replay": (bool | None, "True, False or None"),
+    "same_dropout": (bool, "True or False"),
     "compile": (bool | str | type | Iterable | Callable, 'a bool, "auto" or layers'),
 }
 
@@ -77,6 +78,18 @@ def required_engine(
         engine = "eager"
     require_features(device, graph=engine == "graph")
     return engine
+
+
+def compile_with_same_dropout(
+    compile: LayerSetting, replay: bool | None, device: str
+) -> LayerSetting:
+    """A graph takes the masks' keys as an input. A compiled block or a replay would fix them."""
+    if has_graph(device):
+        return compile
+    if _insists(compile) or replay:
+        setting = "replay" if replay else "compile"
+        raise SetupError(f"same_dropout is True, which needs eager steps. Leave {setting}= out.")
+    return False
 
 
 def has_graph(device: str) -> bool:

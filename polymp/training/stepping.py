@@ -42,6 +42,9 @@ class Stepper:
             self.progress.advance(outcome.updated, job.scaler)
         return StepResult(*means(outcome, batch), lr, outcome.grad_norm, skipped, job.loss_scale)
 
+    def evaluate(self, batch: GlobalBatch) -> StepOutcome:
+        return self._changes.engines.run(lambda engine: engine.evaluate(batch))
+
     def _run(self, batch: GlobalBatch, lr: float) -> StepOutcome:
         job, engines = self._changes.job, self._changes.engines
 

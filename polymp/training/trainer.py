@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from polymp.interfaces.types import Module, Tensor
 from polymp.native import deferring, patching, walking
 from polymp.native.replicas import align_parameters, check_parallel_layers
 from polymp.numerics.fp8_recipe import FP8
+from polymp.numerics.keyed_dropout import KeyedDropout
 from polymp.numerics.policy import Policy
 from polymp.optim.optimization import Optimization
 from polymp.optim.schedules import Schedule
@@ -76,6 +78,8 @@ class Trainer:
             True promises that the Python of the model and of `loss_fn` may be skipped. By default
             only polymp's own models and losses are replayed, and only with `compile=True` or
             named layers.
+        same_dropout: Draw masks that depend only on the seed, the step, the call and the place in
+            the whole batch, so that every backend and layout gives the same losses.
 
     Raises:
         SetupError: An argument is wrong, the backend cannot do what it asks for, or the ranks
@@ -115,12 +119,13 @@ class Trainer:
         compile: settings.LayerSetting = False,
         replay: bool | None = None,
         cast_inputs: bool = True,
+        same_dropout: bool = False,
     ) -> None:
         walking.check_module(model)
         walking.check_whole(model, "Give a new Trainer the first one's whole_model().")
         settings.check_types(loss_fn=loss_fn, count_fn=count_fn, loss_scale=loss_scale)
         settings.check_types(auto_parallel=auto_parallel)
-        settings.check_types(compile=compile, replay=replay)
+        settings.check_types(compile=compile, replay=replay, same_dropout=same_dropout)
         settings.check_ranges(zero, micro_batch_size, max_grad_norm)
         mesh = current_mesh()
         device = mesh.device
@@ -130,6 +135,8 @@ class Trainer:
         required = settings.required_engine(
             engine, compile, bool(auto_parallel), fp8_reduce, device
         )
+        if same_dropout:
+            compile = settings.compile_with_same_dropout(compile, replay, device)
         policy = Policy.resolve(precision, emulate, device)
         deferring.move_filled_(model, device)
         split_by_own_plan(model, mesh)
@@ -151,6 +158,7 @@ class Trainer:
             scaler=settings.loss_scaler(loss_scale, precision),
             max_grad_norm=max_grad_norm,
             micro_batch_size=micro_batch_size,
+            dropout=KeyedDropout(is_strict=same_dropout),
         )
         check_same_job(job, fp8, required)
         check_parallel_layers(model, mesh)
@@ -194,7 +202,7 @@ class Trainer:
             whole = self._ranks.announce_batch(f"step {self.steps + 1}", batch)
             self._ranks.check_fully_updated()
             self._ranks.buffers_may_differ = True
-            return self._stepper.step(whole)
+            return self._stepper.step(replace(whole, step=self.steps + 1))
 
     def evaluate(self, batch: Any) -> EvalResult:
         """Find a batch's loss in evaluation mode, with the training precision.
@@ -204,7 +212,7 @@ class Trainer:
         with self._changes.running():
             whole = self._ranks.announce_batch(f"an evaluation after step {self.steps}", batch)
             with patching.evaluating(self.model):
-                outcome = self._engines.run(lambda engine: engine.evaluate(whole))
+                outcome = self._stepper.evaluate(replace(whole, step=self.steps))
         return EvalResult(*means(outcome, whole))
 
     def predict(self, function: prediction.PredictFunction, batch: Any) -> Any:

@@ -107,4 +107,4 @@ class Audit:
 def _spare_random_streams(patches: Patches) -> None:
     """OneFlow cannot rewind its generator, and a resumed run is audited in other steps."""
     patches.override(current_mesh().random, "drops", False)
-    patches.override(current_mesh().random, "select", lambda split: None)
+    patches.override(current_mesh().random, "select", lambda *_, **__: None)

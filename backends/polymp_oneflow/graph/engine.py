@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -54,7 +55,7 @@ class GraphEngine:
         check_optimizer(self._job)
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         self._read_model()
-        inputs = self._inputs(feed, trains=True)
+        inputs = self._inputs(feed, batch.step, trains=True)
         program = self.programs.find(feed, inputs, trains=True)
         assert program.updates
         program.audit.before_step(batch, self._mirror)
@@ -73,13 +74,13 @@ class GraphEngine:
         program.audit.after_step(means["loss"])
         return StepOutcome(means, read[GRADIENT_NORM][0], updated)
 
-    def evaluate(self, batch: GlobalBatch) -> StepOutcome:
+    def evaluate(self, batch: GlobalBatch, observer: Observer | None = None) -> StepOutcome:
         feed = make_feed(batch, self._job.mesh, self._job.micro_batch_size)
         self._read_model()
         totals: Counter[Any] = Counter()
         audit = None
         for one_pass in feed.passes():  # only a training graph cuts its input by itself
-            inputs = self._inputs(one_pass, trains=False)
+            inputs = self._inputs(one_pass, batch.step, trains=False)
             program = self.programs.find(one_pass, inputs, trains=False)
             if not audit:
                 audit = program.audit
@@ -121,15 +122,15 @@ class GraphEngine:
         if misfits := self._mirror.read_model():
             raise NotCompilable(f"A graph cannot follow the new shape of {misfits[0].slot.name}.")
 
-    def _inputs(self, feed: Feed, trains: bool) -> tuple[flow.Tensor, ...]:
+    def _inputs(self, feed: Feed, step: int, trains: bool) -> tuple[flow.Tensor, ...]:
         layout = self._layout
         weights = tensor(feed.shares)
         sbp = layout.by_rows if feed.is_split else layout.whole
         scales = self._scaling.inputs(passes=len(feed.shares))
         arrays = (layout.spread(x, sbp) for x in feed.arrays)
-        keys = self._job.mesh.random.next_keys(len(feed.shares)) if trains else [0.5]
-        weights, key = (layout.spread(x, layout.whole) for x in (weights, tensor(keys, "float64")))
-        return weights, key, scales, *arrays
+        keys = self._job.dropout.keys(step, itertools.chain(*feed.rows), trains)
+        weights, keys = (layout.spread(x, layout.whole) for x in (weights, keys))
+        return weights, keys, scales, *arrays
 
     def _run(
         self,

@@ -25,6 +25,8 @@ class Feed:
     """Whether the data ranks share out each pass, or all have the whole of it."""
     shares: list[float]
     """Each pass's weight in the step's mean loss. The weights add up to 1."""
+    rows: list[list[int]]
+    """Each pass's rows on all data ranks, by their numbers in the whole batch."""
 
     def passes(self) -> list[Feed]:
         """Split this into a feed for each pass whose weight is not 0."""
@@ -35,6 +37,7 @@ class Feed:
                 [chunks[index].clone() for chunks in chunks_by_array],
                 self.is_split,
                 [share],
+                [self.rows[index]],
             )
             for index, share in enumerate(self.shares)
             if share
@@ -53,8 +56,11 @@ def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> F
     if is_even and len({micro_batch.rows for micro_batch in batch.micro_batches}) == 1:
         micro_batches, is_split = batch.micro_batches, True
         counts = np.sum([share.counts for share in batch.ranks], axis=0).tolist()
+        by_rank = np.arange(batch.rows).reshape(mesh.dp_size, len(counts), -1)
+        rows = by_rank.swapaxes(0, 1).reshape(len(counts), -1)
     else:
         micro_batches, counts, is_split = _recut(batch, mesh, micro_batch_size)
+        rows = np.arange(batch.rows).reshape(len(counts), -1)
     # A pass without weight has the loss 0 / 0. Another one, weighted 0, stands in for it.
     heaviest = micro_batches[int(np.argmax(counts))]
     passes = [
@@ -62,7 +68,9 @@ def make_feed(batch: GlobalBatch, mesh: Mesh, micro_batch_size: int | None) -> F
         for micro_batch, count in zip(micro_batches, counts, strict=True)
     ]
     arrays = [flow.cat(parts) for parts in zip(*passes, strict=True)]
-    return Feed(heaviest, arrays, is_split, [count / sum(counts) for count in counts])
+    return Feed(
+        heaviest, arrays, is_split, [count / sum(counts) for count in counts], rows.tolist()
+    )
 
 
 def _recut(

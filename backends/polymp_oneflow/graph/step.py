@@ -12,17 +12,19 @@ from oneflow.nn.graph import GraphModule
 from polymp.engine.auto_parallel import AutoParallel
 from polymp.engine.batches import Batch
 from polymp.engine.job import Job, check_differentiable
-from polymp.errors import PolympError
+from polymp.errors import PolympError, SetupError
 from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Module
 from polymp.native import walking
+from polymp.native.patching import Patches
+from polymp.numerics.keyed_dropout import OTHER_DRAWS
 from polymp.ops._indices import DeferredIndexChecks
 from polymp.support.tree import tree_leaves
 from polymp_oneflow import private
 from polymp_oneflow.graph import checks, optimizers
 from polymp_oneflow.graph.fp8 import GraphScaling
 from polymp_oneflow.graph.layout import Layout
-from polymp_oneflow.graph.noise import keyed_by
+from polymp_oneflow.graph.noise import TracedDropout
 from polymp_oneflow.graph.trace import STAGE_USES, LossTracer, Region
 from polymp_oneflow.graph.variables import Variables
 
@@ -30,9 +32,9 @@ from polymp_oneflow.graph.variables import Variables
 class StepGraph(flow.nn.Graph):
     """An `nn.Graph` that runs the loss over a step's micro-batches (passes), and may train on it.
 
-    It takes each pass's weight in the mean (`share`) and dropout key, any FP8 scales and the
-    batch's arrays. It returns each pass's loss and metrics, its FP8 amax values, and any ids that
-    were out of range.
+    It takes each pass's weight in the mean (`share`), its rows' dropout keys, any FP8 scales and
+    the batch's arrays. It returns each pass's loss and metrics, its FP8 amax values, and any
+    ids that were out of range.
     """
 
     def __init__(
@@ -67,14 +69,18 @@ class StepGraph(flow.nn.Graph):
             self._configure_training(passes)
 
     def build(
-        self, share: flow.Tensor, key: flow.Tensor, scales: list[flow.Tensor], *arrays: flow.Tensor
+        self, share: flow.Tensor, keys: flow.Tensor, scales: list[flow.Tensor], *arrays: flow.Tensor
     ) -> tuple[dict[str, flow.Tensor], ...]:
         trace = LossTracer(self, self._job, self._layout, self._variables)
+        dropout = TracedDropout(self._job.dropout.is_strict)
+        # One graph serves every pass of this shape. A pass has the rows of all data ranks.
+        is_whole_batch = self._passes == 1 and not self._job.micro_batch_size
         try:
             with (
                 flow.set_grad_enabled(self._trains),
                 self._scaling.tracing(scales),
-                keyed_by(key) as noise,
+                Patches(self._job.model, *[dropout.patch] * self._job.dropout.is_on),
+                dropout.forward(keys, is_whole_batch),
             ):
                 outputs, offenders, weighted = trace.on_stage(
                     "loss", -1, self._losses, trace, share, arrays
@@ -86,7 +92,9 @@ class StepGraph(flow.nn.Graph):
             cause = (plain.strip().splitlines() or [type(error).__name__])[0]
             where = _failing_layer(error, self._job.model)
             raise NotCompilable(f"OneFlow cannot compile this model ({where}{cause}).") from error
-        self.draws = noise.is_used or checks.has_random_operators()
+        if dropout.is_strict and checks.has_random_operators():
+            raise SetupError(OTHER_DRAWS)
+        self.draws = dropout.has_drawn or checks.has_random_operators()
         checks.check_dropout()
         checks.check_batch_norms()
         # The graph follows a new buffer, and never reads a tensor that the step itself replaces.
