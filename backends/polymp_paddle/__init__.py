@@ -28,6 +28,8 @@ SPEC = BackendSpec(
     priority=2,
     server_libraries=("libphi*", "libpaddle.so"),
     weight_format="polymp_paddle.files:PaddleFormat",
+    tracer="polymp_paddle.capture.tracer:PaddleTracer",
+    model_format="polymp_paddle.inference.format:InferenceFormat",
     layer_layouts={
         "linear": LayerLayout(transposed=["weight"]),
         "batch_norm": LayerLayout(

@@ -12,9 +12,10 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
+from polymp.interfaces.weights import ParameterSettings
 from polymp.optim.native import NativeOptimizer, OtherAlgorithmError
 from polymp.optim.optimizers import SGD, AdamW
-from polymp.optim.weight_groups import Clipping, OptimizerState, ParameterSettings, WeightGroup
+from polymp.optim.weight_groups import Clipping, OptimizerState, WeightGroup
 from polymp_paddle.private_accumulators import Accumulators
 
 _KNOWN = optim.AdamW, optim.Adam, optim.SGD, optim.Momentum
@@ -34,7 +35,7 @@ class PaddleOptimizer(NativeOptimizer):
 
     @staticmethod
     def parameter_settings(parameters: Sequence[Tensor]) -> list[ParameterSettings] | None:
-        settings = list(map(_settings_of, parameters))
+        settings = list(map(settings_of, parameters))
         return settings if any(each is not _UNSET for each in settings) else None
 
     def needs_sparse_gradients(self) -> bool:
@@ -172,7 +173,7 @@ class PaddleOptimizer(NativeOptimizer):
         ]
 
     def _own_settings(self, parameter: Tensor) -> ParameterSettings:
-        own, ratio = _settings_of(parameter), getattr(self.optimizer, "_lr_ratio", None)
+        own, ratio = settings_of(parameter), getattr(self.optimizer, "_lr_ratio", None)
         return replace(own, lr_factor=own.lr_factor * ratio(parameter)) if ratio else own
 
     def _is_one_of(self, kinds: Sequence[type], clips: Sequence[type]) -> bool:
@@ -182,7 +183,7 @@ class PaddleOptimizer(NativeOptimizer):
         return is_stock and used <= set(clips)
 
 
-def _settings_of(parameter: Any) -> ParameterSettings:
+def settings_of(parameter: Any) -> ParameterSettings:
     """What the parameter has from its `ParamAttr`, or from the group of an optimizer."""
     factor = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1)
     penalty = _penalty(getattr(parameter, "regularizer", None))

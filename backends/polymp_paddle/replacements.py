@@ -49,6 +49,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "flip": paddle.flip,
     "index_select": lambda x, dim, index: paddle.index_select(x, index, dim),
     "rand": lambda shape, device: paddle.rand(list(shape), "float32", device=place(device)),
+    "randn": lambda shape, device: paddle.randn(list(shape), "float32", device=place(device)),
     "scatter_add": _scatter_add,
     "writers": _writers,
 }

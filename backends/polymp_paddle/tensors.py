@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 
 import paddle
+from paddle.regularizer import L1Decay, L2Decay
 
 from polymp.base.tensors import TorchLikeTensors
-from polymp.interfaces.types import HALF_DTYPES, Array, Shape
+from polymp.interfaces.types import FLOAT_DTYPES, HALF_DTYPES, Array, Shape
+from polymp.interfaces.weights import ParameterSettings
 from polymp_paddle import private
 from polymp_paddle.autograd import AUTOGRAD
 from polymp_paddle.files import UNNAMED
@@ -36,6 +38,14 @@ class PaddleTensors(TorchLikeTensors):
             return "unknown"
         return "polymp" if tensor.name.startswith(UNNAMED) else "framework"
 
+    def keep_settings(self, parameter: paddle.Tensor, settings: ParameterSettings) -> bool:
+        parameter.optimize_attr = {"learning_rate": settings.lr_factor}
+        parameter.need_clip = settings.is_clipped
+        if settings.penalty:
+            l1, l2 = settings.penalty
+            parameter.regularizer = L1Decay(l1) if l1 else L2Decay(l2)
+        return True
+
     def is_dense(self, tensor: paddle.Tensor) -> bool:
         return not tensor.is_sparse()
 
@@ -62,6 +72,8 @@ class PaddleTensors(TorchLikeTensors):
         source = self.dtype(tensor)
         if source == dtype:
             return tensor
+        if dtype not in FLOAT_DTYPES:  # Paddle would pass the gradient through
+            return cast_values(tensor if tensor.stop_gradient else tensor.detach(), dtype)
         if "float16" not in (source, dtype) or tensor.stop_gradient:
             return cast_values(tensor, dtype)
         return AUTOGRAD.custom_gradient(

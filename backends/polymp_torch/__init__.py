@@ -15,5 +15,5 @@ SPEC = BackendSpec(
     compiler="polymp_torch.compiler:TorchCompiler",
     weight_format="polymp_torch.files:TorchFormat",
     weight_deferral="polymp_torch.private_deferring:deferring_native_weights",
-    model_capture="polymp_torch.capture.capturing:capture_model",
+    tracer="polymp_torch.capture.tracer:TorchTracer",
 )

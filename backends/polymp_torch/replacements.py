@@ -63,6 +63,8 @@ def _recur(
     x: torch.Tensor, state: list[torch.Tensor], weights: Sequence[torch.Tensor], network: Network
 ) -> Sequence[torch.Tensor] | None:
     policy = active_policy()
+    if network.lengths is not None:
+        return None
     # Only cuDNN follows autocast for every kind, and a trace cannot see into the fused kernels.
     if is_tracing() or (policy and policy.is_half and (policy.emulated or not x.is_cuda)):
         return None
@@ -73,6 +75,12 @@ def _recur(
     settings = network.has_biases, network.num_layers, network.dropout, trains
     run = getattr(torch, network.kind)
     return run(x, first, list(weights), *settings, network.bidirectional, False)
+
+
+def _ctc(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor | None:
+    if is_tracing():  # the kernel reads the lengths on the host
+        return None
+    return functional.ctc_loss(log_probs, *rest, reduction="none", zero_infinity=True)
 
 
 def _taken_from(module: Any, names: str) -> dict[str, Callable[..., Any]]:
@@ -96,6 +104,7 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "common_bits": torch.bitwise_and,
     "conv_transpose": _conv_transpose,
+    "ctc": _ctc,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "interpolate": _interpolate,
     "masked_fill": _masked_fill,

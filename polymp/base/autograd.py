@@ -58,6 +58,10 @@ class TorchLikeAutograd(Autograd):
         context: AbstractContextManager[object] = self.framework.no_grad()
         return context
 
+    def recording(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = self.framework.enable_grad()
+        return context
+
     def is_recording(self) -> bool:
         return bool(self.framework.is_grad_enabled())
 

@@ -11,21 +11,26 @@ import typer
 
 import polymp
 from polymp.checkpoint import folders
-from polymp.checkpoint.manifest import Manifest
+from polymp.checkpoint.manifest import ATTACHMENTS, Manifest
 from polymp.cli import factories
 from polymp.errors import SetupError, printable
+from polymp.interfaces.types import Module
 from polymp.lora import files as adapters
 from polymp.models import export, hub
 from polymp.models.families import FAMILIES
 from polymp.native import walking
+from polymp.native.arrays import exact_array
+from polymp.porting.folder import COMPANIONS, PROGRAM, ModelFolder
+from polymp.porting.formats import model_formats
 from polymp.support import storage
 from polymp.weight_files import files
+from polymp.weight_files.companions import COMPANION_FILES, companions_in
 from polymp.weight_files.convert import entries_of
 from polymp.weight_files.hub import download_weights, is_id
 from polymp.weight_files.load import frozen_notice, load_file, unknown_layout
 from polymp.weight_files.report import WeightReport
 from polymp.weight_files.save import converted
-from polymp.weights import rules
+from polymp.weights import entries, rules
 
 _HUGGING_FACE = ("hf", "huggingface")
 Patterns = list[str] | None
@@ -33,12 +38,15 @@ Patterns = list[str] | None
 
 def convert(
     source: Annotated[
-        Path, typer.Argument(help="Weights, a checkpoint, a run's folder or a hub id.")
+        Path, typer.Argument(help="Weights, a checkpoint, a run's folder, a port or a hub id.")
     ],
     destination: Annotated[Path, typer.Argument(help="The file or folder to write.")],
     to: Annotated[
         str | None,
-        typer.Option(help="torch, paddle, oneflow, hf or peft.", show_default="by the ending"),
+        typer.Option(
+            help="torch, paddle, oneflow, hf, peft or paddle-inference.",
+            show_default="by the ending",
+        ),
     ] = None,
     from_: Annotated[
         str | None,
@@ -62,9 +70,17 @@ def convert(
             raise SetupError(f"--rename is {rule!r}; it must be REGEX=NEW.")
     renames = {old: new for old, _, new in (rule.rpartition("=") for rule in rename or ())}
     exports = str(to).lower() in _HUGGING_FACE
+    saved = next((each for each in model_formats() if each.name == str(to).lower()), None)
+    if (saved or str(to).lower() == "peft") and (model or linear or keep or rename or dtype):
+        raise SetupError(f"--to {to} goes with no other flag than --overwrite.")
+    if saved:
+        print(
+            printable(f"{source} to {destination}:"),
+            *saved.write(ModelFolder(source), destination, overwrite),
+            sep="\n  ",
+        )
+        return
     if str(to).lower() == "peft":
-        if model or linear or keep or rename or dtype:
-            raise SetupError("--to peft goes with no other flag than --overwrite.")
         _export_adapter(source, destination, overwrite)
         return
     target = rules.NEUTRAL if exports else files.framework_for(destination, to)
@@ -72,6 +88,12 @@ def convert(
         raise SetupError("--model goes with none of --linear, --keep and --to hf.")
     if destination.resolve() in source.resolve().parents:
         raise SetupError(f"{destination} holds the source. Choose another name.")
+    if not (model or linear or keep or from_) and (port := _loaded_port(source)):
+        report = _convert_port(
+            *port, destination, None if exports else target, dtype, renames, overwrite
+        )
+        print(printable(f"{source} to {destination}:"), report)
+        return
     if _has_adapter(source):  # half precision would round much of its effect away
         (file, source), dtype = _with_merged_adapter(source), dtype or "fp32"
     else:
@@ -110,12 +132,55 @@ def convert(
             arrays = (converted(each, target, report, dtype, renames)[0] for each in batches)
             named = (item for each in arrays for item in each.items())
             folder = hub.tokenizer_folder(file.checkpoint) if file.checkpoint else source
-            companions = hub.companions_in(folder)
-            export.export_llama(destination, named, len(tensors), config, companions, overwrite)
+            companions = companions_in(folder)
+            export.export_hub_folder(
+                destination, named, len(tensors), config, companions, overwrite
+            )
         else:
             whole, layer_kinds = converted(tensors, target, report, dtype, renames)
             files.write_weights(destination, whole, target, layer_kinds, overwrite)
     print(printable(f"{file.origin} to {destination}:"), report)
+
+
+def _loaded_port(source: Path) -> tuple[Module, Path] | None:
+    """Load a port or a run of one, and return it with the folder of its other files."""
+    if (source / PROGRAM).exists():
+        return polymp.load_model(source), source
+    if not folders.holds_checkpoint(source):
+        return None
+    if PROGRAM not in Manifest.read(checkpoint := folders.find(source)).attachments:
+        return None
+    from polymp.models.pretrained import load_language_model  # importing it binds the backend
+
+    model = load_language_model(found := hub.ModelFiles.find(source))
+    return polymp.merge_lora(model) if found.adapter else model, checkpoint / ATTACHMENTS
+
+
+def _convert_port(
+    model: Module,
+    folder: Path,
+    destination: Path,
+    target: str | None,
+    dtype: str | None,
+    renames: dict[str, str],
+    overwrite: bool,
+) -> WeightReport:
+    """Write its weights for the framework `target`, or else a Hugging Face folder."""
+    if target:
+        return polymp.save_weights(
+            model, destination, target, dtype=dtype, rename=renames, overwrite=overwrite
+        )
+    companions, report = companions_in(folder, COMPANIONS), WeightReport()
+    if companions.pop("config.json", None) is None:
+        raise SetupError(f"--to hf needs the port of a hub model, but {folder} has no config.json.")
+    firsts = (each[0] for each in entries.by_tensor(entries.describe(model)).values())
+    tensors = [(each, each.layer_form, exact_array(each.slot.tensor)) for each in firsts]
+    arrays = converted(tensors, rules.NEUTRAL, report, dtype, renames)[0]
+    config = storage.read_json(folder / "config.json")
+    export.export_hub_folder(
+        destination, arrays.items(), len(arrays), config, companions, overwrite
+    )
+    return report
 
 
 def _has_adapter(source: Path) -> bool:
@@ -143,10 +208,8 @@ def _export_adapter(source: Path, destination: Path, overwrite: bool) -> None:
             f"{source} adapts weights that are in no Hugging Face folder, so peft could not load "
             "them. --to hf writes the merged model."
         )
-    companions, weights = hub.companions_in(found.folder), found.open_weights()
-    adapters.write_peft(
-        destination, found.adapter, weights, companions, overwrite, hub.COMPANION_FILES
-    )
+    companions, weights = companions_in(found.folder), found.open_weights()
+    adapters.write_peft(destination, found.adapter, weights, companions, overwrite, COMPANION_FILES)
     print(
         printable(f"{source} to {destination}: the adapters of {len(found.adapter.layers)} layers")
     )

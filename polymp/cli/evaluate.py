@@ -12,7 +12,6 @@ from typing import Annotated
 import typer
 
 import polymp
-from polymp import models
 from polymp.cli import options
 from polymp.cli.inputs import Inputs, given_length
 from polymp.cli.launch import become_ranks, count_ranks, ranks_here
@@ -52,15 +51,17 @@ def evaluate(
     if is_surely_cpu(device):
         Footprint(ranks_here(ranks), tp=tp).check(files.config)
     corpus = inputs.read(data or text, given_length(context))
-    sequences = batches.for_evaluation(corpus, seq_len)
+    sequences = batches.for_evaluation(corpus, seq_len, packs=not files.is_port)
     become_ranks(ranks, corpus)
 
     mesh = polymp.init(tp=tp, device=device)
     for notice in (*inputs.notices, *corpus.notices) if mesh.rank == 0 else ():
         print(notice, file=sys.stderr)
+    from polymp.models import pretrained  # importing it binds the backend
+
     trainer = polymp.Trainer(
-        models.load_llama(files),
-        models.next_token_loss,
+        pretrained.load_language_model(files),
+        pretrained.loss_for(files),
         precision=precision,
         engine="eager",  # compiling would take longer than evaluating
     )

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 
 import polymp
-from polymp import models
 from polymp.cli import options
 from polymp.cli.inputs import Inputs
 from polymp.cli.launch import check_start
@@ -79,8 +78,10 @@ def generate(
     check_start()
 
     polymp.init(seed=seed, device=device)
-    llama = models.load_llama(inputs.files)
-    generator = Generator(polymp.merge_lora(llama) if inputs.files.adapter else llama, precision)
+    from polymp.models import pretrained  # importing it binds the backend
+
+    loaded = pretrained.load_language_model(inputs.files)
+    generator = Generator(polymp.merge_lora(loaded) if inputs.files.adapter else loaded, precision)
     room = (inputs.longest or sys.maxsize) - len(ids) + 1
     answer = _Answer(generator.tokens(ids, sampling), ends, min(max_tokens, room))
     for piece in tokenizer.stream(answer, after=() if is_chat else ids):

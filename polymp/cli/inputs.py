@@ -22,7 +22,8 @@ class Inputs:
     def __init__(self, model: str, with_weights: bool = True) -> None:
         self.name, self.files = model, ModelFiles.find(model, with_weights)
         self.tokenizer = tokenizer.Tokenizer(self.files.folder, model)
-        longest = self.files.settings.get("max_position_embeddings")
+        settings = self.files.settings
+        longest = settings.get("max_position_embeddings", settings.get("n_positions"))
         self.longest = longest if isinstance(longest, int) else None
         """How many tokens the model takes, if it says so."""
         self.notices: list[str] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,8 +16,16 @@ from polymp.interfaces.types import Module
 from polymp.native.arrays import tensor
 from polymp.porting import pretrained, sample
 from polymp.porting.building import build
-from polymp.porting.folder import ModelFolder, check_destination
-from polymp.porting.saving import PortReport, report_of, save_model
+from polymp.porting.folder import Capture, ModelFolder, check_destination
+from polymp.porting.formats import model_formats
+from polymp.porting.saving import (
+    PortReport,
+    captured,
+    report_of,
+    tracer_class,
+    whole_module,
+    written,
+)
 from polymp.porting.source import source_of
 from polymp.registry import backend
 from polymp.support import storage
@@ -28,8 +37,8 @@ def port(
     model: Annotated[
         str | None,
         typer.Argument(
-            help="A transformers hub id or folder, or FILE.py:FUNCTION, which returns a model and "
-            "example inputs."
+            help="A transformers hub id or folder; FILE.py:FUNCTION, which returns a PyTorch or "
+            "Paddle model and example inputs; or the inference.json of a saved Paddle model."
         ),
     ] = None,
     folder: Annotated[Path | None, typer.Argument(help="The folder to write.")] = None,
@@ -39,14 +48,18 @@ def port(
     check: Annotated[
         Path | None, typer.Option(help="Instead, run this ported folder's sample on this backend.")
     ] = None,
+    evaluation_only: Annotated[
+        bool, typer.Option("--evaluation-only", help="Leave training mode out of the port.")
+    ] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier port and its source.")
     ] = False,
 ) -> None:
-    """Port a PyTorch model to a folder that loads on every backend, and prove the port right."""
+    """Port a model to a folder that loads on every backend, and prove the port right."""
     if model and folder and not check:
         _check_source_file(python, folder, overwrite, Path(model.rpartition(":")[0]))
-        report = _ported(model, folder, overwrite)
+        check_destination(folder, overwrite)
+        report = written(_captured(model, evaluation_only), folder, overwrite, _announce)
     elif check and not model:
         _check_source_file(python, folder := check, overwrite)
         report = _checked(folder)
@@ -76,23 +89,20 @@ def _check_source_file(file: Path | None, folder: Path, overwrite: bool, *inputs
         raise SetupError(f"{file} exists. Choose another name, or pass --overwrite.")
 
 
-def _ported(source: str, folder: Path, overwrite: bool) -> PortReport:
-    check_destination(folder, overwrite)
-    if backend().spec.model_capture is None:
-        raise SetupError(
-            f"The {backend().name} backend cannot capture a model. Port it with "
-            f"POLYMP_BACKEND=torch; then `polymp port --check {folder}` runs on any backend."
-        )
+def _captured(source: str, evaluation_only: bool) -> Capture:
+    path = Path(source).expanduser()
+    if saved := next((each for each in model_formats() if each.recognises(path)), None):
+        _announce(f"Reading {source}")
+        return saved.read(path)
+    tracer_class()  # refuses a backend without one, before anything slow
     _announce(f"Loading {source}")
-    is_factory = ".py:" in source or (source.endswith(".py") and Path(source).is_file())
-    model, args, kwargs = _from_factory(source) if is_factory else _from_transformers(source)
-    return save_model(model, folder, args, kwargs, overwrite=overwrite, progress=_announce)
-
-
-def _from_transformers(source: str) -> _Call:
+    if ".py:" in source or (source.endswith(".py") and path.is_file()):
+        model, args, kwargs = _from_factory(source)
+        return captured(whole_module(model), args, kwargs, evaluation_only, _announce)
     model = pretrained.load(source)
-    example = pretrained.example_for(model)
-    return model, (), {key: tensor(values, device="cpu") for key, values in example.items()}
+    companions = pretrained.companions_of(model, source)
+    example = {key: tensor(x, device="cpu") for key, x in pretrained.example_for(model).items()}
+    return replace(captured(model, (), example, evaluation_only, _announce), companions=companions)
 
 
 def _from_factory(factory: str) -> _Call:
@@ -118,4 +128,4 @@ def _checked(folder: Path) -> PortReport:
         f"On {backend().name}, the sample's outputs differ from the original's by {gap:.1e} of "
         f"their size, where {sample.TOLERANCE:g} is allowed."
     )
-    return report_of(signature, [outcome])
+    return report_of(opened.program, [outcome])

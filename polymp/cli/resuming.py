@@ -24,7 +24,9 @@ from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.errors import SetupError
 from polymp.lora.files import stored_adapter
 from polymp.models.config import LlamaConfig, differences
-from polymp.models.hub import ModelFiles, companions_in
+from polymp.models.hub import ModelFiles
+from polymp.models.ported import PortConfig
+from polymp.porting.folder import PROGRAM
 from polymp.support.storage import reason_of
 
 _PATHS = ("data", "val_data", "log", "tensorboard", "out")
@@ -127,12 +129,14 @@ class Resume:
     def check_same_model(self, inputs: Inputs) -> None:
         """Refuse a model whose weights have the run's shapes, but another meaning."""
         settings = self.manifest.model.get("config")
-        saved = LlamaConfig.from_dict(settings) if settings else inputs.files.config
-        found = differences(inputs.files.config, saved)
-        own, kept = companions_in(inputs.files.folder), self.manifest.read_attachments(self.path)
+        own, kept = inputs.files.companions(), self.manifest.read_attachments(self.path)
+        if isinstance(config := inputs.files.config, PortConfig) or PROGRAM in kept:
+            found = ["another program"] * (own.get(PROGRAM) != kept.get(PROGRAM))
+        else:
+            found = differences(config, LlamaConfig.from_dict(settings) if settings else config)
         changed = [name for name in {*own, *kept} if kept and own.get(name) != kept.get(name)]
         is_same_vocabulary = self.manifest.extra.get("tokenizer") in (None, inputs.tokenizer.digest)
-        if set(changed) - {"generation_config.json"} or not is_same_vocabulary:
+        if set(changed) - {"generation_config.json", PROGRAM} or not is_same_vocabulary:
             found.append("another tokenizer or chat template")
         if found:
             raise SetupError(

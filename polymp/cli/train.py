@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import polymp
-from polymp import models, registry
+from polymp import registry
 from polymp.cli import options
 from polymp.cli.checkpoints import Saver, check_one_run, check_saving, new_run
 from polymp.cli.console import surviving_lost_streams
@@ -222,8 +222,11 @@ def train(
     # FP8 products take rows in sixteens.
     shape = seq_len, math.lcm(tp if sp else 1, 16 if precision == "fp8" else 1)
     # How chats are packed depends on the layout, and traces of two layouts must be comparable.
-    training = batches.for_training(corpora["Text"], *shape, packs=not recorder.requested())
-    validation = batches.for_evaluation(corpora["Validation"], *shape) if val_data else None
+    packs = not files.is_port
+    training = batches.for_training(
+        corpora["Text"], *shape, packs=packs and not recorder.requested()
+    )
+    validation = batches.for_evaluation(corpora["Validation"], *shape, packs) if val_data else None
     check_memory(len(corpora["Text"].tokens) // training.count)
     steps = math.ceil(epochs * training.count / batch) if epochs else steps
     if resumed and steps < (reached := resumed.manifest.step):
@@ -247,21 +250,24 @@ def train(
     for role, corpus in corpora.items():
         for notice in (f"{role}: {corpus}", *corpus.notices):
             report.notice(notice)
+    from polymp.models import pretrained  # importing it binds the backend
+
     with (
         mesh.random.without_initial_weights() if resume else contextlib.nullcontext(),
-        polymp.deferred_weights(),
+        contextlib.nullcontext() if files.is_port else polymp.deferred_weights(),
     ):
-        llama = models.load_llama(files)
+        network = pretrained.load_language_model(files)
         if lora and not files.adapter:
-            polymp.add_lora(llama, lora)
-    llama.companions |= files.also_ending_at(corpora["Text"].end_of_turn)
+            polymp.add_lora(network, lora)
+    network.train()  # a port is saved in evaluation mode
+    network.companions |= files.also_ending_at(corpora["Text"].end_of_turn)
     has_chats = isinstance(training, batches.Chats)
     if has_chats and mesh.device == "cpu" and not (compile or auto_parallel):
         # On a CPU a graph is no faster, and keeps every activation, once for each length of row.
         engine = engine or "eager"
     trainer = polymp.Trainer(
-        llama,
-        models.next_token_loss,
+        network,
+        pretrained.loss_for(files),
         optimizer=polymp.AdamW(lr, weight_decay=weight_decay, state_bits=optimizer_bits),
         schedule=rate_schedule,
         precision=precision,

@@ -167,10 +167,10 @@ def for_training(corpus: Corpus, length: int, multiple: int = 1, packs: bool = T
     return Windows(corpus.tokens[: count * length + 1], length)
 
 
-def for_evaluation(corpus: Corpus, length: int, multiple: int = 1) -> Sequences:
+def for_evaluation(corpus: Corpus, length: int, multiple: int = 1, packs: bool = True) -> Sequences:
     """Return chats, or windows that cover all of a text."""
     if corpus.bounds is not None:
-        return PackedChats(corpus.tokens, corpus.bounds, multiple)
+        return (PackedChats if packs else Chats)(corpus.tokens, corpus.bounds, multiple)
     if corpus.count < 2:
         raise SetupError(f"{corpus.name} has {corpus.count} tokens; a loss needs at least 2.")
     return Windows(corpus.tokens, min(length, rounded_up(corpus.count - 1, multiple)))

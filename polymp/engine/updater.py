@@ -127,6 +127,7 @@ class Updater:
         """The framework's own optimizer, if its own `step` makes the updates."""
         native = self._optimization.native
         is_plain_loop = native and native.sees_whole_model and self._job.compiling.replay is False
+        is_plain_loop = is_plain_loop and not self._optimization.ported_settings
         return native if is_plain_loop or not self._optimization.groups else None
 
     def _updates(

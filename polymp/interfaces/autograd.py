@@ -108,6 +108,10 @@ class Autograd(ABC):
 
         return self.custom_function(run, lambda gradient: [backward(gradient)], tensor)
 
+    def recording(self) -> AbstractContextManager[object]:
+        """Return a context in which operators are recorded, also inside `no_grad`."""
+        return nullcontext()
+
     def inference(self) -> AbstractContextManager[object]:
         """Return `no_grad`, or a faster context whose tensors autograd may never use."""
         return self.no_grad()

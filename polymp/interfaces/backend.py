@@ -55,8 +55,10 @@ class BackendSpec:
     """For the capability "graph": an `Engine` constructed from a `Job`, as "module:Class"."""
     compiler: str | None = None
     """Without a graph, for the capability "compile": a `Compiler`, as "module:Class"."""
-    model_capture: str | None = None
-    """What `save_model` calls to capture and verify a native model, as "module:function"."""
+    tracer: str | None = None
+    """The `Tracer` through which `save_model` captures a native model, as "module:Class"."""
+    model_format: str | None = None
+    """The `ModelFormat` of the framework's saved models, as "module:Class"."""
     habits: frozenset[str] = frozenset()
     """How it differs from PyTorch, by the names in `polymp.comparing.framework_differences`."""
     weight_deferral: str | None = None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from polymp.interfaces.types import HALF_DTYPES, Array, Shape, Tensor
+from polymp.interfaces.weights import ParameterSettings
 
 
 class Tensors(ABC):
@@ -41,7 +42,7 @@ class Tensors(ABC):
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         """Convert a tensor to `dtype`, differentiably, or return it if it has that dtype.
 
-        It rounds to nearest even, and overflows to infinity.
+        It rounds to nearest even, and overflows to infinity. An integer passes no gradient back.
         """
 
     @abstractmethod
@@ -76,6 +77,10 @@ class Tensors(ABC):
         It is needed only where the framework's layers have another layout than PyTorch's.
         """
         return "unknown"
+
+    def keep_settings(self, parameter: Tensor, settings: ParameterSettings) -> bool:
+        """Put settings on a parameter for the framework's optimizers. False if it has none."""
+        return False
 
     # Composed from the methods above. A native kernel saves each of them a temporary tensor.
 

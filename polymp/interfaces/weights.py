@@ -27,6 +27,16 @@ class LayerLayout:
     packed tensors. For "recurrent", that its weights lie in cells, as in `0.cell.weight_ih`."""
 
 
+@dataclass(frozen=True)
+class ParameterSettings:
+    """What a framework lets a parameter say about its own update, as Paddle's `ParamAttr` does."""
+
+    lr_factor: float = 1.0
+    penalty: tuple[float, float] | None = None
+    """The L1 and L2 coefficients of its regularizer, which replaces the optimizer's."""
+    is_clipped: bool = True
+
+
 class PolympState(dict[str, object]):
     """A state dict that a framework has saved from polymp's layers, and so in PyTorch's layout."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from polymp.interfaces.types import Array
-from polymp.models.hub import COMPANION_FILES
+from polymp.porting.folder import COMPANIONS
 from polymp.support import storage
 from polymp.weight_files.safetensors_writer import write_one_by_one
 
@@ -16,7 +16,7 @@ from polymp.weight_files.safetensors_writer import write_one_by_one
 LAYER_KINDS = {"*_proj": "linear", "embed_tokens": "embedding"}
 
 
-def export_llama(
+def export_hub_folder(
     folder: Path,
     arrays: Iterable[tuple[str, Array]],
     count: int,
@@ -24,13 +24,13 @@ def export_llama(
     companions: Mapping[str, bytes],
     overwrite: bool,
 ) -> None:
-    """Write a Llama's weights, config and tokenizer as a folder that transformers can load.
+    """Write a model's weights, config and tokenizer as a folder that transformers can load.
 
     The folder appears whole or not at all. Only one of the `count` arrays is in memory at a time.
     """
     left_out = "lm_head.weight" if config.get("tie_word_embeddings") else None
     weights = ((name, array) for name, array in arrays if name != left_out)
-    own = "model.safetensors", "config.json", *COMPANION_FILES
+    own = "model.safetensors", *COMPANIONS
     with storage.atomic_output(folder, overwrite, own) as draft:
         draft.mkdir()
         dtype = write_one_by_one(draft / "model.safetensors", weights, count)[0]

@@ -57,7 +57,7 @@ def family_of(model_type: object) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise SetupError(
             f"The config's model_type is {model_type!r}, but polymp's own models are "
-            f"{', '.join(FAMILIES)}. `polymp port` brings any other to every backend, for "
-            "training with polymp.Trainer."
+            f"{', '.join(FAMILIES)}. `polymp port` brings any other to every backend; "
+            "then give its folder as the model."
         )
     return FAMILIES[model_type]

@@ -14,16 +14,13 @@ from polymp.data.tokenizer import Tokenizer
 from polymp.errors import SetupError
 from polymp.lora.files import PEFT_CONFIG, PEFT_WEIGHTS, Adapter, read_peft, stored_adapter
 from polymp.models.config import LlamaConfig
-from polymp.support.storage import read_json, reason_of
+from polymp.models.ported import PortConfig
+from polymp.porting.folder import COMPANIONS, CONSTANTS, PROGRAM
+from polymp.support.storage import read_json
 from polymp.weight_files import hub
+from polymp.weight_files.companions import COMPANION_FILES, companions_in
 from polymp.weight_files.files import WeightFile, joined, open_weights, weight_files
 
-# What a model needs beside its config and weights, and an export therefore carries over.
-COMPANION_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "tokenizer.model*", "vocab.json", "merges.txt", "tekken.json", "chat_template.jinja",
-    "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json",
-)  # fmt: skip
 _GENERATION_CONFIG = "generation_config.json"
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _UNSUPPORTED_WEIGHT_FILES = ("*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.npz", "*/*.safetensors")
@@ -36,9 +33,9 @@ _MAX_CONFIG_BYTES = 2**20
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """Where a Llama's config, weights and tokenizer are, found without loading a framework."""
+    """Where a model's config, weights and tokenizer are, found without loading a framework."""
 
-    config: LlamaConfig
+    config: LlamaConfig | PortConfig
     weights: tuple[Path, ...] = ()
     """The weight files, or one checkpoint. Without any, the model starts from random weights."""
     folder: Path | None = None
@@ -54,6 +51,16 @@ class ModelFiles:
     adapter: Adapter | None = None
     adapter_weights: Path | None = None
     """A checkpoint or a peft folder, unless `weights` include the adapter's."""
+
+    @property
+    def is_port(self) -> bool:
+        return isinstance(self.config, PortConfig)
+
+    def companions(self) -> dict[str, bytes]:
+        """What a run keeps beside its weights, so that it is complete in itself."""
+        return companions_in(
+            self.folder, (PROGRAM, CONSTANTS, *COMPANIONS) if self.is_port else COMPANION_FILES
+        )
 
     def open_weights(self) -> WeightFile:
         file = joined(str(self.weights[0].parent), list(self.weights))
@@ -77,8 +84,9 @@ class ModelFiles:
             return _of_checkpoint(folders.find(folder), with_weights)
         if (folder / PEFT_CONFIG).exists() and not has_own_weights(folder):
             return _of_peft(folder)
-        settings = read_json(folder / "config.json", _MAX_CONFIG_BYTES)
-        config = LlamaConfig.from_dict(settings)
+        is_bare_port = (folder / PROGRAM).exists() and not (folder / "config.json").exists()
+        settings = {} if is_bare_port else read_json(folder / "config.json", _MAX_CONFIG_BYTES)
+        config = _config_of(folder, settings)
         weights = tuple(weight_files(folder)) if with_weights else ()
         if with_weights and not weights:
             _check_meant_to_be_fresh(source, folder, is_local)
@@ -108,17 +116,6 @@ class ModelFiles:
         return {_GENERATION_CONFIG: json.dumps(settings, indent=2).encode() + b"\n"}
 
 
-def companions_in(folder: Path | None) -> dict[str, bytes]:
-    """Read the tokenizer's files and the generation config."""
-    if folder is None:
-        return {}
-    files = filter(Path.is_file, (f for pattern in COMPANION_FILES for f in folder.glob(pattern)))
-    try:
-        return {str(file.relative_to(folder)): file.read_bytes() for file in files}
-    except OSError as error:
-        raise SetupError(f"Cannot read {error.filename}: {reason_of(error)}.") from error
-
-
 def model_folder(source: str | os.PathLike[str], with_weights: bool) -> Path:
     """Return a local model's folder, or download a hub model and return its cached folder."""
     name = str(source)
@@ -139,6 +136,12 @@ def has_own_weights(folder: Path) -> bool:
     return (folder / "config.json").exists() and bool(weight_files(folder))
 
 
+def _config_of(folder: Path | None, settings: dict[str, Any]) -> LlamaConfig | PortConfig:
+    if folder and (folder / PROGRAM).exists():
+        return PortConfig.read(folder, settings)
+    return LlamaConfig.from_dict(settings)
+
+
 def _of_checkpoint(checkpoint: Path, with_weights: bool) -> ModelFiles:
     manifest = Manifest.read(checkpoint)
     if not isinstance(settings := manifest.model.get("config"), dict):
@@ -149,7 +152,7 @@ def _of_checkpoint(checkpoint: Path, with_weights: bool) -> ModelFiles:
     folder, flags = tokenizer_folder(checkpoint), manifest.extra.get("flags")
     had_text = isinstance(flags, dict) and not str(flags.get("data")).lower().endswith(".npy")
     described = folder, manifest.model.get("source"), settings, had_text
-    files = ModelFiles(LlamaConfig.from_dict(settings), (checkpoint,) * with_weights, *described)
+    files = ModelFiles(_config_of(folder, settings), (checkpoint,) * with_weights, *described)
     if (adapter := stored_adapter(manifest.model, checkpoint)) and manifest.frozen:
         files = _on_its_base(files, adapter, checkpoint)
         _check_frozen(files, manifest, checkpoint)

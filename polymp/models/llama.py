@@ -216,11 +216,7 @@ class Llama(nn.Module):
     def checkpoint_info(self) -> dict[str, Any]:
         """The source and config that a checkpoint keeps, for exporting it later."""
         source, settings = self.origin
-        described: dict[str, Any] = {"source": source, "config": self.config.to_dict(settings)}
-        if adapters := adapters_of(self):
-            first = next(iter(adapters.values()))
-            described["lora"] = vars(Adapter(first.rank, first.alpha, list(adapters), self.base))
-        return described
+        return described(self, source, self.config.to_dict(settings), self.base)
 
     def checkpoint_files(self) -> dict[str, bytes]:
         """The tokenizer and generation config, of which a checkpoint keeps a copy."""
@@ -239,6 +235,17 @@ class Llama(nn.Module):
         stages[0].insert(0, self.model.embed_tokens)
         stages[-1] += [self.model.norm, self.lm_head]
         return stages
+
+
+def described(
+    model: nn.Module, source: str | None, config: Mapping[str, Any], base: str | None
+) -> dict[str, Any]:
+    """What a checkpoint keeps of a language model and its adapters."""
+    found: dict[str, Any] = {"source": source, "config": config}
+    if adapters := adapters_of(model):
+        first = next(iter(adapters.values()))
+        found["lora"] = vars(Adapter(first.rank, first.alpha, list(adapters), base))
+    return found
 
 
 def _packing(ids: Tensor, starts: Tensor | None) -> tuple[Packing, ...]:

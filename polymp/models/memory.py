@@ -8,6 +8,7 @@ from typing import Any
 
 from polymp.errors import SetupError
 from polymp.models.config import LlamaConfig
+from polymp.models.ported import PortConfig
 from polymp.ops.head_loss import CHUNK_ROWS
 from polymp.support import cgroups
 
@@ -28,7 +29,7 @@ class Footprint:
     lora_rank: int | None = None
     state_bits: int = 32
 
-    def check(self, config: LlamaConfig) -> None:
+    def check(self, config: LlamaConfig | PortConfig) -> None:
         """Raise `SetupError` if even the lower bound exceeds the machine's memory."""
         if (needed := self._bytes(config)) <= (present := _machine_memory()):
             return
@@ -48,10 +49,13 @@ class Footprint:
             + (f"That would fit with {', or with '.join(fitting)}." if fitting else advice)
         )
 
-    def _bytes(self, config: LlamaConfig) -> int:
+    def _bytes(self, config: LlamaConfig | PortConfig) -> int:
         count = parameter_count(config)
-        widths = 7 * config.hidden_size + 3 * config.intermediate_size  # less the heads' side
-        adapters = (self.lora_rank or 0) * widths * config.num_hidden_layers
+        hidden = widths = layers = 0  # of a port only the count is known, and this is a lower bound
+        if isinstance(config, LlamaConfig):
+            hidden, layers = config.hidden_size, config.num_hidden_layers
+            widths = 7 * hidden + 3 * config.intermediate_size  # less the heads' side
+        adapters = (self.lora_rank or 0) * widths * layers
         trained, frozen = (adapters, count) if self.lora_rank else (count, 0)
         # ZeRO shards the weights from stage 3, the gradients from 2, and the moments from 1.
         sizes = {3: 4 * trained + 2 * frozen, 2: 4 * trained, 1: trained * self.state_bits // 4}
@@ -59,14 +63,16 @@ class Footprint:
         state = sum(shards) // (self.tp * self.pp) if self.trains else 4 * count // self.tp
         # The head's input is whole, but the loss holds the logits of only one chunk of it.
         tokens = self.micro_batch_tokens
-        head = tokens * config.hidden_size + min(tokens, CHUNK_ROWS) * config.vocab_size
+        head = tokens * hidden + min(tokens, CHUNK_ROWS) * config.vocab_size
         activations = 4 * head // (self.tp * self.pp)
-        objects = _LAYER_OBJECT_BYTES * config.num_hidden_layers
+        objects = _LAYER_OBJECT_BYTES * layers
         return self.ranks_on_machine * (state + activations + objects)
 
 
-def parameter_count(config: LlamaConfig) -> int:
+def parameter_count(config: LlamaConfig | PortConfig) -> int:
     """Count the elements of a Llama's weight matrices, leaving out norms and biases."""
+    if isinstance(config, PortConfig):
+        return config.parameter_count
     heads = 2 * (config.num_attention_heads + config.key_value_heads)
     layer = heads * config.head_width + 3 * config.intermediate_size
     tables = config.vocab_size * (1 if config.tie_word_embeddings else 2)

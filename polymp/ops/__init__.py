@@ -32,6 +32,7 @@ from polymp.ops.arranging import (
 from polymp.ops.bitwise import bitwise_and, bitwise_not, bitwise_or, bitwise_xor
 from polymp.ops.contraction import einsum
 from polymp.ops.convolution import conv1d, conv2d, conv3d
+from polymp.ops.ctc import ctc_loss
 from polymp.ops.dot_product_attention import attention, packed_attention
 from polymp.ops.elementwise import (
     abs,
@@ -69,7 +70,7 @@ from polymp.ops.elementwise import (
     trunc,
 )
 from polymp.ops.head_loss import linear_cross_entropy
-from polymp.ops.indexing import gather, index, index_select, one_hot, select, slice
+from polymp.ops.indexing import gather, index, index_select, masked_select, one_hot, select, slice
 from polymp.ops.logic import (
     clamp,
     eq,
@@ -205,6 +206,7 @@ __all__ = [
     "cos",
     "cosh",
     "cross_entropy",
+    "ctc_loss",
     "cumprod",
     "cumsum",
     "detach",
@@ -265,6 +267,7 @@ __all__ = [
     "lstm",
     "lt",
     "masked_fill",
+    "masked_select",
     "matmul",
     "max",
     "max_pool1d",

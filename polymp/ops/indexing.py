@@ -7,8 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from polymp.errors import SetupError, check_integer
 from polymp.interfaces.types import Tensor
+from polymp.native.arrays import tensor, to_numpy
 from polymp.ops import tensors
 from polymp.ops._checks import checked_dim, common_shape, resized, shape_of
 from polymp.ops._indices import checked_indices
@@ -96,6 +99,28 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     """
     places = Places.of(x, indices)
     return tensors.reshape(take(places.merged(x), places.dim, places.offsets), places.picked_shape)
+
+
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    """Return, as a vector, the elements at which a boolean mask of the same shape is true.
+
+    The result's size depends on the mask's values, so a compiled step cannot hold it.
+
+    Raises:
+        SetupError: The mask is not boolean, or has another shape.
+
+    Example:
+        >>> x = polymp.tensor([[1, 5], [7, 2]])
+        >>> polymp.to_numpy(ops.masked_select(x, x > 2)).tolist()
+        [5, 7]
+    """
+    if tensors.dtype(mask) != "bool" or shape_of(mask) != shape_of(x):
+        raise SetupError(
+            f"masked_select needs a boolean mask of shape {shape_of(x)}, but got "
+            f"{tensors.dtype(mask)} of shape {shape_of(mask)}."
+        )
+    places = tensor(np.flatnonzero(to_numpy(mask)), device=backend().tensors.device(x))
+    return take(tensors.reshape(x, [-1]), 0, places)
 
 
 def one_hot(x: Tensor, num_classes: int) -> Tensor:

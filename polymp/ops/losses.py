@@ -76,7 +76,7 @@ def mse_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "
         5.0
     """
     prediction, target = _checked_operands("mse_loss", prediction, target)
-    return _reduce(backend().kernels.elementwise("square", prediction - target), reduction)
+    return reduced(backend().kernels.elementwise("square", prediction - target), reduction)
 
 
 def l1_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "mean") -> Tensor:
@@ -91,7 +91,7 @@ def l1_loss(prediction: Tensor, target: Tensor, *, reduction: LossReduction = "m
         SetupError: The shapes differ, or `reduction` is invalid.
     """
     prediction, target = _checked_operands("l1_loss", prediction, target)
-    return _reduce(elementwise.abs(prediction - target), reduction)
+    return reduced(elementwise.abs(prediction - target), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -116,7 +116,7 @@ def binary_cross_entropy_with_logits(
     # max(x, 0) as (x + |x|) / 2, which has the right gradient at 0.
     magnitude = elementwise.abs(x)
     softplus = (x + magnitude) * 0.5 + elementwise.log(1 + elementwise.exp(-magnitude))
-    return _reduce(softplus - x * target, reduction)
+    return reduced(softplus - x * target, reduction)
 
 
 def class_labels(labels: Tensor, ignore_index: int, count: int) -> tuple[Tensor, Tensor]:
@@ -139,7 +139,7 @@ def reduce_counted(
     """Reduce flat per-label losses, leaving out those for which the mask `counted` is False."""
     losses = logic.where(counted, losses, 0.0)
     if reduction != "mean":
-        return _reduce(tensors.reshape(losses, labels.shape), reduction)
+        return reduced(tensors.reshape(losses, labels.shape), reduction)
     return reductions.sum(losses) / reductions.sum(tensors.astype(counted, tensors.dtype(losses)))
 
 
@@ -153,7 +153,7 @@ def _checked_operands(loss: str, prediction: Tensor, target: Tensor) -> tuple[Te
     return prediction, tensors.astype(target, tensors.dtype(prediction))
 
 
-def _reduce(losses: Tensor, reduction: LossReduction) -> Tensor:
+def reduced(losses: Tensor, reduction: LossReduction) -> Tensor:
     check_choice("reduction", reduction, get_args(LossReduction))
     if reduction == "none":
         return losses

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polymp.errors import SetupError, check_integer
+from polymp.errors import SetupError, check_choice, check_integer
 from polymp.interfaces.types import Tensor
 from polymp.native.arrays import numel
 from polymp.numerics.policy import upcast
@@ -80,23 +80,27 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    *,
+    correction: int = 1,
 ) -> Tensor:
     """Normalise each channel over the batch and all other dimensions, in at least float32.
 
     Args:
         x: A tensor of shape `[batch, channels, ...]`.
         running_mean: The running mean of each channel. In training, it and the next may be None.
-        running_var: The running unbiased variance of each channel.
+        running_var: The running variance of each channel.
         weight: A factor for each channel.
         bias: A term for each channel, added last.
         training: Normalise with the statistics of this rank's batch, and update the running ones in
             place. Otherwise the running statistics are used.
         momentum: The weight of this batch in the running statistics, as in PyTorch.
         eps: Added to the variance.
+        correction: 1 keeps the unbiased variance, as PyTorch does. 0 keeps the biased one, and
+            returns a training batch of one value for each channel as it is, as Paddle does.
 
     Raises:
-        SetupError: Dimension 1 does not match the other tensors, or a training batch has only one
-            value for each channel.
+        SetupError: Dimension 1 does not match the other tensors, or with `correction=1` a training
+            batch has only one value for each channel.
 
     Example:
         >>> mean, variance = ops.zeros([1]), ops.ones([1])
@@ -108,14 +112,27 @@ def batch_norm(
     channels = _checked_channels("batch_norm", x, running_mean, running_var, weight, bias)
     if (running_mean is None or running_var is None) and not training:
         raise SetupError("batch_norm needs running statistics unless training is True.")
+    check_choice("correction", correction, (0, 1))
     if training and numel(x) <= channels:
+        if not correction:
+            return upcast(x)
         raise SetupError(f"batch_norm cannot train on one value per channel: got {shape_of(x)}.")
     x = upcast(x)
     weight = tensors.filled_like(x, [channels], 1) if weight is None else weight
     bias = tensors.filled_like(x, [channels], 0) if bias is None else bias
-    return backend().kernels.batch_norm(
-        x, running_mean, running_var, weight, bias, training, momentum, eps
-    )
+    kernel = backend().kernels.batch_norm
+    if correction or not training or running_var is None:
+        return kernel(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    share = 1 - channels / numel(x)  # of the unbiased variance, which is what every kernel keeps
+    if backend().runtime.is_tracing():
+        # In a graph only the kernel can write. Shrinking x around its mean changes no output.
+        mean = reductions.mean(tensors.detach(x), [0, *range(2, x.ndim)], True)
+        x = x * share**0.5 + mean * (1 - share**0.5)
+        return kernel(x, running_mean, running_var, weight, bias, True, momentum, eps * share)
+    unbiased = running_var / share
+    result = kernel(x, running_mean, unbiased, weight, bias, True, momentum, eps)
+    backend().tensors.copy_(running_var, unbiased * share)
+    return result
 
 
 def group_norm(

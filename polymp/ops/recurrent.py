@@ -16,6 +16,7 @@ from polymp.ops._replaceable import replaceable
 from polymp.ops.activations import relu, sigmoid
 from polymp.ops.elementwise import tanh
 from polymp.ops.indexing import select
+from polymp.ops.logic import where
 from polymp.ops.products import linear
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -30,6 +31,7 @@ class Network:
     bidirectional: bool
     has_biases: bool
     dropout: float
+    lengths: Tensor | None = None
 
 
 def lstm(
@@ -41,6 +43,7 @@ def lstm(
     bidirectional: bool = False,
     batch_first: bool = False,
     dropout: float = 0.0,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Run what `torch.nn.LSTM` runs, and return the outputs and the last state `(h, c)`.
 
@@ -53,6 +56,8 @@ def lstm(
         bidirectional: Whether each layer also runs backwards.
         batch_first: Whether the input and the outputs are `[batch, length, ...]`.
         dropout: The probability of dropout between layers. Pass 0 for evaluation.
+        lengths: How many positions of each row count. Past those, its outputs are zeros and its
+            state stays, as with PyTorch's packed sequences.
 
     Raises:
         SetupError: The input, the state and the weights do not fit together.
@@ -63,7 +68,9 @@ def lstm(
         >>> tuple(y.shape), tuple(h.shape)
         ((2, 7, 5), (1, 2, 5))
     """
-    y, h, c = _run("lstm", x, state, weights, num_layers, bidirectional, batch_first, dropout)
+    y, h, c = _run(
+        "lstm", x, state, weights, num_layers, bidirectional, batch_first, dropout, lengths
+    )
     return y, (h, c)
 
 
@@ -76,10 +83,11 @@ def gru(
     bidirectional: bool = False,
     batch_first: bool = False,
     dropout: float = 0.0,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run what `torch.nn.GRU` runs. It is like `lstm`, with `h` alone as the state."""
     given = None if state is None else [state]
-    y, h = _run("gru", x, given, weights, num_layers, bidirectional, batch_first, dropout)
+    y, h = _run("gru", x, given, weights, num_layers, bidirectional, batch_first, dropout, lengths)
     return y, h
 
 
@@ -93,11 +101,12 @@ def rnn(
     bidirectional: bool = False,
     batch_first: bool = False,
     dropout: float = 0.0,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Run what `torch.nn.RNN` runs. It is like `lstm`, with `h` alone as the state."""
     check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
     kind, given = f"rnn_{nonlinearity}", None if state is None else [state]
-    y, h = _run(kind, x, given, weights, num_layers, bidirectional, batch_first, dropout)
+    y, h = _run(kind, x, given, weights, num_layers, bidirectional, batch_first, dropout, lengths)
     return y, h
 
 
@@ -110,6 +119,7 @@ def _run(
     bidirectional: bool,
     batch_first: bool,
     dropout: float,
+    lengths: Tensor | None,
 ) -> list[Tensor]:
     """Check the arguments, and return the outputs followed by the parts of the last state."""
     check_number("dropout", dropout, 0, 1, bounds="[]")
@@ -134,9 +144,12 @@ def _run(
     if (found := [shape_of(each) for each in given]) != shapes:
         raise SetupError(f"{kind} needs a state of the shapes {shapes}, but got {found}.")
     dropout = dropout if current_mesh().random.drops else 0.0
-    y, *last = _recur(
-        x, given, weights, Network(kind, num_layers, bidirectional, count > 3, dropout)
-    )
+    if lengths is not None and (
+        "int" not in tensors.dtype(lengths) or shape_of(lengths) != shapes[0][1:2]
+    ):
+        raise SetupError(f"{kind} needs an integer length for each of its {x.shape[1]} rows.")
+    network = Network(kind, num_layers, bidirectional, count > 3, dropout, lengths)
+    y, *last = _recur(x, given, weights, network)
     return [tensors.transpose(y, 0, 1) if batch_first else y, *last]
 
 
@@ -168,10 +181,14 @@ def _sweep(
     order = -1 if backwards else 1
     for at in range(x.shape[0])[::order]:
         from_state = upcast(linear(state[0], weights[1], state_bias))
-        state = _step(network.kind, select(from_inputs, 0, at), from_state, state)
+        before, state = state, _step(network.kind, select(from_inputs, 0, at), from_state, state)
         if len(weights) % 2:  # an LSTM's projection
             state[0] = upcast(linear(state[0], weights[-1]))
         outputs.append(state[0])
+        if network.lengths is not None:
+            counts = tensors.unsqueeze(network.lengths, 1) > at
+            outputs[-1] = where(counts, outputs[-1], 0.0)
+            state = [where(counts, new, old) for new, old in zip(state, before, strict=True)]
     return tensors.stack(outputs[::order]), state
 
 

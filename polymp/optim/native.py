@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from polymp.interfaces.types import Tensor
-from polymp.optim.weight_groups import OptimizerState, ParameterSettings, WeightGroup
+from polymp.interfaces.weights import ParameterSettings
+from polymp.optim.weight_groups import OptimizerState, WeightGroup
 from polymp.registry import backend
 
 

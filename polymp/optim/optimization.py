@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from polymp.distributed.mesh import Mesh
 from polymp.distributed.messages import all_gather_json
 from polymp.errors import SetupError
-from polymp.interfaces.types import Module
+from polymp.interfaces.types import Module, Tensor
+from polymp.interfaces.weights import ParameterSettings
 from polymp.native import walking
 from polymp.optim import groups, schedules
 from polymp.optim.adopted import AdoptedOptimizer
@@ -18,6 +19,7 @@ from polymp.optim.native import adapter_class
 from polymp.optim.optimizers import AdamW, Optimizer
 from polymp.optim.schedules import Schedule
 from polymp.optim.weight_groups import WeightGroup
+from polymp.porting.settings import ported_settings
 
 
 class Optimization:
@@ -76,6 +78,7 @@ class Optimization:
     def follow_model(self) -> None:
         """Find the model's parameters, at first and after any was replaced."""
         self._parameters = [slot for slot in walking.slots(self._model) if slot.is_parameter]
+        self.ported_settings = ported_settings(self._model)
         if isinstance(self.optimizer, Optimizer):
             self._own_groups = _weight_groups(self.optimizer, self._parameters)
         else:
@@ -88,6 +91,13 @@ class Optimization:
             found = [each for group in self._own_groups for each in self._divided(group)]
         else:
             found = self.optimizer.read()
+            if self.ported_settings:  # which the framework's optimizer does not know of
+                found = [each for group in found for each in self._divided(group)]
+            if self.ported_settings and not found:
+                raise SetupError(
+                    "The port's parameters have rates or regularizers of their own, which "
+                    f"{self.optimizer.name} would ignore. Use a plain SGD, Adam or AdamW."
+                )
         self.groups = [replace(group, lr=group.lr * self.factor) for group in found]
         # The names never get fewer: a momentum that falls to 0 leaves its buffers behind.
         self.moments = max([self.moments, *(each.algorithm.moments for each in found)], key=len)
@@ -109,7 +119,7 @@ class Optimization:
     def exempt_from_clipping(self) -> set[int]:
         """The `id` of each parameter that says that its gradient must not be clipped."""
         tensors = [slot.tensor for slot in self._parameters]
-        settings = self._adapter.parameter_settings(tensors) if self._adapter else None
+        settings = self._settings_of(tensors)
         pairs = zip(tensors, settings, strict=True) if settings else ()
         return {id(tensor) for tensor, own in pairs if not own.is_clipped}
 
@@ -126,8 +136,13 @@ class Optimization:
         return None
 
     def _divided(self, group: WeightGroup) -> list[WeightGroup]:
-        settings = self._adapter.parameter_settings(group.parameters) if self._adapter else None
+        settings = self._settings_of(group.parameters)
         return group.divided(settings) if settings else [group]
+
+    def _settings_of(self, parameters: Sequence[Tensor]) -> list[ParameterSettings] | None:
+        if self.ported_settings:
+            return [self.ported_settings.get(id(each), ParameterSettings()) for each in parameters]
+        return self._adapter.parameter_settings(parameters) if self._adapter else None
 
     def _check_ranks_agree(self, lr: float) -> None:
         """The user's own code sets these numbers, and replicas would drift apart unnoticed."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from polymp.interfaces.types import Tensor
+from polymp.interfaces.weights import ParameterSettings
 from polymp.optim.optimizers import SGD, Optimizer
 from polymp.optim.quantized import Quantized
 
@@ -35,16 +36,6 @@ class Clipping:
     """For "joint norm": the weights whose clippings are equal, in this too, share one norm."""
     epsilon: float = 0.0
     """Added to a norm."""
-
-
-@dataclass(frozen=True)
-class ParameterSettings:
-    """What a framework lets a parameter say about its own update, as Paddle's `ParamAttr` does."""
-
-    lr_factor: float = 1.0
-    penalty: tuple[float, float] | None = None
-    """The L1 and L2 coefficients of its regularizer, which replaces the optimizer's."""
-    is_clipped: bool = True
 
 
 @dataclass(frozen=True, eq=False)

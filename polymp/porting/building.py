@@ -10,7 +10,7 @@ from polymp import nn
 from polymp.distributed.mesh import current_mesh
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module, Tensor
-from polymp.native import walking
+from polymp.native import roles, walking
 from polymp.native.arrays import tensor
 from polymp.porting.calling import Binder
 from polymp.porting.interpreter import LAYER, Getter, getter, runner, without
@@ -24,7 +24,9 @@ from polymp.porting.program import (
     TensorInfo,
     joined,
 )
+from polymp.porting.settings import give_settings
 from polymp.registry import backend
+from polymp.weights import rules
 
 
 def build(program: Program, read: Callable[[str], Array]) -> Module:
@@ -48,6 +50,7 @@ def build(program: Program, read: Callable[[str], Array]) -> Module:
             _check_free(layers[parent], key, name)
             layers[parent].add_module(key, layers[name])
     _add_tensors(program, layers, read)
+    _add_conventions(program, layers)
     return layers[""]
 
 
@@ -73,7 +76,18 @@ def fill(model: Module, program: Program, read: Callable[[str], Array]) -> Modul
         backend().tensors.set_storage_(slots[name].tensor, tensor(read(name), info.dtype))
         if slots[name].is_parameter:
             backend().autograd.set_requires_grad(slots[name].tensor, info.role == "parameter")
+    _add_conventions(program, layers)
     return model
+
+
+def _add_conventions(program: Program, layers: Mapping[str, Module]) -> None:
+    """Say how the tensors go back to the original's framework, and how optimizers treat them."""
+    for name, layer in program.layers.items():
+        if isinstance(layer, Layer) and isinstance(layer.kind, int):
+            layout, kind = program.classes[layer.kind].layout, type(layers[name])
+            if layout and not roles.is_stock(kind):
+                rules.assign_kind(kind, layout)
+    give_settings(layers[""], program.settings)
 
 
 def _stock(name: str, layer: Layer) -> Module:
@@ -135,7 +149,7 @@ def _check_free(layer: Module, key: str, name: str) -> None:
 def _class_of(kind: LayerClass, signature: Signature | None) -> type[Module]:
     """Make a class with the original's name. Only the model's own class gets a `signature`."""
     base = {"list": nn.ModuleList, "dict": nn.ModuleDict, None: nn.Module}[kind.container]
-    if kind.name == base.__name__ and not kind.forwards:
+    if kind.name == base.__name__ and not (kind.forwards or kind.layout):
         return base
     members: dict[str, Any] = {"__module__": __name__}
     if signature:
@@ -181,7 +195,7 @@ def _runner(
 ) -> Getter:
     if (body := forward.training if training else forward.evaluation) is None:
         raise SetupError(
-            f"A {kind.name} is in {'training' if training else 'evaluation'} mode, in which the "
-            "original never made this call of it. Give it the mode of the layer that holds it."
+            f"A {kind.name} is in {'training' if training else 'evaluation'} mode, for which the "
+            "port has no such call. The original never made it, or only evaluation was ported."
         )
     return runner(without(body, absent) if absent else body)

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from polymp import ops
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
-from polymp.porting.interpreter import getter
-from polymp.porting.program import Formula, Group, Name, Signature, Size, Value, names_read
+from polymp.porting.interpreter import AGAIN, NotCovered, getter, runner
+from polymp.porting.program import Group, Input, Name, Signature, Value, described, names_read
 from polymp.registry import backend
-
-_AGAIN = "To call it so, port it again with such an example."
 
 
 class Binder:
@@ -28,22 +25,19 @@ class Binder:
             if key in self._signature.parameters:
                 self._match(key, self._signature.parameters[key], given, inputs)
             elif given is not None:
-                raise SetupError(f"The model was ported without {key}: {self._usage()} {_AGAIN}")
+                raise SetupError(f"The model was ported without {key}: {self._usage()} {AGAIN}")
         for name, expected in self._signature.inputs.items():
             if name not in inputs and not expected.optional:
                 raise SetupError(f"The input {name} is missing: {self._usage()}")
-        for name, expected in self._signature.inputs.items():
-            if name not in inputs and expected.fill:
-                value, like = expected.fill
-                inputs[name] = ops.full(tuple(inputs[like].shape), value, expected.dtype)
+        inputs = with_defaults(self._signature.inputs, inputs)
         for condition, holds, names in self._conditions:
             if names <= inputs.keys() and not holds(inputs):
                 shapes = " and ".join(
                     f"{n} has shape {tuple(inputs[n].shape)}" for n in sorted(names)
                 )
-                raise SetupError(
+                raise NotCovered(
                     f"The port holds only where {described(condition)}, but {shapes}. Other sizes "
-                    f"fail or take another path in the original. {_AGAIN}"
+                    f"fail or take another path in the original. {AGAIN}"
                 )
         return inputs
 
@@ -70,7 +64,7 @@ class Binder:
                 self._match(f"{where}[{key!r}]", item, part, inputs)
         elif backend().tensors.is_tensor(given) or given != pattern:
             got = "a tensor" if backend().tensors.is_tensor(given) else repr(given)
-            raise SetupError(f"{where} is {got}, but the port fixed it at {pattern!r}. {_AGAIN}")
+            raise SetupError(f"{where} is {got}, but the port fixed it at {pattern!r}. {AGAIN}")
 
     def _checked(self, name: str, given: Any) -> Tensor:
         expected, tensors = self._signature.inputs[name], backend().tensors
@@ -86,24 +80,19 @@ class Binder:
         if len(shape) != len(expected.shape) or any(size not in (None, n) for size, n in pairs):
             raise SetupError(
                 f"{name} has shape {shape}, but the port needs {described_shape(expected.shape)}. "
-                f"{_AGAIN}"
+                f"{AGAIN}"
             )
         return tensors.cast(given, expected.dtype) if _family(dtype) == "int" else given
 
 
-def described(value: Value) -> str:
-    """Spell a condition on sizes as Python would."""
-    if isinstance(value, Size):
-        return f"{value.name}.shape[{value.dim}]"
-    if not isinstance(value, Formula):
-        return repr(value)
-    if value.operator in ("min", "max", "pow"):
-        return f"{value.operator}({described(value.left)}, {described(value.right)})"
-    left, right = (
-        f"({described(side)})" if isinstance(side, Formula) else described(side)
-        for side in (value.left, value.right)
-    )
-    return f"{left} {'//' if value.operator == 'int' else value.operator} {right}"
+def with_defaults(inputs: Mapping[str, Input], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    found = dict(given)
+    for name, each in inputs.items():
+        if name not in given and each.default:
+            if missing := [key for key in each.needs if key not in given]:
+                raise SetupError(f"The input {name} is missing. Give it, or {missing[0]}.")
+            found[name] = runner(each.default)(dict(given))
+    return found
 
 
 def described_shape(shape: Sequence[int | None]) -> str:
@@ -118,10 +107,10 @@ def _paired(where: str, pattern: Group, given: Any) -> list[tuple[str | int, Val
     """Pair the items of a container in the signature with those of the one that was passed."""
     if pattern.kind == "dict":
         if not isinstance(given, Mapping) or given.keys() != set(pattern.keys):
-            raise SetupError(f"{where} must be a dict of {', '.join(pattern.keys)}. {_AGAIN}")
+            raise SetupError(f"{where} must be a dict of {', '.join(pattern.keys)}. {AGAIN}")
         return [
             (key, item, given[key]) for key, item in zip(pattern.keys, pattern.items, strict=True)
         ]
     if not isinstance(given, (list, tuple)) or len(given) != len(pattern.items):
-        raise SetupError(f"{where} must be a {pattern.kind} of {len(pattern.items)}. {_AGAIN}")
+        raise SetupError(f"{where} must be a {pattern.kind} of {len(pattern.items)}. {AGAIN}")
     return [(index, item, given[index]) for index, item in enumerate(pattern.items)]

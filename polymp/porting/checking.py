@@ -13,6 +13,7 @@ from polymp.porting import stock
 from polymp.porting.program import (
     ARITHMETIC,
     INCREMENT,
+    REQUIRE,
     Alias,
     Body,
     ByMode,
@@ -202,8 +203,8 @@ def _check_names(inputs: Iterable[str], body: Body) -> None:
 
 
 def _check_function(step: Step) -> None:
-    if step.function in (*ARITHMETIC, INCREMENT):
-        count = 1 if step.function == INCREMENT else 2
+    if step.function in (*ARITHMETIC, INCREMENT, REQUIRE):
+        count = 2 if step.function in ARITHMETIC else 1
         _require(len(step.args) == count and not step.options, f"{step.function} takes {count}")
         return
     if (signature := stock.signature_of(step.function)) is None:
@@ -244,9 +245,9 @@ def _check_signature(program: Program) -> None:
     names = sorted(part.name for part in given if isinstance(part, Name))
     _require(names == sorted(inputs), "the parameters are not the inputs")
     for name, each in inputs.items():
-        like = each.fill and inputs.get(each.fill[1])
-        is_fit = each.optional and like and not like.optional and len(like.shape) == len(each.shape)
-        _require(each.fill is None or is_fit, f"{name} cannot be filled in")
+        others = tuple(key for key in each.needs if key in inputs and not inputs[key].default)
+        uses = list(_check_forward(Forward(others, each.default, None)))
+        _require(not each.default or (each.optional and not uses), f"{name} cannot be filled in")
     for part in parts(*signature.conditions):
         _require(isinstance(part, (Size, Formula, int, float)), "a condition is not about sizes")
         if isinstance(part, Size):

@@ -5,35 +5,46 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array
-from polymp.native.arrays import contiguous
+from polymp.native.arrays import contiguous, numpy_dtype
 from polymp.porting import reading, writing
 from polymp.porting.program import Program, TensorInfo
 from polymp.support import storage
 from polymp.weight_files import files
+from polymp.weight_files.companions import COMPANION_FILES, companions_in
 
 PROGRAM = "program.json"
 WEIGHTS, CONSTANTS, SAMPLE = "model.safetensors", "constants.safetensors", "sample.safetensors"
 PROGRAM_BYTES = 32 * 2**20
-_FILES = PROGRAM, WEIGHTS, CONSTANTS, SAMPLE
+COMPANIONS = (
+    "config.json",
+    "preprocessor_config.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    *COMPANION_FILES,
+)
+_FILES = PROGRAM, WEIGHTS, CONSTANTS, SAMPLE, *COMPANIONS
 _SAMPLE_CHECKSUM = "polymp.checksum"  # in its metadata; the program has those of the other files
 
 
 @dataclass(frozen=True)
 class Capture:
-    """What a backend's `model_capture` returns: a verified program, and its tensors."""
+    """A verified program, and all else that its folder holds."""
 
     program: Program
     tensors: Mapping[str, Array]
     sample: Mapping[str, Array]
     checked: list[str]
     """A sentence for each comparison with the original."""
+    companions: Mapping[str, bytes] = field(default_factory=dict)
+    """A hub model's config, tokenizer and generation config."""
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -62,15 +73,19 @@ def write_folder(folder: Path, capture: Capture, overwrite: bool) -> None:
     with storage.atomic_output(folder.resolve(), overwrite, _FILES) as draft:
         draft.mkdir()
         (draft / PROGRAM).write_text(text, encoding="ascii")
+        storage.write_files(draft, capture.companions)
         for file, arrays in contents.items():
             metadata = {_SAMPLE_CHECKSUM: _joint_checksum(arrays)} if file == SAMPLE else {}
             files.write_safetensors(draft / file, arrays, metadata)
 
 
 class ModelFolder:
-    """An opened folder. Its program is checked at once, and each tensor as it is read."""
+    """An opened folder. Its program is checked at once, and each tensor as it is read.
 
-    def __init__(self, folder: Path) -> None:
+    Unless it is opened `with_weights`, those read as zeros.
+    """
+
+    def __init__(self, folder: Path, with_weights: bool = True) -> None:
         if not (folder / PROGRAM).is_file():
             raise SetupError(
                 f"{folder} is no ported model, since it has no {PROGRAM}. Make one with "
@@ -79,9 +94,10 @@ class ModelFolder:
         self._folder = folder
         content = storage.read_json(folder / PROGRAM, PROGRAM_BYTES)
         self.program = reading.from_json(content, str(folder / PROGRAM))
-        self._files = {file: self._open(file).tensors for file in (WEIGHTS, CONSTANTS)}
+        wanted = (WEIGHTS, CONSTANTS) if with_weights else (CONSTANTS,)
+        self._files = {file: self._open(file).tensors for file in wanted}
         for name, info in self.program.tensors.items():
-            if not isinstance(info, TensorInfo):
+            if not isinstance(info, TensorInfo) or _file_of(info) not in wanted:
                 continue
             stored = self._files[_file_of(info)].get(name)
             if stored is None or (stored.dtype.name, tuple(stored.shape)) != (
@@ -93,10 +109,15 @@ class ModelFolder:
     def read(self, name: str) -> Array:
         info = self.program.tensors[name]
         assert isinstance(info, TensorInfo)
+        if _file_of(info) not in self._files:
+            return np.zeros(info.shape, numpy_dtype(info.dtype))
         values = self._files[_file_of(info)][name][...]
         if _checksum(values) != info.checksum:
             raise self._damaged(info, f"{name} has other values than were saved")
         return values
+
+    def companions(self) -> dict[str, bytes]:
+        return companions_in(self._folder, COMPANIONS)
 
     def sample(self) -> dict[str, Array]:
         file = self._open(SAMPLE)

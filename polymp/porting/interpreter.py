@@ -9,14 +9,16 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from polymp import ops
+from polymp.errors import SetupError
 from polymp.interfaces.types import Module, Tensor
 from polymp.porting.program import (
     ARITHMETIC,
     INCREMENT,
     OPERATORS,
+    REQUIRE,
     Body,
     ByMode,
     Formula,
@@ -27,6 +29,7 @@ from polymp.porting.program import (
     Stored,
     Target,
     Value,
+    described,
     names_assigned,
     names_read,
     substituted,
@@ -39,6 +42,11 @@ Scope: TypeAlias = dict[str, Any]
 Getter: TypeAlias = Callable[[Scope], Any]
 
 LAYER = "the layer"
+AGAIN = "To call it so, port it again with such an example."
+
+
+class NotCovered(SetupError):
+    """The original takes another path for these sizes than it did in the capture."""
 
 
 def runner(body: Body) -> Getter:
@@ -53,7 +61,7 @@ def runner(body: Body) -> Getter:
 
     def run(scope: Scope) -> Any:
         for call, target, last_used in steps:
-            _assign(scope, target, call(scope))
+            assign(scope, target, call(scope))
             for name in last_used:
                 del scope[name]
         return result(scope)
@@ -124,6 +132,8 @@ def _call(step: Step) -> Getter:
     if step.variant is not None:
         keys, choice = step.function.split("."), {"variant": step.variant} if step.variant else {}
         return lambda scope: descendant(scope[LAYER], keys)(*[get(scope) for get in args], **choice)
+    if step.function == REQUIRE:
+        return lambda scope: args[0](scope) or _refuse(step.args[0], scope)
     function, options = _function(step.function), [(k, getter(v)) for k, v in step.options]
     if not options:
         return lambda scope: function(*[get(scope) for get in args])
@@ -139,14 +149,21 @@ def _function(name: str) -> Callable[..., Any]:
     return function
 
 
+def _refuse(condition: Value, scope: Scope) -> NoReturn:
+    raise NotCovered(
+        f"The port holds only where {described(condition)} in a {type(scope.get(LAYER)).__name__}. "
+        f"Other sizes fail or take another path in the original. {AGAIN}"
+    )
+
+
 def _increment(counter: Tensor | None) -> None:
     if counter is not None:  # a graph takes a norm's counter away, and counts the batches itself
         backend().tensors.copy_(counter, counter + 1)
 
 
-def _assign(scope: Scope, target: Target, value: Any) -> None:
+def assign(scope: Scope, target: Target, value: Any) -> None:
     if isinstance(target, str):
         scope[target] = value
     elif target:
         for inner, item in zip(target, value, strict=True):
-            _assign(scope, inner, item)
+            assign(scope, inner, item)

@@ -11,6 +11,9 @@ from polymp.porting.building import build, fill
 from polymp.porting.folder import ModelFolder
 from polymp.porting.sample import check_sample
 
+SOURCE = "ported_from"
+"""The attribute in which a loaded port has its `ModelFolder`."""
+
 
 def load_model(
     folder: str | os.PathLike[str],
@@ -20,7 +23,7 @@ def load_model(
 ) -> Module:
     """Load a model that `save_model` or `polymp port` wrote, on any backend.
 
-    It needs neither PyTorch nor the model's own library, and runs no code from the folder.
+    It needs neither the original's framework nor its library, and runs no code from the folder.
 
     Args:
         folder: The ported model's folder.
@@ -46,6 +49,7 @@ def load_model(
     opened = ModelFolder(Path(folder).expanduser())
     if model_class is None:
         model = build(opened.program, opened.read)
+        setattr(type(model), SOURCE, opened)  # the class is this model's alone
     else:
         model = fill(model_class(), opened.program, opened.read)
     if check:

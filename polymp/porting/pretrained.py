@@ -13,8 +13,11 @@ import numpy as np
 
 from polymp.errors import SetupError, import_extra
 from polymp.interfaces.types import Array
+from polymp.porting.folder import COMPANIONS
+from polymp.registry import backend
 from polymp.support import listing
 from polymp.weight_files import hub
+from polymp.weight_files.companions import companions_in
 
 # These sizes are unlike each other and unlike a picture's three channels, so that the capture
 # cannot take two dimensions for one.
@@ -39,6 +42,8 @@ def load(source: str) -> Any:
             raise SetupError(f"{source} has no config.json of transformers. {_WAY_OUT}")
     elif folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", source):
         raise SetupError(f"The model {source!r} is not a folder, a hub id or FILE.py:FUNCTION.")
+    if backend().spec.framework != "torch":
+        raise SetupError("transformers' models are PyTorch's. Port it with POLYMP_BACKEND=torch.")
     transformers = import_extra("transformers", "transformers")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -56,6 +61,15 @@ def load(source: str) -> Any:
             f"partly random. {_WAY_OUT}"
         )
     return model
+
+
+def companions_of(model: Any, source: str) -> dict[str, bytes]:
+    """Return the model's config, and the tokenizer and generation config that lie beside it."""
+    folder = Path(source).expanduser()
+    found = companions_in(
+        folder if folder.is_dir() else hub.download(source, COMPANIONS), COMPANIONS
+    )
+    return found | {"config.json": model.config.to_json_string().encode()}
 
 
 def example_for(model: Any) -> Example:

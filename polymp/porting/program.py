@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from polymp.interfaces.weights import ParameterSettings
+
 OPERATORS: Mapping[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -37,6 +39,9 @@ ARITHMETIC = ("+", "-", "*", "/")
 
 INCREMENT = "increment"
 """The step that adds 1 to a buffer in place, such as a norm's count of batches."""
+
+REQUIRE = "require"
+"""The step that refuses the call unless a condition on the sizes of inner tensors holds."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,7 @@ class Step:
     target: Target
     """A name, or names into which the result is unpacked. () discards the result."""
     function: str
-    """A name in `polymp.ops`, one of `ARITHMETIC`, or `INCREMENT`; or else the layer's path."""
+    """A name in `polymp.ops`, one of `ARITHMETIC`, `INCREMENT` or `REQUIRE`; or a layer's path."""
     args: tuple[Value, ...] = ()
     options: tuple[tuple[str, Value], ...] = ()
     variant: int | None = None
@@ -141,6 +146,8 @@ class LayerClass:
     """Empty for a layer that only holds others, or that the model never calls."""
     container: Literal["list", "dict"] | None = None
     """Whether its layers can be indexed, like a `ModuleList` or a `ModuleDict`."""
+    layout: str | None = None
+    """The stock kind of layer, such as "batch_norm", by whose rule its tensors are converted."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +170,7 @@ class TensorInfo:
     shape: tuple[int, ...]
     checksum: int = 0
     """The CRC-32 of its bytes."""
+    settings: ParameterSettings = field(default_factory=ParameterSettings)
 
 
 @dataclass(frozen=True)
@@ -180,9 +188,17 @@ class Input:
     shape: tuple[int | None, ...]
     """None for a size that may vary."""
     optional: bool = False
-    """Whether it may be left out. Unless it has a `fill`, so are the results that need it."""
-    fill: tuple[int, str] | None = None
-    """What stands in for it: this value, in the shape of the input of that name."""
+    """Whether it may be left out. Without a `default`, so are the results that need it."""
+    default: Body | None = None
+    """Computes what stands in for it from the other inputs."""
+
+    @property
+    def needs(self) -> list[str]:
+        """The inputs that the default reads."""
+        steps, result = (self.default.steps, self.default.result) if self.default else ((), None)
+        made = {name for step in steps for name in names_assigned(step.target)}
+        read = names_read(*(each for step in steps for each in step.operands), result)
+        return [name for name in dict.fromkeys(read) if name not in made]
 
 
 @dataclass(frozen=True)
@@ -209,6 +225,32 @@ class Program:
     signature: Signature
     origin: Mapping[str, str] = field(default_factory=dict)
     """The versions of what wrote the program. Nothing depends on them."""
+
+    @property
+    def inner_conditions(self) -> list[str]:
+        """Describes each `REQUIRE` step."""
+        found = (
+            f"{described(step.args[0])}, in {kind.name}"
+            for kind in self.classes
+            for forward in kind.forwards
+            for body in filter(None, (forward.training, forward.evaluation))
+            for step in body.steps
+            if step.function == REQUIRE and step.variant is None
+        )
+        return list(dict.fromkeys(found))
+
+    @property
+    def settings(self) -> dict[str, ParameterSettings]:
+        """Of the parameters that have settings of their own."""
+        infos = ((n, each) for n, each in self.tensors.items() if isinstance(each, TensorInfo))
+        return {name: each.settings for name, each in infos if each.settings != ParameterSettings()}
+
+
+def filled(given: Input, value: int, like: str) -> Body:
+    """Return the default of an input that is one value, in the shape of another input."""
+    shape = Group("list", tuple(Size(like, dim) for dim in range(len(given.shape))))
+    target = f"full_{like}"
+    return Body((Step(target, "full", (shape, value, given.dtype)),), Name(target))
 
 
 def substituted(value: Value, change: Callable[[Value], Value]) -> Value:
@@ -243,6 +285,21 @@ def names_assigned(target: Target) -> list[str]:
     if isinstance(target, str):
         return [target]
     return [name for inner in target for name in names_assigned(inner)]
+
+
+def described(value: Value) -> str:
+    """Spell a condition on sizes as Python would."""
+    if isinstance(value, Size):
+        return f"{value.name}.shape[{value.dim}]"
+    if not isinstance(value, Formula):
+        return repr(value)
+    if value.operator in ("min", "max", "pow"):
+        return f"{value.operator}({described(value.left)}, {described(value.right)})"
+    left, right = (
+        f"({described(side)})" if isinstance(side, Formula) else described(side)
+        for side in (value.left, value.right)
+    )
+    return f"{left} {'//' if value.operator == 'int' else value.operator} {right}"
 
 
 def joined(prefix: str, path: str) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import keyword
 import reprlib
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import DTYPES
+from polymp.interfaces.weights import ParameterSettings
 from polymp.porting.checking import DEEPEST_LAYER, Damaged, check_program, located
 from polymp.porting.program import (
     OPERATORS,
@@ -31,12 +33,15 @@ from polymp.porting.program import (
     Target,
     TensorInfo,
     Value,
+    filled,
 )
-from polymp.porting.writing import FORMAT, VERSION
+from polymp.porting.writing import FORMAT, VERSION, checksum_of
+from polymp.weights.rules import STOCK_KINDS
 
 _Kind = TypeVar("_Kind")
 _LONGEST_NAME = 1000
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 
 
 class _Object(msgspec.Struct, forbid_unknown_fields=True):
@@ -44,6 +49,8 @@ class _Object(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Fill(_Object):
+    """Format 1's only kind of default."""
+
     value: Literal[0, 1]
     like: str
 
@@ -53,6 +60,7 @@ class _Input(_Object):
     shape: tuple[_Count | None, ...]
     optional: bool = False
     fill: _Fill | None = None
+    default: _Body | None = None
 
 
 class _Signature(_Object):
@@ -86,6 +94,7 @@ class _Forward(_Object):
 class _Class(_Object):
     name: str
     container: Literal["list", "dict"] | None = None
+    layout: str | None = None
     forwards: tuple[_Forward, ...] = ()
 
 
@@ -95,21 +104,29 @@ class _Layer(_Object):
     training: bool = False
 
 
+class _Settings(_Object):
+    lr_factor: _Amount = 1.0
+    penalty: tuple[_Amount, _Amount] | None = None
+    is_clipped: bool = True
+
+
 class _Tensor(_Object):
     role: Literal["parameter", "frozen", "buffer", "constant"]
     dtype: str
     shape: tuple[_Count, ...]
     checksum: _Count
+    settings: _Settings = msgspec.field(default_factory=_Settings)
 
 
 class _File(_Object):
     format: str
-    version: Literal[1]
+    version: Literal[1, 2]
     origin: dict[str, str]
     signature: _Signature
     classes: list[_Class]
     layers: dict[str, dict[str, Any]]
     tensors: dict[str, dict[str, Any]]
+    checksum: int | None = None
 
 
 def from_json(content: dict[str, Any], origin: str) -> Program:
@@ -123,7 +140,10 @@ def from_json(content: dict[str, Any], origin: str) -> Program:
             "Upgrade polymp."
         )
     try:
-        program = _program(_typed(content, _File))
+        file = _typed(content, _File)
+        if file.checksum != (None if file.version == 1 else checksum_of(content)):
+            raise Damaged("it has changed since it was written")
+        program = _program(file)
         check_program(program)
     except Damaged as error:
         raise SetupError(f"{origin} is damaged: {error}. Copy or port it again.") from None
@@ -135,7 +155,9 @@ def _program(file: _File) -> Program:
     for index, kind in enumerate(file.classes):
         with located(f"class {index}"):
             forwards = tuple(map(_forward, kind.forwards))
-            classes.append(LayerClass(_name(kind.name), forwards, kind.container))
+            if kind.layout not in (None, *STOCK_KINDS):
+                raise Damaged("its layout is unknown")
+            classes.append(LayerClass(_name(kind.name), forwards, kind.container, kind.layout))
     for name, each in file.layers.items():
         with located(f"layer {reprlib.repr(name)}"):
             layers[name and _path(name)] = _alias(each) or _layer(_typed(each, _Layer))
@@ -155,18 +177,20 @@ def _signature(read: _Signature) -> Signature:
 
 
 def _input(read: _Input) -> Input:
-    fill = (read.fill.value, _name(read.fill.like)) if read.fill else None
-    return Input(_dtype(read.dtype), read.shape, read.optional, fill)
+    given, fill = Input(_dtype(read.dtype), read.shape, read.optional), read.fill
+    default = filled(given, fill.value, _name(fill.like)) if fill else _body(read.default)
+    return replace(given, default=default)
 
 
 def _forward(read: _Forward) -> Forward:
     if bool(read.body) == bool(read.training or read.evaluation):
         raise Damaged("a forward needs either one body, or bodies by mode")
-    training, evaluation = (
-        Body(tuple(map(_step, body.steps)), _value(body.result)) if body else None
-        for body in (read.body or read.training, read.body or read.evaluation)
-    )
+    training, evaluation = _body(read.body or read.training), _body(read.body or read.evaluation)
     return Forward(tuple(map(_name, read.inputs)), training, evaluation)
+
+
+def _body(read: _Body | None) -> Body | None:
+    return Body(tuple(map(_step, read.steps)), _value(read.result)) if read else None
 
 
 def _step(read: _Step) -> Step:
@@ -186,7 +210,8 @@ def _layer(read: _Layer) -> Layer:
 
 
 def _tensor(read: _Tensor) -> TensorInfo:
-    return TensorInfo(read.role, _dtype(read.dtype), read.shape, read.checksum)
+    settings = ParameterSettings(**msgspec.structs.asdict(read.settings))
+    return TensorInfo(read.role, _dtype(read.dtype), read.shape, read.checksum, settings)
 
 
 def _alias(content: dict[str, Any]) -> Alias | None:

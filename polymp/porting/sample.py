@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from polymp.errors import PolympError, SetupError
 from polymp.interfaces.types import Array, Module
-from polymp.native import walking
 from polymp.native.arrays import tensor, to_numpy
+from polymp.native.patching import evaluating
 from polymp.porting.interpreter import getter
 from polymp.porting.program import Signature
 from polymp.registry import backend
@@ -30,13 +29,33 @@ def sample_of(inputs: Mapping[str, Array], outputs: list[Array]) -> dict[str, Ar
     return sample
 
 
-def check_sample(model: Module, signature: Signature, sample: Mapping[str, Array]) -> float:
-    """Run the sample in evaluation mode, and return the largest gap to the original's outputs."""
+def inputs_of(signature: Signature, sample: Mapping[str, Array]) -> dict[str, Array]:
     if missing := [name for name in signature.inputs if f"input/{name}" not in sample]:
         raise SetupError(f"The model's sample lacks {missing[0]}. Copy or port the model again.")
-    inputs = {n: tensor(sample[f"input/{n}"], each.dtype) for n, each in signature.inputs.items()}
-    kwargs = {key: getter(value)(inputs) for key, value in signature.parameters.items()}
-    found = sample_of({}, _evaluated(model, kwargs))
+    return {name: sample[f"input/{name}"] for name in signature.inputs}
+
+
+def resampled(model: Module, signature: Signature, sample: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the sample with this model's outputs."""
+    inputs = inputs_of(signature, sample)
+    return sample_of(inputs, outputs_of(model, signature, inputs))
+
+
+def outputs_of(model: Module, signature: Signature, inputs: Mapping[str, Array]) -> list[Array]:
+    """Call a port in evaluation mode. An input that is missing is left out."""
+    given = {
+        n: tensor(inputs[n], x.dtype) if n in inputs else None for n, x in signature.inputs.items()
+    }
+    kwargs = {key: getter(value)(given) for key, value in signature.parameters.items()}
+    with evaluating(model), backend().autograd.no_grad():
+        leaves = tree_leaves(model(**kwargs))
+    return [to_numpy(leaf) for leaf in leaves if backend().tensors.is_tensor(leaf)]
+
+
+def check_sample(model: Module, signature: Signature, sample: Mapping[str, Array]) -> float:
+    """Run the sample in evaluation mode, and return the largest gap to the original's outputs."""
+    found = resampled(model, signature, sample)
+    found = {key: values for key, values in found.items() if not key.startswith("input/")}
     expected = {key: values for key, values in sample.items() if not key.startswith("input/")}
     is_alike = found.keys() == expected.keys() and all(
         np.array_equal(found[key], values) if "shape/" in key else found[key].shape == values.shape
@@ -62,18 +81,6 @@ def relative_gap(found: Array, expected: Array) -> float:
     gap = np.abs(found[is_ordinary] - expected[is_ordinary]).max(initial=0)
     size = np.abs(expected[is_ordinary]).max(initial=0)
     return float(gap / max(size, 1e-6)) if np.isfinite(gap) else np.inf
-
-
-def _evaluated(model: Module, kwargs: Mapping[str, Any]) -> list[Array]:
-    modes = [(layer, layer.training) for layer in walking.distinct_layers(model)]
-    model.eval()
-    try:
-        with backend().autograd.no_grad():
-            leaves = tree_leaves(model(**kwargs))
-    finally:
-        for layer, training in modes:
-            layer.training = training
-    return [to_numpy(leaf) for leaf in leaves if backend().tensors.is_tensor(leaf)]
 
 
 def _thinned(values: Array) -> Array:

@@ -14,10 +14,14 @@ from polymp.distributed.messages import failing_together
 from polymp.errors import SetupError, printable
 from polymp.interfaces.types import Module
 from polymp.native import walking
-from polymp.porting.calling import described, described_shape
+from polymp.porting.calling import described_shape
+from polymp.porting.capture.capturing import Progress, capture
+from polymp.porting.capture.tracer import Tracer
 from polymp.porting.folder import Capture, check_destination, write_folder
 from polymp.porting.interpreter import getter
-from polymp.porting.program import Signature, names_read
+from polymp.porting.loading import SOURCE
+from polymp.porting.program import Program, described, names_read
+from polymp.porting.resaving import changes_of, resaved
 from polymp.registry import backend
 
 
@@ -49,21 +53,26 @@ def save_model(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    evaluation_only: bool = False,
     overwrite: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> PortReport:
-    """Capture a PyTorch model with its weights, so that `load_model` runs it on any backend.
+    """Capture a PyTorch or Paddle model, so that `load_model` runs it on any backend.
 
     Before anything is written, the port's outputs and gradients are compared with the original's,
     in training and evaluation mode and at other sizes. The model itself is left as it was. With
     several ranks, each calls this and the first one writes.
 
+    A port that `load_model` gave is saved with its present weights, on any backend. It needs no
+    example.
+
     Args:
-        model: A float32 model of the PyTorch backend.
+        model: A float32 model of the PyTorch or Paddle backend, or a loaded port.
         folder: Where to write the port, all of it or nothing.
         args: The positional arguments of an example call. Small tensors will do.
         kwargs: Its keyword arguments. The port takes only the example's arguments, and fixes those
             that are not tensors.
+        evaluation_only: Leave training mode out, as for a model that only there branches on values.
         overwrite: Replace a ported model that is in `folder`.
         progress: Called with a few words as each stage begins.
 
@@ -71,39 +80,73 @@ def save_model(
         A report of what was checked, and of the sizes that are fixed.
 
     Raises:
-        SetupError: The backend is not PyTorch, `folder` exists or cannot be written, the model
+        SetupError: The backend has no tracer, `folder` exists or cannot be written, the model
             cannot be captured, or the port differs from it. The message names the layer.
 
     Example:
         >>> print(polymp.save_model(model, "ported", kwargs={"input_ids": ids}))  # doctest: +SKIP
     """
-    if backend().spec.model_capture is None:
-        raise SetupError(
-            f"The {backend().name} backend cannot capture a model. Port it on PyTorch, with "
-            "POLYMP_BACKEND=torch; then polymp.load_model reads the folder on any backend."
-        )
-    walking.check_module(model)
-    walking.check_whole(model, "Port the model before making the Trainer.")
-    while isinstance(model, backend().precision_wrapper):
-        model = model.module
+    model = whole_module(model)
     if not isinstance(args, (tuple, list)) or not isinstance(kwargs, (Mapping, type(None))):
         raise SetupError(
             f"args is a {type(args).__name__} and kwargs a {type(kwargs).__name__}; they must be a "
             "tuple and a dict, as in args=(x,) or kwargs={'input_ids': ids}."
         )
     path, announce = Path(folder).expanduser(), progress or (lambda stage: None)
-    capture_model, mesh = pkgutil.resolve_name(str(backend().spec.model_capture)), current_mesh()
-    with failing_together(mesh.world_group):
+    with failing_together(current_mesh().world_group):
         check_destination(path, overwrite)
-        capture: Capture = capture_model(model, tuple(args), dict(kwargs or {}), announce)
-    with failing_together(mesh.world_group):
-        if mesh.rank == 0:
-            announce(f"Writing {path}")
-            write_folder(path, capture, overwrite)
-    return report_of(capture.program.signature, capture.checked)
+        opened = getattr(type(model), SOURCE, None)
+        can_capture = bool(backend().spec.tracer and (args or kwargs))
+        if opened and not (can_capture and changes_of(model, opened.program)):
+            found = resaved(model, opened)
+        else:
+            found = captured(model, args, kwargs or {}, evaluation_only, announce)
+    return written(found, path, overwrite, announce)
 
 
-def report_of(signature: Signature, checked: list[str]) -> PortReport:
+def whole_module(model: Module) -> Module:
+    walking.check_module(model)
+    walking.check_whole(
+        model, "Port the model before making the Trainer, or port trainer.whole_model()."
+    )
+    while isinstance(model, backend().precision_wrapper):
+        model = model.module
+    return model
+
+
+def tracer_class() -> type[Tracer]:
+    if (where := backend().spec.tracer) is None:
+        raise SetupError(
+            f"The {backend().name} backend cannot capture a model. Build the model's source on "
+            "PyTorch, give it these weights with polymp.load_weights, and check it against the "
+            "original with `polymp compare`. Port that, with POLYMP_BACKEND=torch."
+        )
+    found: type[Tracer] = pkgutil.resolve_name(where)
+    return found
+
+
+def captured(
+    model: Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    evaluation_only: bool,
+    progress: Progress,
+) -> Capture:
+    tracer = tracer_class()(model, args, dict(kwargs))
+    tracer.example.modes = (False,) if evaluation_only else (True, False)
+    return capture(tracer, progress)
+
+
+def written(found: Capture, folder: Path, overwrite: bool, progress: Progress) -> PortReport:
+    with failing_together(current_mesh().world_group):
+        if current_mesh().rank == 0:
+            progress(f"Writing {folder}")
+            write_folder(folder, found, overwrite)
+    return report_of(found.program, found.checked)
+
+
+def report_of(program: Program, checked: list[str]) -> PortReport:
+    signature = program.signature
     inputs = [
         f"{name}: {each.dtype} {described_shape(each.shape)}" + ", optional" * each.optional
         for name, each in signature.inputs.items()
@@ -113,4 +156,5 @@ def report_of(signature: Signature, checked: list[str]) -> PortReport:
         for key, value in signature.parameters.items()
         if not names_read(value)
     ]
-    return PortReport(checked, inputs, [described(each) for each in signature.conditions])
+    conditions = [*map(described, signature.conditions), *program.inner_conditions]
+    return PortReport(checked, inputs, conditions)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
 from polymp import ops
+from polymp.porting.program import Group, Layer
 
 _CONVOLUTION = "in_channels out_channels kernel_size stride padding dilation groups bias"
 _BATCH_NORM = "num_features eps momentum affine track_running_stats"
@@ -43,6 +45,17 @@ SIZE_OPTIONS = frozenset(
 """The options whose product, divided by any `groups`, is the size of the layer's weight."""
 
 _COLLECTIVE = ("gather_sequence", "split_sequence", "vocab_parallel_cross_entropy")
+
+
+def stock_layer(kind: str, /, **known: Any) -> Layer:
+    """Return a stock layer, with the options that it needs from among the `known`."""
+    options = ((key, known[key]) for key in STOCK_OPTIONS[kind])
+    return Layer(
+        kind,
+        tuple(
+            (k, Group("list", tuple(v)) if isinstance(v, (list, tuple)) else v) for k, v in options
+        ),
+    )
 
 
 @functools.cache

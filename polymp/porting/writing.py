@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import zlib
 from typing import Any
 
+from polymp.interfaces.weights import ParameterSettings
 from polymp.porting.program import (
     Alias,
     Body,
@@ -25,7 +27,7 @@ from polymp.porting.program import (
     Value,
 )
 
-FORMAT, VERSION = "polymp model", 1
+FORMAT, VERSION = "polymp model", 2
 _ROW_STARTS = {"to", "kind", "role", "alias", "dtype"}
 
 
@@ -36,7 +38,7 @@ def to_text(program: Program) -> str:
 
 def to_json(program: Program) -> dict[str, Any]:
     signature = program.signature
-    return {
+    content = {
         "format": FORMAT,
         "version": VERSION,
         "origin": dict(program.origin),
@@ -50,16 +52,24 @@ def to_json(program: Program) -> dict[str, Any]:
         "layers": {name: _layer(layer) for name, layer in program.layers.items()},
         "tensors": {name: _tensor(tensor) for name, tensor in program.tensors.items()},
     }
+    return content | {"checksum": checksum_of(content)}
+
+
+def checksum_of(content: dict[str, Any]) -> int:
+    """The CRC-32 of all other fields. Spacing and line endings do not change it."""
+    return zlib.crc32(json.dumps({k: v for k, v in content.items() if k != "checksum"}).encode())
 
 
 def _input(given: Input) -> dict[str, Any]:
-    fill = given.fill and {"value": given.fill[0], "like": given.fill[1]}
-    return {"dtype": given.dtype, "shape": given.shape} | _set(optional=given.optional, fill=fill)
+    more = _set(optional=given.optional, default=_body(given.default))
+    return {"dtype": given.dtype, "shape": given.shape} | more
 
 
 def _class(kind: LayerClass) -> dict[str, Any]:
     forwards = [_forward(forward) for forward in kind.forwards]
-    return {"name": kind.name} | _set(container=kind.container, forwards=forwards)
+    return {"name": kind.name} | _set(
+        container=kind.container, layout=kind.layout, forwards=forwards
+    )
 
 
 def _forward(forward: Forward) -> dict[str, Any]:
@@ -89,7 +99,10 @@ def _layer(layer: Layer | Alias) -> dict[str, Any]:
 
 
 def _tensor(tensor: TensorInfo | Alias) -> dict[str, Any]:
-    return {"alias": tensor.of} if isinstance(tensor, Alias) else dict(vars(tensor))
+    if isinstance(tensor, Alias):
+        return {"alias": tensor.of}
+    fields = vars(tensor) | {"settings": vars(tensor.settings)}
+    return {k: v for k, v in fields.items() if (k, v) != ("settings", vars(ParameterSettings()))}
 
 
 def _value(value: Value) -> Any:

@@ -23,6 +23,8 @@ from polymp.weights import recurrent, rules
 
 COUNTER = "num_batches_tracked"
 COMPILED = "_orig_mod"
+DOT = "__dot__"
+"""Stands in a port for a dot inside a layer's own name, which only Paddle allows."""
 _CARRIED = "carried_counter"
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
@@ -209,7 +211,7 @@ def _entry_of(slot: walking.Slot, local_shape: Shape, kind: str | None) -> Model
     key = next(
         (neutral for neutral, native in layout.names.items() if native == slot.key), slot.key
     )
-    name = without_wrappers(slot.name.removesuffix(slot.key) + key)
+    name = without_wrappers(slot.name.removesuffix(slot.key) + key).replace(DOT, ".")
     shape = whole_shape(local_shape, slot.split)
     if key in layout.flattened:
         shape = tuple(getattr(layer, layout.flattened[key], shape))

@@ -15,8 +15,8 @@ from polymp.native import roles
 NEUTRAL = "torch"
 """The backend whose names and layout are the neutral ones."""
 
-_KINDS = {stock.kind: stock.role for stock in roles.STOCK_CLASSES.values() if stock.kind}
-_KINDS |= {"linear": "linear", "plain": "other"}  # classes of several roles share these
+STOCK_KINDS = {stock.kind: stock.role for stock in roles.STOCK_CLASSES.values() if stock.kind}
+STOCK_KINDS |= {"linear": "linear", "plain": "other"}  # classes of several roles share these
 _STOCK_TENSORS = re.compile(
     r"(weight|bias)(_(ih|hh|hr)(_l\d+(_reverse)?)?)?|running_(mean|var)|num_batches_tracked"
     r"|in_proj_(weight|bias)|[qkv]_proj_weight"
@@ -72,7 +72,7 @@ def register_rule(
     if not isinstance(layer_type, type):
         raise SetupError(f"layer_type is {layer_type!r}; it must be a class.")
     if like is not None:
-        check_choice("like", like, _KINDS)
+        check_choice("like", like, STOCK_KINDS)
     if role is not None:
         check_choice("role", role, get_args(roles.Role))
     if bool(names or transposed) != (framework is not None) or (like and framework):
@@ -87,9 +87,14 @@ def register_rule(
     if like or framework or not role:
         _user_kinds[layer_type] = kind
     if role or like not in (None, "plain"):
-        roles.given_roles[layer_type] = role or _KINDS[kind]
+        roles.given_roles[layer_type] = role or STOCK_KINDS[kind]
     if role in roles.PRODUCTS:
         roles.given_products.add(layer_type)
+
+
+def assign_kind(layer_type: type, kind: str) -> None:
+    """Say by which stock kind's rule a class's tensors are converted, and nothing of its role."""
+    _user_kinds[layer_type] = kind
 
 
 def kind_of(layer: Module) -> str | None:
@@ -114,7 +119,7 @@ def covers(kind: str | None, layer: Module, key: str) -> bool:
 
 
 def is_known(kind: str | None) -> bool:
-    return kind in _KINDS or kind in _user_kinds.values()
+    return kind in STOCK_KINDS or kind in _user_kinds.values()
 
 
 def layout_of(kind: str | None, framework: str) -> LayerLayout:

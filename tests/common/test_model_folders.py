@@ -19,8 +19,9 @@ from polymp.porting.program import TensorInfo
 from polymp.weight_files import files
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "model-1"
+LATEST = FIXTURE.with_name("model-2")
 FILES = sorted(path.name for path in FIXTURE.iterdir())
-MUTATIONS = 150
+MUTATIONS = 100
 NAMES = [
     "", ".", "a.b", "0", "\x1b[2J", "\ud800", "a" * 2000, "__class__", "forward", "training",
     "_parameters", "weight", "bias", "items", "lambda", "__import__('os').mkdir('ran')",
@@ -37,8 +38,8 @@ def folder(tmp_path):
     return Path(shutil.copytree(FIXTURE, tmp_path / "model"))
 
 
-def original():
-    return json.loads((FIXTURE / PROGRAM).read_text())
+def original(fixture=FIXTURE):
+    return json.loads((fixture / PROGRAM).read_text())
 
 
 def places(content):
@@ -70,15 +71,19 @@ def mutate(content, chance):
 
 
 def load_with(folder, content):
+    if "checksum" in content:
+        content["checksum"] = writing.checksum_of(content)
     (folder / PROGRAM).write_text(json.dumps(content))
     return load_model(folder)
 
 
-def test_any_change_of_the_program_gives_a_model_or_a_refusal(folder, monkeypatch):
+@pytest.mark.parametrize("fixture", [FIXTURE, LATEST])
+def test_any_change_of_the_program_gives_a_model_or_a_refusal(fixture, tmp_path, monkeypatch):
+    folder = Path(shutil.copytree(fixture, tmp_path / "model"))
     monkeypatch.chdir(folder)
     refused = 0
     for seed in range(MUTATIONS):
-        change = mutate(content := original(), random.Random(seed))
+        change = mutate(content := original(fixture), random.Random(seed))
         try:
             load_with(folder, content)
         except polymp.SetupError as error:
@@ -130,10 +135,24 @@ def contents(folder):
     return Capture(opened.program, {name: opened.read(name) for name in names}, opened.sample(), [])
 
 
-def test_what_is_read_is_written_back_the_same(tmp_path):
-    write_folder(tmp_path / "copy", contents(FIXTURE), overwrite=False)
-    assert json.loads((tmp_path / "copy" / PROGRAM).read_text()) == original()
-    np.testing.assert_equal(vars(contents(tmp_path / "copy")), vars(contents(FIXTURE)))
+@pytest.mark.parametrize("fixture", [FIXTURE, LATEST])
+def test_what_is_read_is_written_back_the_same(fixture, tmp_path):
+    write_folder(tmp_path / "copy", contents(fixture), overwrite=False)
+    np.testing.assert_equal(vars(contents(tmp_path / "copy")), vars(contents(fixture)))
+
+
+def test_a_changed_digit_is_refused_and_other_spacing_is_not(tmp_path):
+    folder = Path(shutil.copytree(LATEST, tmp_path / "model"))
+    text = (folder / PROGRAM).read_text()
+    digits = [at for at, each in enumerate(text) if each.isdigit()]
+    for at in text.index('"version": 2') + 11, *random.Random(0).sample(digits, 60):
+        (folder / PROGRAM).write_text(f"{text[:at]}{(int(text[at]) - 1) % 10}{text[at + 1 :]}")
+        with pytest.raises(polymp.SetupError, match=PROGRAM):
+            ModelFolder(folder)
+    (folder / PROGRAM).write_text(
+        json.dumps(json.loads(text), indent=4), "utf-8-sig", newline="\r\n"
+    )
+    assert ModelFolder(folder).program == ModelFolder(LATEST).program
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
@@ -154,8 +173,8 @@ def test_a_failed_write_leaves_what_was_there(folder, monkeypatch, failure):
 
 
 def test_a_newer_an_oversized_or_a_too_deep_program_is_refused(folder):
-    with pytest.raises(polymp.SetupError, match=r"version 2.*Upgrade polymp"):
-        load_with(folder, original() | {"version": 2, "new": []})
+    with pytest.raises(polymp.SetupError, match=r"version 3.*Upgrade polymp"):
+        load_with(folder, original() | {"version": 3, "new": []})
     (folder / PROGRAM).write_text("[" * 100_000)
     with pytest.raises(polymp.SetupError, match="nests deeper"):
         load_model(folder)

@@ -13,6 +13,7 @@ import polymp
 from polymp.cli import app
 from polymp.porting import pretrained
 from polymp.porting.loading import load_model
+from polymp.porting.writing import checksum_of
 
 NET = """
 import torch
@@ -112,7 +113,8 @@ def test_a_check_runs_the_sample_and_fails_on_other_outputs(tmp_path):
         port("net.py:with_tensor ported")
     port("net.py:with_tensor ported --python first.py --overwrite")
     program = tmp_path / "ported" / "program.json"
-    program.write_text(program.read_text().replace('"tanh"', '"sigmoid"'))
+    content = json.loads(program.read_text().replace('"tanh"', '"sigmoid"'))
+    program.write_text(json.dumps(content | {"checksum": checksum_of(content)}))
     with pytest.raises(polymp.PolympError, match="Do not use this port") as error:
         port("--check ported")
     assert not isinstance(error.value, polymp.SetupError)  # so the exit code is 1

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from polymp.porting.capture.graph import Variable
+from polymp.porting.capture.refusals import NotPortable
 from polymp_torch.capture.emitter import Emitter
-from polymp_torch.capture.graph import Variable
-from polymp_torch.capture.refusals import NotPortable
 from polymp_torch.capture.rules.shapes import reshaped
 
 _SAME_ORDER = frozenset(

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from polymp.interfaces.types import DTYPES
+from polymp.porting.capture import emitter
+from polymp.porting.capture.emitter import NoRule
+from polymp.porting.capture.graph import Call, Variable, mapped
 from polymp.porting.stock import signature_of
 from polymp_torch.capture import private
-from polymp_torch.capture.graph import Call, Operation, Variable, leaves, mapped
-from polymp_torch.capture.refusals import NotPortable
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _IGNORED = frozenset(
@@ -35,49 +34,15 @@ _IGNORED = frozenset(
 )
 
 
-class NoRule(Exception):
-    """Raised by a rule for a case that is left to PyTorch's decomposition."""
-
-
-class Emitter:
-    """`emit.relu(x)` adds a call of `ops.relu`, and returns the variable for its result.
-
-    `result` is what the ATen call gave in the export: a variable with its shape and dtype, or a
+class Emitter(emitter.Emitter):
+    """`result` is what the ATen call gave in the export: a variable with its shape and dtype, or a
     tuple of them. `arguments` has the call's arguments under ATen's names.
     """
 
     def __init__(self, call: Call, result: Any = None, schema: Any = None) -> None:
-        self._call, self._schema = call, schema
-        self.result = result
+        super().__init__(call)
+        self.result, self._schema = result, schema
         self.arguments: dict[str, Any] = {}
-
-    def __getattr__(self, function: str) -> Callable[..., Variable]:
-        return functools.partial(self.function, function)
-
-    def function(self, name: str, /, *args: Any, into: Any = None, **options: Any) -> Any:
-        """`into` is the target, if that is not one new variable."""
-        if (signature := signature_of(name)) is None:
-            raise NoRule
-        try:
-            bound = signature.bind(*args, **options)
-        except TypeError:
-            raise NoRule from None
-        # Equal calls get one spelling, and the defaults let the two modes' calls be compared.
-        bound.apply_defaults()
-        positional: list[Any] = []
-        for key, parameter in signature.parameters.items():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                positional += bound.arguments.pop(key)
-            elif parameter.default is parameter.empty and parameter.kind != parameter.KEYWORD_ONLY:
-                positional.append(bound.arguments.pop(key))
-        target = Variable() if into is None else into
-        return self.append(Operation(name, tuple(positional), dict(bound.arguments), target))
-
-    def append(self, operation: Operation) -> Any:
-        for variable in leaves(operation.target):
-            variable.maker = operation
-        self._call.items.append(operation)
-        return operation.target
 
     def alike(self, name: str, **changes: Any) -> Any:
         """Call a function that has the ATen operator's meaning, and its names or their order."""
@@ -98,11 +63,6 @@ class Emitter:
             elif not declared.has_default_value() or value != plain(declared.default_value):
                 raise NoRule
         return self.function(name, into=self.result, **_without_unset(passed, signature))
-
-    def cast(self, x: Variable, dtype: str) -> Variable:
-        if x.dtype == dtype:
-            return x
-        return self.function("astype", x, dtype, into=Variable(x.shape, dtype))
 
 
 def _without_unset(passed: Mapping[str, Any], signature: inspect.Signature) -> dict[str, Any]:
@@ -138,9 +98,3 @@ def described(value: Any) -> Any:
         lambda x: Variable(plain(x.shape), dtype_of(x.dtype)) if torch.is_tensor(x) else Variable(),
         value,
     )
-
-
-def check_dtypes(*values: Any) -> None:
-    for each in leaves(values):
-        if isinstance(each, Variable) and each.dtype and each.dtype not in DTYPES:
-            raise NotPortable(f"A tensor of dtype {each.dtype}", "Compute it with real numbers.")

@@ -17,9 +17,9 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import preserve_node_meta
 
 from polymp.errors import SetupError
+from polymp.porting.capture import refusals
+from polymp.porting.capture.example import Example, Inputs, pattern_of, unused_name
 from polymp.porting.program import Name, Value
-from polymp_torch.capture import refusals
-from polymp_torch.capture.example import Example, Inputs, pattern_of, unused_name
 from polymp_torch.capture.marks import Mark, Marks
 from polymp_torch.capture.substitutes import Substitutes
 
@@ -67,8 +67,8 @@ def export(example: Example, inputs: Inputs) -> Exported:
         results.append(pattern_of(result, "result", add_output))
         return list(outputs.values())
 
-    tensors = [x.clone() for x in inputs.values()]
-    shapes = [x.shape[:1] if example.frees_only_rows else x.shape for x in tensors]
+    tensors: list[Any] = [*map(torch.clone, inputs.values())]
+    shapes = [x.shape[: {"all": None, "rows": 1, "none": 0}[example.frees]] for x in tensors]
     free = [{dim: Dim.AUTO for dim, size in enumerate(shape) if size > 1} for shape in shapes]
     try:
         with _quiet(), torch.enable_grad(), preserve_node_meta():

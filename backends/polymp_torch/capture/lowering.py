@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from polymp.porting.capture.emitter import NoRule, check_dtypes
+from polymp.porting.capture.graph import Operation, Variable, leaves, mapped
+from polymp.porting.capture.nesting import Nesting
+from polymp.porting.capture.refusals import ON_VALUES, NotPortable, Problem
 from polymp.porting.program import INCREMENT
 from polymp_torch.capture import private
 from polymp_torch.capture.aliases import Cell, View, view_cell, written_back
 from polymp_torch.capture.decomposing import decomposed, operator_name
-from polymp_torch.capture.emitter import SYMBOLIC, Emitter, NoRule, check_dtypes, described, plain
-from polymp_torch.capture.graph import Operation, Variable, leaves, mapped
-from polymp_torch.capture.marks import MARK
-from polymp_torch.capture.nesting import Nesting
-from polymp_torch.capture.refusals import ON_VALUES, NotPortable, Problem, line_of_node
+from polymp_torch.capture.emitter import SYMBOLIC, Emitter, described, plain
+from polymp_torch.capture.lines import line_of_node
+from polymp_torch.capture.marks import MARK, Mark
 from polymp_torch.capture.rules import RULES
 
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -30,8 +32,8 @@ _NO_STATE = "Only a batch norm may change a buffer. Update it outside the model'
 class Lowering:
     """Walks the graphs of one export. What it cannot lower becomes an operation with a problem."""
 
-    def __init__(self, nesting: Nesting, known_symbols: set[Any]) -> None:
-        self._nesting, self._known_symbols = nesting, known_symbols
+    def __init__(self, nesting: Nesting, marks: Sequence[Mark], known_symbols: set[Any]) -> None:
+        self._nesting, self._marks, self._known_symbols = nesting, marks, known_symbols
         self._cells: dict[Node, Cell] = {}
         self._node: Any = None
         """The node of the export that is being lowered, and not one of its decomposition."""
@@ -86,8 +88,10 @@ class Lowering:
             self._cells[node] = Cell(self._computed(node))
 
     def _mark(self, nodes: Sequence[Node], number: int) -> None:
-        shapes = [described(node.meta["val"]) for node in nodes]
-        if replaced := self._nesting.pass_mark(number, self._read(nodes), shapes):
+        mark, tensors = self._marks[number], self._read(nodes)
+        if mark.is_start:
+            self._nesting.begin(mark.layer, zip(mark.labels, tensors, strict=True))
+        elif replaced := self._nesting.end(tensors, [described(x.meta["val"]) for x in nodes]):
             cell = self._cells[nodes[0]]
             self._cells[nodes[0]] = Cell(replaced, cell.source, cell.base.changes)
 
@@ -164,7 +168,7 @@ class Lowering:
         except NotPortable as error:
             return self._refuse(error, value)
         for variable, known in zip(leaves(result), leaves(expected), strict=False):
-            if isinstance(variable, Variable) and not variable.dtype:
+            if isinstance(variable, Variable) and not (variable.dtype and variable.shape):
                 variable.shape, variable.dtype = known.shape, known.dtype
             if isinstance(variable, Variable) and not variable.maker and variable is known:
                 self._unlowered(NotPortable(f"The further results of {name}"), variable)

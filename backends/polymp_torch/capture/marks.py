@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from polymp_torch.capture.example import named_arguments, tensors_in
-from polymp_torch.capture.refusals import Problem, layer_label, refusal
+from polymp.porting.capture.example import named_arguments, tensors_in
+from polymp.porting.capture.refusals import Problem, layer_label, refusal
 
 
 @torch.library.custom_op("polymp::mark", mutates_args=())

@@ -46,4 +46,8 @@ class SameDraws(private.DispatchMode):
 
 def _drawn(draw: Callable[..., torch.Tensor], like: torch.Tensor) -> torch.Tensor:
     generator = torch.Generator().manual_seed(like.numel())
-    return draw(like.numel(), generator=generator).reshape(like.shape).to(like.device)
+    return (
+        draw(like.numel(), generator=generator, dtype=torch.float32)
+        .reshape(like.shape)
+        .to(like.device)
+    )

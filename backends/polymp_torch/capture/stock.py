@@ -7,23 +7,22 @@ from typing import Any
 import torch
 
 from polymp.native.roles import is_conv1d
-from polymp.porting.program import Group, Layer, Value
-from polymp.porting.stock import STOCK_OPTIONS
-from polymp.registry import backend
+from polymp.porting.program import Layer
+from polymp.porting.stock import STOCK_OPTIONS, stock_layer
 
 _TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
 
 
 def stock_form(layer: Any) -> Layer | None:
-    """Return the stock layer that computes the same, unless the user has changed this one."""
+    """Return the stock layer that computes the same, unless this one has other tensors."""
     own = [*layer.named_parameters(), *layer.named_buffers()]
-    is_changed = "forward" in vars(layer) or backend().modules.has_hooks(layer)
-    if is_changed or any(layer.children()) or any(key not in _TENSORS for key, _ in own):
-        return None
-    if any(x.numel() == 0 for _, x in own) or (options := _options(layer)) is None:
+    if (
+        any(key not in _TENSORS or x.numel() == 0 for key, x in own)
+        or (options := _options(layer)) is None
+    ):
         return None
     kind = "TransposedLinear" if is_conv1d(layer) else type(layer).__name__
-    return Layer(kind, tuple((key, _value(options[key])) for key in STOCK_OPTIONS[kind]))
+    return stock_layer(kind, **options)
 
 
 def _options(layer: Any) -> dict[str, Any] | None:
@@ -47,7 +46,3 @@ def _options(layer: Any) -> dict[str, Any] | None:
         return None
     is_affine = getattr(layer, "affine", False)
     return None if is_affine and not has_bias else options
-
-
-def _value(option: Any) -> Value:
-    return Group("list", tuple(option)) if isinstance(option, (list, tuple)) else option

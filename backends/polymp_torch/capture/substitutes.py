@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from polymp_torch.capture import shape_expression_limits
-from polymp_torch.capture.refusals import noting_the_line
+from polymp_torch.capture.lines import noting_the_line
 
 _RECURRENT = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from polymp.porting.program import (
     ARITHMETIC,
     INCREMENT,
+    REQUIRE,
     ByMode,
     Formula,
     Group,
@@ -19,7 +20,7 @@ from polymp.porting.program import (
 )
 from polymp.porting.source.layer_tree import Tree
 from polymp.porting.source.loops import COPY, Loop
-from polymp.porting.source.spelling import call, is_identifier, literal
+from polymp.porting.source.spelling import call, is_identifier, literal, requirement
 
 _FORMULAS = {
     "min": "min({}, {})",
@@ -71,6 +72,8 @@ class Expressions:
             return args[0]
         if step.function == INCREMENT:
             return call("polymp.backend().tensors.copy_", args[0], f"{args[0]} + 1")
+        if step.function == REQUIRE:
+            return requirement(args[0])
         if step.function in ARITHMETIC:
             return f"({args[0]} {step.function} {args[1]})"
         options = (f"{key}={self.value(value)}" for key, value in step.options)

@@ -9,7 +9,7 @@ from polymp.porting.source.classes import Classes
 from polymp.porting.source.layer_tree import Tree
 from polymp.porting.source.wrapping import wrapped
 
-_DOCSTRING = '''"""{model}, ported from PyTorch by polymp. It runs on every backend.
+_DOCSTRING = '''"""{model}, ported by polymp. It runs on every backend.
 
 `load(folder)` returns it with the ported weights and constants, which the constructors leave at
 their initial values or at zero.

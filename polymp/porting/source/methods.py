@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Collection, Iterator, Mapping
 
 from polymp.errors import SetupError
@@ -10,7 +9,14 @@ from polymp.porting.program import Forward, Group, LayerClass, Name, Signature, 
 from polymp.porting.source.bodies import BodyWriter
 from polymp.porting.source.expressions import Expressions
 from polymp.porting.source.layer_tree import Tree
-from polymp.porting.source.spelling import call, indented, literal, refusal, unused_name
+from polymp.porting.source.spelling import (
+    call,
+    indented,
+    literal,
+    refusal,
+    requirement,
+    unused_name,
+)
 
 
 def layer_methods(tree: Tree, layer: str, kind: LayerClass) -> list[str]:
@@ -41,18 +47,24 @@ def model_methods(tree: Tree, kind: LayerClass) -> list[str]:
                 "in the original, or use the ported folder without source."
             )
         lines += _unpacked(spell, signature, key, pattern)
-    optional = []
+    optional = [
+        name for name, each in signature.inputs.items() if each.optional and not each.default
+    ]
+    helpers = []
     for name, each in signature.inputs.items():
-        if each.fill:
-            own, (value, like) = spell.variables[name], each.fill
-            shape = f"tuple({spell.variables[like]}.shape)"
-            filled = call("ops.full", shape, literal(value), literal(each.dtype))
-            lines += [f"if {own} is None:", f"    {own} = {filled}"]
-        elif each.optional:
-            optional.append(name)
+        if each.default:
+            own, needs = spell.variables[name], {key: spell.variables[key] for key in each.needs}
+            body = BodyWriter(tree, "", each.default, needs).lines()
+            value = body[0].removeprefix("return ")
+            if body[1:]:
+                method = unused_name([f"_default_{own}"], [*tree.children[""], *tree.tensors[""]])
+                helpers += [f"def {call(method, 'self', *needs.values())}:", *indented(body)]
+                value = call(f"self.{method}", *needs.values())
+            lines += [f"if {own} is None:", f"    {own} = {value}"]
     lines += _size_checks(spell, signature, optional)
     lines += _in_both_modes(tree, "", kind.forwards[0], spell.variables, optional)
-    return [f"def {call('forward', 'self', *_parameters(spell, signature))}:", *indented(lines)]
+    header = f"def {call('forward', 'self', *_parameters(spell, signature))}:"
+    return [header, *indented(lines), *helpers]
 
 
 def _in_both_modes(
@@ -65,7 +77,7 @@ def _in_both_modes(
     training, evaluation = (
         BodyWriter(tree, layer, body, inputs, optional).lines()
         if body
-        else [refusal(f"The original never made this call in {mode} mode.")]
+        else [refusal(f"The port has no such call in {mode} mode.")]
         for mode, body in (("training", forward.training), ("evaluation", forward.evaluation))
     )
     if training == evaluation:
@@ -127,8 +139,7 @@ def _size_checks(spell: Expressions, signature: Signature, optional: Collection[
     conditions += [(names_read(each), spell.value(each)) for each in signature.conditions]
     lines = []
     for names, condition in conditions:
-        plain = ast.unparse(ast.parse(condition))
-        check = [call("require", condition, literal(plain))]
+        check = [requirement(condition)]
         given = [f"{spell.variables[name]} is not None" for name in optional if name in names]
         lines += [f"if {' and '.join(given)}:", *indented(check)] if given else check
     return lines

@@ -6,6 +6,7 @@ if that is what they are, and otherwise as string literals.
 
 from __future__ import annotations
 
+import ast
 import itertools
 import keyword
 import math
@@ -58,6 +59,10 @@ def call(function: str, *arguments: str) -> str:
 
 def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" if line else "" for line in lines]
+
+
+def requirement(condition: str) -> str:
+    return call("require", condition, literal(ast.unparse(ast.parse(condition))))
 
 
 def refusal(message: str) -> str:

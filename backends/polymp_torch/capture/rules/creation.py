@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from polymp.porting.capture.graph import Variable
+from polymp.porting.capture.refusals import NotPortable
 from polymp_torch.capture.emitter import Emitter
-from polymp_torch.capture.graph import Variable
-from polymp_torch.capture.refusals import NotPortable
 from polymp_torch.capture.rules.shapes import expanded
 from polymp_torch.capture.rules.table import rule
 

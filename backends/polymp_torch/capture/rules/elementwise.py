@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from polymp_torch.capture.emitter import Emitter, NoRule
-from polymp_torch.capture.graph import Operation, Variable
+from polymp.porting.capture.emitter import NoRule
+from polymp.porting.capture.graph import Variable
+from polymp_torch.capture.emitter import Emitter
 from polymp_torch.capture.rules.table import RULES, rename, rule
 
 rename(
@@ -33,17 +34,9 @@ rename(
 
 
 def _arithmetic(symbol: str, function: str, emit: Emitter, x: Any, y: Any, *_: Any) -> Variable:
-    """Between floating tensors and numbers, Python's operators agree on every backend."""
-    is_plain = emit.arguments.get("alpha", 1) == 1 and not emit.arguments.get("rounding_mode")
-    if not is_plain:
+    if emit.arguments.get("alpha", 1) != 1 or emit.arguments.get("rounding_mode"):
         return emit.alike(function)
-    is_neutral = type(y) in (int, float) and y == (symbol in "*/")
-    if is_neutral and isinstance(x, Variable) and x.dtype == emit.result.dtype:
-        return x
-    dtypes = {each.dtype for each in (x, y) if isinstance(each, Variable)}
-    if dtypes == {"float32"} and not isinstance(y, bool):
-        return emit.append(Operation(symbol, (x, y), {}, Variable()))
-    return emit.function(function, x, y)
+    return emit.arithmetic(symbol, x, y, emit.result.dtype)
 
 
 for _symbol, _names in {

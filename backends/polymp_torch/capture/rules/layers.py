@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from polymp_torch.capture.emitter import Emitter, NoRule
-from polymp_torch.capture.graph import Variable
-from polymp_torch.capture.refusals import NotPortable
+from polymp.porting.capture.emitter import NoRule
+from polymp.porting.capture.graph import Variable
+from polymp.porting.capture.refusals import NotPortable
+from polymp_torch.capture.emitter import Emitter
 from polymp_torch.capture.rules.shapes import expanded
 from polymp_torch.capture.rules.table import RULES, rename, rule
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from polymp_torch.capture.emitter import Emitter, NoRule
-from polymp_torch.capture.graph import Variable
-from polymp_torch.capture.refusals import ON_VALUES, NotPortable
+from polymp.porting.capture.emitter import NoRule
+from polymp.porting.capture.graph import Variable
+from polymp.porting.capture.refusals import ON_VALUES, NotPortable
+from polymp_torch.capture.emitter import Emitter
 from polymp_torch.capture.rules.table import rename, rule
 
 rename(swapaxes="transpose", swapdims="transpose")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
 
+from polymp.porting.capture.graph import Unavailable, Variable
 from polymp.porting.program import Formula, Size, Value
 
 _OPERATORS = {
@@ -32,8 +33,8 @@ _OPERATORS = {
 }
 
 
-class Unavailable(Exception):
-    """The tensors at hand do not determine the size, or formulas cannot express it."""
+def spell(expression: Any, tensors: Mapping[Variable, str]) -> Value:
+    return Sizes((name, variable.shape) for variable, name in tensors.items()).value(expression)
 
 
 class Sizes:

@@ -4,18 +4,35 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import sympy
-
 from polymp.errors import SetupError
-from polymp.porting.program import Group, Name, Step, Stored, Target, Value, substituted
-from polymp_torch.capture.example import unused_name
-from polymp_torch.capture.graph import PASS, Call, Operation, Variable, leaves
-from polymp_torch.capture.sizes import Sizes, Unavailable
-from polymp_torch.capture.tensors import ModelTensors
-from polymp_torch.capture.tracing import TracedCall
+from polymp.porting.capture.example import unused_name
+from polymp.porting.capture.graph import (
+    PASS,
+    Call,
+    Operation,
+    TracedCall,
+    Unavailable,
+    Variable,
+    leaves,
+    needed_for,
+)
+from polymp.porting.capture.sizes import Dim, Symbolic, spelled
+from polymp.porting.capture.tensors import ModelTensors
+from polymp.porting.program import (
+    Body,
+    Formula,
+    Group,
+    Name,
+    Size,
+    Step,
+    Stored,
+    Target,
+    Value,
+    substituted,
+)
 
 _RESULT_NAMES = {"+": "total", "-": "difference", "*": "product", "/": "quotient"}
 _RESERVED = ("self", "variant", "ops", "nn")
@@ -35,9 +52,9 @@ class Piece:
     result: Value = None
 
 
-def split(trace: TracedCall, tensors: ModelTensors) -> Piece:
-    reads = Counter(each for operation in trace.root.operations() for each in operation.reads)
-    splitter = _Splitter(trace.root, tensors, reads + Counter(trace.root.results), is_root=True)
+def split(trace: TracedCall, tensors: ModelTensors | None) -> Piece:
+    reads = _uses(trace.root) + Counter(trace.root.results)
+    splitter = _Splitter(trace, trace.root, tensors, reads)
     outputs = {name: splitter.value(variable) for name, variable in trace.outputs.items()}
     splitter.piece.result = substituted(
         trace.result, lambda value: outputs[value.name] if isinstance(value, Name) else value
@@ -45,23 +62,41 @@ def split(trace: TracedCall, tensors: ModelTensors) -> Piece:
     return splitter.piece
 
 
+def flat_body(trace: TracedCall, result: Variable) -> Body | None:
+    """Return the steps from the model's inputs to a variable, if they need none of its tensors."""
+    needed = needed_for([result], trace.root, effects=False)
+    operations = [each for each in trace.root.operations() if each in needed]
+    if result.stored or any(x.is_layer or any(y.stored for y in x.reads) for x in operations):
+        return None
+    root = replace(trace.root, items=[*operations], results=[result])
+    piece = split(replace(trace, root=root, outputs={"x": result}, result=Name("x")), None)
+    return Body(tuple(piece.steps), piece.result)
+
+
+def _uses(call: Call) -> Counter[Variable]:
+    return Counter(x for each in call.operations() for x in (*each.reads, *each.measures))
+
+
 class _Splitter:
     def __init__(
-        self, call: Call, tensors: ModelTensors, all_reads: Counter[Variable], is_root: bool = False
+        self,
+        trace: TracedCall,
+        call: Call,
+        tensors: ModelTensors | None,
+        all_reads: Counter[Variable],
     ) -> None:
-        self._call, self._tensors, self._all_reads = call, tensors, all_reads
-        self._is_root = is_root
+        self._trace, self._call, self._tensors, self._all_reads = trace, call, tensors, all_reads
+        is_root = call is trace.root
         self._names: dict[Variable, str] = {}
         self._taken = set(_RESERVED[:1] if is_root else _RESERVED)
         self.piece = Piece(call)
-        operations = list(call.operations())
-        reads = Counter(each for operation in operations for each in operation.reads)
+        operations, reads = list(call.operations()), _uses(call)
         made = dict.fromkeys(x for operation in operations for x in leaves(operation.target))
         for label, variable in call.arguments:
             if is_root or (variable in reads and variable not in self._names):
                 self._add_input(label, variable)
         # A layer may also read what it was not passed, such as an attribute that another has set.
-        for variable in reads:
+        for variable in (x for operation in operations for x in operation.reads):
             if variable not in made and variable not in self._names and not variable.stored:
                 self._add_input("hidden", variable)
         for item in call.items:
@@ -81,28 +116,41 @@ class _Splitter:
         """Spell an operand. A size is taken from the `nearest` tensors if they have it."""
         if isinstance(operand, (list, tuple)):
             return Group("list", tuple(self.value(item, nearest) for item in operand))
-        if isinstance(operand, sympy.Basic):
-            return self._size(operand, nearest)
+        if operand is None or isinstance(operand, (int, float, str)):
+            return operand
+        if isinstance(operand, Symbolic):
+            formula: Value = spelled(operand, self._dim, Formula)
+            return formula
         if not isinstance(operand, Variable):
-            literal: Value = operand
-            return literal
+            return self._size(operand, nearest)
         if operand not in self._names:
             assert operand.stored is not None
+            assert self._tensors is not None
             if path := self._tensors.path_from(self._call.layer, *operand.stored):
                 return Stored(path)
             self._add_input(operand.stored[0].rpartition(".")[2], operand)
         return Name(self._names[operand])
 
+    def _dim(self, size: Dim) -> Value:
+        if size.variable in self._names:
+            return Size(self._names[size.variable], size.dim)
+        return self._passed(size)
+
     def _size(self, expression: Any, nearest: tuple[Variable, ...]) -> Value:
-        order = [x for x in (*nearest, *self._names) if x in self._names]
+        order = {x: self._names[x] for x in (*nearest, *self._names) if x in self._names}
+        assert self._trace.spell is not None
         try:
-            return Sizes((self._names[x], x.shape) for x in order).value(expression)
+            return self._trace.spell(expression, order)
         except Unavailable as error:
-            if self._is_root:
+            if self._call is self._trace.root:
                 raise SetupError(
                     f"The model cannot be ported: it computes a size with {error}, which a port "
                     "cannot. Compute it with +, -, *, //, %, min and max."
                 ) from None
+        return self._passed(expression)
+
+    def _passed(self, expression: Any) -> Value:
+        """Let the caller pass a size that none of this layer's tensors has."""
         passed = (name for name, given in self.piece.inputs.items() if given == expression)
         if (name := next(passed, None)) is None:
             self.piece.inputs[name := self._new_name("size")] = expression
@@ -125,7 +173,7 @@ class _Splitter:
         self.piece.steps.append(Step(target, operation.function, args, options, variant))
 
     def _add_call(self, call: Call) -> None:
-        callee = _Splitter(call, self._tensors, self._all_reads).piece
+        callee = _Splitter(self._trace, call, self._tensors, self._all_reads).piece
         nearest = tuple(variable for _, variable in call.arguments)
         args = tuple(self.value(given, nearest) for given in callee.inputs.values())
         outputs = callee.outputs[0] if len(callee.outputs) == 1 else callee.outputs

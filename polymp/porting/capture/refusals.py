@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import inspect
 import linecache
-import re
+import os
+import sys
 import traceback
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from types import FrameType
+from typing import Any
 
-import torch
-from torch.fx.traceback import annotate
-
-import polymp
 from polymp.errors import SetupError
+from polymp.interfaces.types import Module
+from polymp.registry import backend
 
-_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, polymp.__file__, __file__))
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LINE = "polymp line"
-
+MODES = {False: "evaluation", True: "training"}
 ON_VALUES = (
     "Sizes and branches may not depend on a tensor's values. Compute every case and choose with "
-    "torch.where, or multiply by a mask instead of indexing with it."
+    "`where`, or multiply by a mask instead of indexing with it."
 )
 NO_OPERATOR = "Write these with other operators, or port the layers around them one by one."
 
@@ -61,26 +55,12 @@ def layer_label(name: str, layer: object) -> str:
     return f"{name or 'the model'} ({type(layer).__name__})"
 
 
-def noting_the_line() -> AbstractContextManager[object]:
-    """Note the model's running line on new nodes. Export's own stacks skip helper functions."""
-    return annotate({_LINE: _users_line(_places(traceback.walk_stack(inspect.currentframe())))})
-
-
-def line_of_node(node: torch.fx.Node) -> str:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    noted = node.meta.get("custom", {}).get(_LINE)
-    return noted or _users_line((file, int(line)) for file, line in reversed(frames))
-
-
 def line_of_error(error: BaseException) -> str:
-    return _users_line(reversed([*_places(traceback.walk_tb(error.__traceback__))]))
+    frames = reversed([*traceback.walk_tb(error.__traceback__)])
+    return users_line((frame.f_code.co_filename, line) for frame, line in frames)
 
 
-def _places(frames: Iterable[tuple[FrameType, int]]) -> Iterable[tuple[str, int]]:
-    return ((frame.f_code.co_filename, line) for frame, line in frames)
-
-
-def _users_line(places: Iterable[tuple[str, int]]) -> str:
+def users_line(places: Iterable[tuple[str, int]]) -> str:
     """Describe the first of these files and lines that is the model's own, if any is."""
     for file, line in places:
         if not is_library(file):
@@ -89,8 +69,10 @@ def _users_line(places: Iterable[tuple[str, int]]) -> str:
 
 
 def is_library(file: str) -> bool:
-    """Whether a file is PyTorch's or polymp's, and not the model's."""
-    return file.startswith((*_LIBRARIES, "<frozen")) or file.endswith("contextlib.py")
+    """Whether a file is the framework's or polymp's, and not the model's."""
+    packages = "polymp", backend().spec.framework, type(backend()).__module__
+    folders = (os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in packages)
+    return file.startswith((*folders, "<frozen")) or file.endswith("contextlib.py")
 
 
 def first_line(error: BaseException) -> str:
@@ -98,8 +80,9 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {line[:300].rstrip('.')}"
 
 
-def line_of_definition(layer: torch.nn.Module) -> str:
-    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+def line_of_definition(layer: Module) -> str:
+    kind: Any = type(layer)
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     if code is None or is_library(code.co_filename):
         return ""
     return f", whose forward is at {code.co_filename}:{code.co_firstlineno}"

@@ -7,15 +7,19 @@ import inspect
 import keyword
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Literal
 
-import torch
+import numpy as np
 
+from polymp import ops
 from polymp.errors import SetupError
+from polymp.interfaces.types import Tensor
+from polymp.native.arrays import tensor
 from polymp.porting.program import Group, Name, Value
+from polymp.registry import backend
 from polymp.support.tree import tree_leaves, with_leaves
 
-Inputs = Mapping[str, torch.Tensor]
+Inputs = Mapping[str, Tensor]
 
 
 class Example:
@@ -33,7 +37,7 @@ class Example:
         if has_cache and (takes_any or "use_cache" in declared):
             given.setdefault("use_cache", False)
         self.model, self._given, self._by_position = model, given, len(args)
-        self.inputs: dict[str, torch.Tensor] = {}
+        self.inputs: dict[str, Tensor] = {}
         self.parameters = {key: pattern_of(value, key, self._add) for key, value in given.items()}
         if not self.inputs:
             raise SetupError(
@@ -43,7 +47,11 @@ class Example:
             key for key, each in declared.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
         ]
         leading = next((i for i, key in enumerate(in_order) if key not in given), len(in_order))
-        self.inputs_take_gradients, self.frees_only_rows = True, False
+        self.inputs_take_gradients = True
+        self.modes: tuple[bool, ...] = True, False
+        """The values of `training` to capture."""
+        self.frees: Literal["all", "rows", "none"] = "all"
+        """Which sizes a trace should leave free: any that can be, only the batch's, or none."""
         self.positional = max(leading, len(args))
         self.may_be_none = [
             key
@@ -53,14 +61,14 @@ class Example:
 
     def call(self, inputs: Inputs, model: Any = None) -> Any:
         """Call the model, or its port, with these tensors. One that is missing becomes None."""
-        given = with_leaves(self._given, torch.is_tensor, map(inputs.get, self.inputs))
+        given = with_leaves(self._given, backend().tensors.is_tensor, map(inputs.get, self.inputs))
         items = list(given.items())
         args = [value for _, value in items[: self._by_position]]
         return (self.model if model is None else model)(*args, **dict(items[self._by_position :]))
 
-    def _add(self, where: str, tensor: torch.Tensor) -> Name:
+    def _add(self, where: str, given: Tensor) -> Name:
         name = unused_name(where, self.inputs)
-        self.inputs[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self.inputs[name] = backend().tensors.clone(given)
         return Name(name)
 
 
@@ -79,9 +87,18 @@ def named_arguments(
     return named
 
 
-def pattern_of(value: Any, where: str, on_tensor: Callable[[str, torch.Tensor], Name]) -> Value:
-    """Describe nested containers, in which `on_tensor` names each tensor."""
-    if torch.is_tensor(value):
+def pattern_of(
+    value: Any, where: str, on_tensor: Callable[[str, Tensor], Name], traced: Any = ()
+) -> Value:
+    """Describe nested containers, in which `on_tensor` names each tensor.
+
+    `traced` is the class that stands for tensors in a trace, if they have one of their own.
+    """
+
+    def inner(key: object, item: Any) -> Value:
+        return pattern_of(item, f"{where}.{key}", on_tensor, traced)
+
+    if backend().tensors.is_tensor(value) or isinstance(value, traced):
         return on_tensor(where, value)
     if value is None or type(value) in (bool, int, float, str):
         literal: Value = value
@@ -91,10 +108,10 @@ def pattern_of(value: Any, where: str, on_tensor: Callable[[str, torch.Tensor], 
     is_named = isinstance(value, tuple) and hasattr(value, "_fields")
     members = dict(zip(value._fields, value, strict=True)) if is_named else value
     if isinstance(members, Mapping) and all(isinstance(key, str) for key in members):
-        items = tuple(pattern_of(each, f"{where}.{k}", on_tensor) for k, each in members.items())
+        items = tuple(inner(key, each) for key, each in members.items())
         return Group("namedtuple" if is_named else "dict", items, tuple(members))
     if isinstance(value, (list, tuple)):
-        items = tuple(pattern_of(each, f"{where}.{i}", on_tensor) for i, each in enumerate(value))
+        items = tuple(inner(index, each) for index, each in enumerate(value))
         return Group("list" if isinstance(value, list) else "tuple", items)
     raise SetupError(
         f"{where} is a {type(value).__name__}, but a port takes and returns only tensors, plain "
@@ -102,8 +119,8 @@ def pattern_of(value: Any, where: str, on_tensor: Callable[[str, torch.Tensor], 
     )
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)]
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if backend().tensors.is_tensor(leaf)]
 
 
 def unused_name(wish: str, taken: Collection[str]) -> str:
@@ -117,10 +134,11 @@ def unused_name(wish: str, taken: Collection[str]) -> str:
     return name
 
 
-def resized(inputs: Inputs, sizes: Mapping[tuple[str, int], int]) -> dict[str, torch.Tensor]:
+def resized(inputs: Inputs, sizes: Mapping[tuple[str, int], int]) -> dict[str, Tensor]:
     """Cut or repeat the inputs to other sizes. Their values are known to suit the model."""
     result = dict(inputs)
     for (name, dim), size in sizes.items():
         x = result[name]
-        result[name] = x.index_select(dim, torch.arange(size, device=x.device) % x.shape[dim])
+        places = tensor(np.arange(size) % x.shape[dim], device=backend().tensors.device(x))
+        result[name] = ops.index_select(x, dim, places)
     return result

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from polymp_torch.capture.refusals import Problem
+from polymp.interfaces.types import Module
+from polymp.porting.capture.refusals import Problem
+from polymp.porting.capture.sizes import dims_in
+from polymp.porting.program import Formula, Value
 
 PASS = "pass"
 """The operation by which a layer returns a tensor that it was given. It becomes no step."""
@@ -16,13 +17,13 @@ PASS = "pass"
 
 @dataclass(eq=False)
 class Variable:
-    """A tensor that is assigned once. A size is an int, or a sympy expression of input sizes."""
+    """A tensor that is assigned once. A size is an int, a `Symbolic` or a tracer's formula."""
 
     shape: tuple[Any, ...] = ()
     dtype: str = ""
-    """Empty, like the shape, for a value inside one rule."""
+    """It may be empty, like the shape, for a value inside one rule."""
     maker: Operation | None = None
-    stored: tuple[str, torch.Tensor] | None = None
+    stored: tuple[str, Any] | None = None
     """For a tensor that the model holds, one of its names, and itself."""
 
     @property
@@ -55,12 +56,17 @@ class Operation:
     def reads(self) -> list[Variable]:
         return [each for each in self.operands if isinstance(each, Variable)]
 
+    @property
+    def measures(self) -> list[Variable]:
+        """The variables of which it reads a size."""
+        return [dim.variable for each in self.operands for dim in dims_in(each)]
+
 
 @dataclass(eq=False)
 class Call:
     """One call of a layer, which `path` leads to from the layer that calls it."""
 
-    layer: torch.nn.Module
+    layer: Module
     path: str
     arguments: list[tuple[str, Variable]]
     items: list[Operation | Call] = field(default_factory=list)
@@ -77,6 +83,45 @@ class Call:
             if isinstance(item, Call):
                 item.keep(is_kept)
         self.items = [i for i in self.items if (i.items if isinstance(i, Call) else is_kept(i))]
+
+
+class Unavailable(Exception):
+    """The tensors at hand do not determine a size, or formulas cannot express it."""
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    """One mode of a model, lowered."""
+
+    root: Call
+    """The call of the model, whose arguments are its inputs."""
+    outputs: dict[str, Variable]
+    result: Value
+    """The containers around the `outputs`."""
+    conditions: list[Formula]
+    """What the trace assumed of the inputs' free sizes."""
+    spell: Callable[[Any, Mapping[Variable, str]], Value] | None = None
+    """Writes a formula of the tracer's own with the sizes of named tensors, or is `Unavailable`."""
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [each.problem for each in self.root.operations() if each.problem]
+
+
+def needed_for(
+    results: Iterable[Variable],
+    root: Call,
+    effects: bool = True,
+    behind: Callable[[Any], Iterable[Operation]] = lambda operand: (),
+) -> set[Operation]:
+    """Return the operations that results and effects need. `behind` adds some for an operand."""
+    needed = {variable.maker for variable in results if variable.maker}
+    for operation in reversed(list(root.operations())):
+        if operation in needed or (effects and operation.has_effect):
+            makers = (each.maker for each in (*operation.reads, *operation.measures))
+            needed |= {operation, *filter(None, makers)}
+            needed.update(each for operand in operation.operands for each in behind(operand))
+    return needed
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
+from polymp.interfaces.types import Module
+from polymp.native import walking
+from polymp.porting.capture.example import unused_name
+from polymp.porting.capture.splitting import Piece
+from polymp.porting.capture.tensors import children
 from polymp.porting.program import (
     Alias,
     Body,
@@ -23,25 +26,28 @@ from polymp.porting.program import (
 )
 from polymp.porting.stock import signature_of
 from polymp.registry import backend
-from polymp_torch.capture.example import unused_name
-from polymp_torch.capture.splitting import Piece
+from polymp.weights import rules
 
 
 class Assembly:
     """The `classes` and `layers` of a program. Layers that compute the same share a class."""
 
     def __init__(
-        self, training: Piece, evaluation: Piece, stock: Mapping[torch.nn.Module, Layer]
+        self,
+        training: Piece | None,
+        evaluation: Piece,
+        stock: Mapping[Module, Layer],
+        container: Callable[[Module], Any],
     ) -> None:
-        self._stock = stock
-        self._forwards: dict[torch.nn.Module, list[Forward]] = {}
+        self._stock, self._container, self._can_train = stock, container, training is not None
+        self._forwards: dict[Module, list[Forward]] = {}
         self._variants: dict[Piece, int] = {}
-        self._first_names: dict[torch.nn.Module, str] = {}
+        self._first_names: dict[Module, str] = {}
         self._kinds: dict[str, int] = {}
         self.classes: list[LayerClass] = []
         self.layers: dict[str, Layer | Alias] = {}
         self._add_forward(training, evaluation)
-        self._add_layer("", training.call.layer)
+        self._add_layer("", evaluation.call.layer)
 
     def _add_forward(self, training: Piece | None, evaluation: Piece | None) -> None:
         """Add one call of a layer, as it is in each mode in which it happens."""
@@ -70,26 +76,31 @@ class Assembly:
             steps[index] = replace(steps[index], variant=self._variants[callee])
         return Body(tuple(steps), piece.result)
 
-    def _add_layer(self, name: str, layer: torch.nn.Module) -> None:
+    def _add_layer(self, name: str, layer: Module) -> None:
         if (first := self._first_names.setdefault(layer, name)) != name:
             self.layers[name] = Alias(first)
             return
         form = self._stock.get(layer) or Layer(self._kind(layer))
-        self.layers[name] = replace(form, training=layer.training)
-        for key, child in backend().modules.children(layer).items():
-            if child is not None:
-                self._add_layer(joined(name, key), child)
+        self.layers[name] = replace(form, training=layer.training and self._can_train)
+        for key, child in children(layer).items():
+            self._add_layer(joined(name, key), child)
 
-    def _kind(self, layer: torch.nn.Module) -> int:
-        container: Any = None
-        if isinstance(layer, (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ModuleDict)):
-            container = "dict" if isinstance(layer, torch.nn.ModuleDict) else "list"
-        name = unused_name(type(layer).__name__, ())
-        kind = LayerClass(name, tuple(self._forwards.get(layer, ())), container)
+    def _kind(self, layer: Module) -> int:
+        name, forwards = unused_name(type(layer).__name__, ()), self._forwards.get(layer, ())
+        kind = LayerClass(name, tuple(forwards), self._container(layer), _layout(layer))
         # As text, because 1, 1.0 and True are equal but give different dtypes.
         if (index := self._kinds.setdefault(repr(kind), len(self.classes))) == len(self.classes):
             self.classes.append(kind)
         return index
+
+
+def _layout(layer: Module) -> str | None:
+    """The stock kind by whose rule the layer's tensors go back to the original's framework."""
+    if (kind := rules.kind_of(layer)) is not None:
+        return kind if kind in rules.STOCK_KINDS else None
+    # Tensors for which no rule exists were taken as they are, and so must go back as they are.
+    is_foreign = not rules.agree(backend().name, rules.NEUTRAL)
+    return "plain" if is_foreign and walking.owns_parameters(layer) else None
 
 
 def _callees(piece: Piece | None) -> dict[tuple[str, int], Piece]:

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Mapping
 from typing import TypeVar
 
-import torch
+import numpy as np
 
-from polymp.native.arrays import to_numpy
+from polymp.interfaces.types import Array
+from polymp.porting.capture.observing import Observation
 from polymp.porting.sample import relative_gap
-from polymp_torch.capture.observing import Observation
 
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 2e-4, 2e-3
 # A gradient that should be zero, as of a key's bias, is all rounding error.
@@ -19,38 +19,34 @@ _NEGLIGIBLE_GRADIENT = 1e-3
 _Key = TypeVar("_Key")
 
 
-def value_gaps(
-    found: Mapping[_Key, torch.Tensor], expected: Mapping[_Key, torch.Tensor]
-) -> dict[_Key, float]:
+def value_gaps(found: Mapping[_Key, Array], expected: Mapping[_Key, Array]) -> dict[_Key, float]:
     """The gap in each expected tensor, as a share of its largest value."""
     return {
-        key: relative_gap(to_numpy(found[key]), to_numpy(x))
+        key: relative_gap(found[key], x)
         if key in found and (found[key].shape, found[key].dtype) == (x.shape, x.dtype)
-        else torch.inf
+        else np.inf
         for key, x in expected.items()
     }
 
 
-def gradient_gaps(
-    found: Mapping[_Key, torch.Tensor], expected: Mapping[_Key, torch.Tensor]
-) -> dict[_Key, float]:
+def gradient_gaps(found: Mapping[_Key, Array], expected: Mapping[_Key, Array]) -> dict[_Key, float]:
     """The gap in each gradient, by its norm, since rounding may flip a single ReLU."""
     sizes = {key: _norm(x) for key, x in expected.items()}
     floor = max(max(sizes.values(), default=0) * _NEGLIGIBLE_GRADIENT, 1e-30)
     return {
         key: _norm(found[key] - x) / max(sizes[key], floor)
         if key in found and found[key].shape == x.shape and _finite_alike(found[key], x)
-        else torch.inf
+        else np.inf
         for key, x in expected.items()
     }
 
 
-def _norm(x: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(x.nan_to_num(0, 0, 0), dtype=torch.float64))
+def _norm(x: Array) -> float:
+    return float(np.sqrt(np.square(x, dtype="float64").sum(where=np.isfinite(x))))
 
 
-def _finite_alike(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    return bool((found.isfinite() | ~expected.isfinite()).all())
+def _finite_alike(found: Array, expected: Array) -> bool:
+    return bool((np.isfinite(found) | ~np.isfinite(expected)).all())
 
 
 def first_differing_output(found: Observation, expected: Observation) -> str:

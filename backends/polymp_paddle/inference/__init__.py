@@ -1,0 +1,1 @@
+"""Paddle's saved inference models: `inference.json` and `inference.pdiparams`."""
