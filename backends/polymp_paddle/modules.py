@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import paddle
 
 from polymp.base.modules import TorchLikeModules
+from polymp.errors import SetupError
 from polymp.interfaces.modules import StandIn
 from polymp_paddle import host, private
 from polymp_paddle.tensors import place
@@ -33,6 +35,19 @@ class PaddleModules(TorchLikeModules):
 
     def move_(self, module: paddle.nn.Layer, device: str) -> None:
         module.to(place(device))
+
+    def ported_forward(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @paddle.jit.not_to_static
+        def guarded(self: Module, *args: Any, **kwargs: Any) -> Any:
+            if not paddle.in_dynamic_mode():
+                raise SetupError(
+                    "Paddle cannot make a static graph of a port. Save it with polymp.save_model, "
+                    "and run: polymp convert PORT OUT --to paddle-inference"
+                )
+            return forward(self, *args, **kwargs)
+
+        result: Callable[..., Any] = guarded
+        return result
 
     def stand_in(self, layer: Any) -> StandIn | None:
         if type(layer) is paddle.nn.Linear:

@@ -127,7 +127,7 @@ def stack_of_blocks():
 def test_porting_source_has_one_class_and_a_loop_for_repeated_blocks():
     source, generated, interpreted = both(stack_of_blocks())
     assert source.count("Block(nn.Module)") == 1
-    assert "[Block(factor=factor) for factor in [0.5, 2.0, 3.0]]" in source
+    assert "factor=factor) for factor in [0.5, 2.0, 3.0]]" in source
     assert "for layer in self.blocks:" in source
     assert_alike(generated, interpreted, x=normal(3, 2), y=normal(3, 2, seed=1))
     _, generated, interpreted = both(stack_of_blocks())

@@ -78,6 +78,10 @@ class Modules(ABC):
         """The module's own tables of hooks, by the names of the attributes that hold them."""
         return {}
 
+    def ported_forward(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a port's `forward`, guarded against what the framework's own tools cannot do."""
+        return forward
+
     def stand_in(self, layer: Module) -> StandIn | None:
         """How to run this layer under a trainer or a precision wrapper, if not as it is."""
         return None

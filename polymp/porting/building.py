@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -153,10 +154,22 @@ def _class_of(kind: LayerClass, signature: Signature | None) -> type[Module]:
         return base
     members: dict[str, Any] = {"__module__": __name__}
     if signature:
-        members["forward"] = _model_forward(kind, signature)
+        members["forward"] = backend().modules.ported_forward(_model_forward(kind, signature))
+        members["forward"].__signature__ = _python_signature(signature)
     elif kind.forwards:
         members["forward"] = _layer_forward(kind)
     return type(kind.name, (base,), members)
+
+
+def _python_signature(signature: Signature) -> inspect.Signature:
+    """For tools that pass a model only the arguments which it names."""
+    by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    names = enumerate(signature.parameters)
+    own = [
+        inspect.Parameter(key, by_name[at >= signature.positional], default=None)
+        for at, key in names
+    ]
+    return inspect.Signature([inspect.Parameter("__self", by_name[0]), *own])
 
 
 def _layer_forward(kind: LayerClass) -> Callable[..., Any]:

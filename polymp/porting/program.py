@@ -149,6 +149,12 @@ class LayerClass:
     layout: str | None = None
     """The stock kind of layer, such as "batch_norm", by whose rule its tensors are converted."""
 
+    @property
+    def steps(self) -> Iterator[Step]:
+        for forward in self.forwards:
+            for body in filter(None, (forward.training, forward.evaluation)):
+                yield from body.steps
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -232,9 +238,7 @@ class Program:
         found = (
             f"{described(step.args[0])}, in {kind.name}"
             for kind in self.classes
-            for forward in kind.forwards
-            for body in filter(None, (forward.training, forward.evaluation))
-            for step in body.steps
+            for step in kind.steps
             if step.function == REQUIRE and step.variant is None
         )
         return list(dict.fromkeys(found))

@@ -50,9 +50,9 @@ def places(content):
             yield from places(content[key])
 
 
-def mutate(content, chance):
+def mutate(content, chance, sections=("signature", "classes", "layers", "tensors", None)):
     """Change one place, and say how. A value from a like place gets past the checks of types."""
-    section = chance.choice(["signature", "classes", "layers", "tensors", None])
+    section = chance.choice(sections)
     holder, key = chance.choice([*places(content[section] if section else content)])
     way = chance.choice(["odd", "alike", "alike", "delete", "rename"])
     if way == "delete":

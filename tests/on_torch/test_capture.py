@@ -3,15 +3,20 @@
 import collections
 import copy
 import random
+import re
+import runpy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 from varied_model import VariedModel, example
 
 import polymp
+from polymp.porting import pretrained
 from polymp.porting.folder import ModelFolder
+from polymp.porting.source import source_of
 
 
 def assert_close(found, expected):
@@ -182,6 +187,60 @@ def test_values_and_gradients_are_the_originals_at_a_third_size(case, tmp_path):
         sum(y.sin().sum() for y in outputs).backward()
         results.append((outputs, {name: p.grad for name, p in each.named_parameters()}))
     assert_close(*results)
+
+
+def test_a_right_port_that_float32_cannot_judge_is_checked_in_float64(tmp_path):
+    def cancelling(self, x):  # the port computes addcdiv in other steps, which round otherwise
+        return (x + 10).addcdiv(x.exp() * 1e7, x.cos() + 2, value=0.3) - 0.3e7 * x.exp() / (
+            x.cos() + 2
+        )
+
+    report = polymp.save_model(Calling(cancelling), tmp_path, (torch.randn(3, 8, 6),))
+    assert "in float64" in report.checked[0]
+
+
+def small(kind, **settings):
+    torch.manual_seed(0)
+    return kind(kind.config_class(vocab_size=50, **settings)).eval()
+
+
+def ported_like_a_hub_model(model, folder):
+    given = {key: torch.from_numpy(x) for key, x in pretrained.example_for(model).items()}
+    polymp.save_model(model, folder / "port", kwargs=given)
+    (folder / "source.py").write_text(source_of(ModelFolder(folder / "port").program))
+    return polymp.load_model(folder / "port"), runpy.run_path(folder / "source.py")["load"](
+        folder / "port"
+    )
+
+
+def test_a_mask_that_the_original_makes_from_the_ids_is_made_by_the_port(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = small(transformers.DPRQuestionEncoder, num_hidden_layers=1, **sizes)
+    padded = torch.tensor([[5, 6, 7, 8], [9, 4, 0, 0]])
+    for port in ported_like_a_hub_model(model, tmp_path):
+        assert_close(port(padded).pooler_output, model(padded).pooler_output)
+
+
+def test_t5_takes_labels_alone_and_its_source_reads_well(tmp_path):
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 2}
+    model = small(transformers.T5ForConditionalGeneration, decoder_start_token_id=0, **sizes)
+    ids, labels = (
+        torch.tensor([[5, 6, 7, 8], [9, 4, 1, 0]]),
+        torch.tensor([[3, 2, 1], [4, -100, -100]]),
+    )
+    for port in ported_like_a_hub_model(model, tmp_path):
+        assert_close(
+            port(ids, (ids > 0).long(), labels=labels).loss, model(ids, ids > 0, labels=labels).loss
+        )
+    with pytest.raises(
+        polymp.SetupError, match=r"decoder_input_ids is missing\. Give it, or labels"
+    ):
+        polymp.load_model(tmp_path / "port")(ids)
+    source = (tmp_path / "source.py").read_text()
+    assert re.findall(r"class (\w*T5Attention)\(", source) == ["T5Attention"]
+    assert not re.search(r"\bunsqueeze(_\d)? =", source)
+    fresh = runpy.run_path(tmp_path / "source.py")["T5LayerNorm"](size=5)
+    assert fresh.weight.tolist() == [1] * 5
 
 
 class PadsAgainAndAgain(nn.Module):

@@ -69,6 +69,37 @@ def test_what_export_gets_wrong_silently_is_caught(fault, tmp_path):
     assert re.search(message, refusal(function, tmp_path))
 
 
+def counting(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return x * min(self.calls / 1000, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (counting, "each call changes 1.1.calls"),
+        (lambda self, x: x * (1 + torch.is_grad_enabled()), "other outputs under no_grad"),
+    ],
+)
+def test_what_one_call_cannot_show_is_refused(function, message, tmp_path):
+    with pytest.raises(polymp.SetupError, match=message):
+        polymp.save_model(around(function), tmp_path, (torch.randn(3, 5, 4),))
+
+
+def test_evaluation_mode_can_be_ported_alone(tmp_path):
+    def guarded(self, x):
+        return x.nan_to_num() if self.training and not torch.isfinite(x).all() else x
+
+    model, x = around(guarded), torch.randn(3, 5, 4)
+    with pytest.raises(polymp.SetupError, match="evaluation_only=True"):
+        polymp.save_model(model, tmp_path, (x,))
+    polymp.save_model(model, tmp_path, (x,), evaluation_only=True)
+    port = polymp.load_model(tmp_path)
+    torch.testing.assert_close(port(x[:2]), model(x[:2]))
+    with pytest.raises(polymp.SetupError, match="only evaluation was ported"):
+        port.train()(x)
+
+
 def test_a_branch_on_a_size_becomes_a_condition(tmp_path):
     def branching(self, x):
         x = x * 2 if x.shape[1] > 8 else x * 3
@@ -95,8 +126,12 @@ LOUD = {
     "layer drop": (lambda self, x: x if torch.rand([]) < 0.1 else -x, "set its rate to 0"),
     "numpy": (lambda self, x: x + torch.from_numpy(x.detach().numpy()), "no .numpy()"),
     "item": (lambda self, x: x * x.max().item(), ".item()"),
-    "mask": (lambda self, x: x + x[x > 0].sum(), "torch.where"),
+    "mask": (lambda self, x: x + x[x > 0].sum(), "`where`"),
     "cond": (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "torch.cond"),
+    "pool": (
+        lambda self, x: x * nn.MaxPool2d((1, 4), return_indices=True)(x)[1],
+        "further results",
+    ),
     "buffer": (with_average, "A change to 1.1.average"),
 }
 

@@ -107,7 +107,7 @@ def test_a_function_gives_the_model_and_its_example(function):
 def test_a_check_runs_the_sample_and_fails_on_other_outputs(tmp_path):
     port("net.py:with_tensor ported --python first.py")
     assert "differ from the original's by 0.0e+00" in port("--check ported --python second.py")
-    assert "nn.Linear(3, 4)" in (tmp_path / "first.py").read_text()
+    assert "nn.Linear(in_features, out_features)" in (tmp_path / "first.py").read_text()
     assert (tmp_path / "first.py").read_text() == (tmp_path / "second.py").read_text()
     with pytest.raises(polymp.SetupError, match="ported exists"):
         port("net.py:with_tensor ported")

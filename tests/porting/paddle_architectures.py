@@ -197,6 +197,7 @@ add(
     of_paddlex(
         "text_detection", "pp_ocrv5_mobile_det", "_config_pp_ocrv5_mobile", "PPOCRV5MobileDet"
     ),
+    pictures((32, 32), (64, 96)),
 )
 add(
     "rt_detr",

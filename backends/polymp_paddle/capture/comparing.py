@@ -23,7 +23,7 @@ def same_draws() -> contextlib.AbstractContextManager[None]:
     def dropout(x: Any, seed: Any, p: Any, is_test: bool, mode: str, *rest: Any, **out: Any) -> Any:
         if is_test:
             return x if mode == "upscale_in_train" else x * (1 - p)
-        kept = x * (like(x, uniform) >= p).astype(x.dtype)
+        kept = x * (like(x, uniform) < 1 - p).astype(x.dtype)
         return kept / (1 - p) if mode == "upscale_in_train" and p < 1 else kept
 
     def between(shape: Any, dtype: Any, low: Any, high: Any, *rest: Any, **out: Any) -> Any:
@@ -37,7 +37,36 @@ def same_draws() -> contextlib.AbstractContextManager[None]:
     def bernoulli(x: Any, **out: Any) -> Any:
         return (like(x, uniform) < x).astype(x.dtype)
 
-    draws = {"dropout": dropout, "uniform": between, "gaussian": gaussian, "bernoulli": bernoulli}
+    def rnn(
+        x: Any, states: Any, weights: Any, lengths: Any, scratch: Any, p: float, *rest: Any
+    ) -> Any:
+        """The kernel drops between its layers, so run them one by one."""
+        both, _, width, layers, mode, seed, is_test = rest
+        if is_test or not p:
+            return kernel(x, states, weights, lengths, scratch, p, *rest)
+        cells, last = 1 + both, []
+        for layer in range(layers):
+            x = dropout(x, None, p, not layer, "upscale_in_train")
+            own = [
+                each
+                for half in (0, layers)
+                for each in weights[2 * cells * (layer + half) :][: 2 * cells]
+            ]
+            first = [each[cells * layer : cells * (layer + 1)] for each in states]
+            x, _, state = kernel(
+                x, first, own, lengths, scratch, 0.0, both, x.shape[2], width, 1, mode, seed, False
+            )
+            last.append(state)
+        return x, None, [paddle.concat(each) for each in zip(*last, strict=True)]
+
+    kernel = C_OPS.rnn
+    draws = {
+        "rnn": rnn,
+        "dropout": dropout,
+        "uniform": between,
+        "gaussian": gaussian,
+        "bernoulli": bernoulli,
+    }
     return patched(*((C_OPS, name, draw) for name, draw in draws.items()))
 
 
@@ -63,8 +92,8 @@ def widening() -> Iterator[None]:
     changes: list[tuple[object, str, object]] = [
         (C_OPS, name, widened(getattr(C_OPS, name))) for name in _TAKE_A_DTYPE.split()
     ]
-    makers = (paddle, "to_tensor"), (C_OPS, "one_hot"), (paddle.Tensor, "astype")
-    changes += [(owner, name, with_wide_result(getattr(owner, name))) for owner, name in makers[:2]]
+    makers = (paddle, "to_tensor"), (C_OPS, "one_hot")
+    changes += [(owner, name, with_wide_result(getattr(owner, name))) for owner, name in makers]
     before = paddle.get_default_dtype()
     paddle.set_default_dtype("float64")
     try:

@@ -18,6 +18,7 @@ from polymp.porting.capture.example import Example, Inputs, named_arguments, pat
 from polymp.porting.capture.graph import Call, TracedCall, Variable, needed_for
 from polymp.porting.capture.nesting import Nesting
 from polymp.porting.capture.refusals import (
+    HostGenerators,
     NotPortable,
     Problem,
     first_line,
@@ -57,7 +58,7 @@ class Recording:
         self._lowering = Lowering(Nesting(self._root, stock))
         self._events: dict[int, list[Callable[[], object]]] = defaultdict(list)
         self._stand_ins: dict[int, Operator] = {}
-        self._running = [example.model]
+        self._running, self._generators = [example.model], HostGenerators()
         self._conditions: list[Formula] = []
         self.shapes = Shapes(lambda x, answer: self._later(self._require, x.hash(), answer))
 
@@ -84,9 +85,9 @@ class Recording:
                 if isinstance(error, NotPortable)
                 else NotPortable(first_line(error), _NOT_STATIC)
             )
-            layer = layer_label(self._names[self._running[-1]], self._running[-1])
-            problem = Problem(cause.what, cause.way_out, layer, line_of_error(error))
+            problem = Problem(cause.what, cause.way_out, self._label, line_of_error(error))
             raise NeedsFixedSizes(str(refusal([problem]))) from error
+        self._generators.check(self._label)
         for key, tensor in stored.items():
             self._add_stored(key, tensor)
         self._lower()
@@ -96,6 +97,10 @@ class Recording:
         return TracedCall(
             root, dict(zip(outputs, root.results, strict=True)), pattern, self._conditions
         )
+
+    @property
+    def _label(self) -> str:
+        return layer_label(self._names[self._running[-1]], self._running[-1])
 
     def _input(self, name: str, x: Any, free: Collection[tuple[str, int]]) -> Value:
         sizes = [FREE if (name, dim) in free else size for dim, size in enumerate(x.shape)]
@@ -161,8 +166,10 @@ class Recording:
             named = {"x": args, **kwargs}
         given = [(key, x.hash()) for key, each in named.items() for x in _values_in(each)]
         self._later(self._begin, layer, given)
+        self._generators.check(self._label)
         self._running.append(layer)
         result = _call_layer(layer, *args, **kwargs)
+        self._generators.check(self._label)
         self._running.pop()
         if isinstance(result, Value) and any(result.hash() == key for _, key in given):
             result = paddle.assign(result)  # or the call would leave no trace
@@ -240,7 +247,7 @@ class Recording:
             is_free = isinstance(width, Value) or sizes[at // 2] == FREE
             sizes[at // 2] = FREE if is_free else sizes[at // 2] + width
         operands = x, paddle.full([], value, "float64"), paddle.stack(widths)
-        result = paddle.static.data(f"padded_{len(self._stand_ins)}", sizes, x.dtype)
+        result = paddle.empty([operands[2].sum() if n == FREE else n for n in sizes], x.dtype)
         result.stop_gradient = False
         results = [replace(private.result_of(result), stops_gradient=not paddle.is_grad_enabled())]
         operator = Operator("pad", {}, [each.hash() for each in operands], results)

@@ -107,11 +107,11 @@ class Shapes:
         sizes = private.static_shape(x)
         if not site:
             return sizes
-        if min(sizes, default=0) >= 0:
+        if min(sizes, default=1) > 0:
             self._next(site)
             return _Sizes(sizes)
         whole = self._measured(x, site)
-        return _Sizes(whole[dim] if size < 0 else size for dim, size in enumerate(sizes))
+        return _Sizes(whole[dim] if size <= 0 else size for dim, size in enumerate(sizes))
 
     def _measured(self, x: Any, site: _Site | None) -> Value:
         whole = _shape_of(x)

@@ -55,7 +55,8 @@ def export(port: ModelFolder, folder: Path, overwrite: bool) -> list[str]:
     storage.check_replaceable(folder, overwrite, _FILES)
     graph = _Graph(port)
     specs = [
-        paddle.static.InputSpec(each.shape, each.dtype, name) for name, each in graph.inputs.items()
+        paddle.static.InputSpec([*each.shape], each.dtype, name)
+        for name, each in graph.inputs.items()
     ]
     with (
         storage.atomic_output(folder.resolve(), overwrite, _FILES) as draft,
@@ -64,7 +65,7 @@ def export(port: ModelFolder, folder: Path, overwrite: bool) -> list[str]:
         warnings.simplefilter("ignore")
         draft.mkdir()
         try:
-            static = paddle.jit.to_static(graph, input_spec=specs, full_graph=True)
+            static = paddle.jit.to_static(graph, input_spec=[specs], full_graph=True)
             paddle.jit.save(static, str(draft / "inference"))
         except Exception as error:  # Paddle wraps what was raised in an error of its own
             raise (
@@ -90,16 +91,17 @@ class _Graph(paddle.nn.Layer):
                 self.weights.append(paddle.nn.Parameter(tensor(port.read(name), info.dtype), False))
         self._conditions: list[Any] = []
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, inputs: list[Any]) -> Any:
         return self._outputs(inputs)
 
     @paddle.jit.not_to_static
-    def _outputs(self, inputs: tuple[Any, ...]) -> list[Any]:
+    def _outputs(self, inputs: list[Any]) -> list[Any]:
         signature, scope = self._program.signature, dict(zip(self.inputs, inputs, strict=True))
         applying = (x for x in signature.conditions if scope.keys() >= set(names_read(x)))
         self._conditions = [self._value(each, "", scope) for each in applying]
         body = without(self._body("", 0)[1], signature.inputs.keys() - scope.keys())
-        outputs = [each for each in tree_leaves(self._run(body, "", scope)) if is_value(each)]
+        results = tree_leaves(self._run(body, "", scope))
+        outputs = [paddle.assign(x) for x in results if is_value(x)]  # or equal ones are saved once
         if conditions := [paddle.reshape(each, []) for each in self._conditions if is_value(each)]:
             # An assertion would be pruned. This reshape fails unless all hold, and is needed.
             count = 2 - paddle.all(paddle.stack(conditions)).astype("int64")

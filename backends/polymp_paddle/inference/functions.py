@@ -27,7 +27,7 @@ def is_value(x: object) -> bool:
 
 
 def size_of(x: Any, dim: int) -> Any:
-    return x.shape[dim] if x.shape[dim] >= 0 else paddle.shape(x)[dim].astype("int64")
+    return x.shape[dim] if x.shape[dim] > 0 else paddle.shape(x)[dim].astype("int64")
 
 
 def _sizes(x: Any) -> list[Any]:
@@ -132,7 +132,7 @@ def _slice_scatter(
 
 
 def _where(condition: Any, x: Any, y: Any) -> Any:
-    return paddle.where(*paddle.broadcast_tensors([condition.astype("bool"), *_alike(x, y)]))
+    return paddle.where(condition.astype("bool"), *_alike(x, y))
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -397,7 +397,7 @@ _OF_FLOATS = (
     "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log10 log1p log2 reciprocal rsqrt "
     "sin sinh sqrt tan tanh"
 )
-_ACTIVATIONS = "elu hardswish leaky_relu mish relu sigmoid silu softplus grid_sample"
+_ACTIVATIONS = "elu hardswish leaky_relu mish relu sigmoid silu softplus"
 _REDUCTIONS = "all amax amin any logsumexp mean prod sum"
 _POOLS = [f"{kind}_pool{dims}d" for kind in ("max", "avg") for dims in (1, 2, 3)]
 
@@ -438,6 +438,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "full": _full,
     "gather": lambda x, dim, index: paddle.take_along_axis(x, index, dim, broadcast=False),
     "gelu": lambda x, approximate="none": functional.gelu(x, approximate == "tanh"),
+    "grid_sample": functools.partial(functional.grid_sample, align_corners=False),
     "group_norm": _group_norm,
     "gru": functools.partial(_recurrent, "GRU"),
     "hardsigmoid": functional.hardsigmoid,

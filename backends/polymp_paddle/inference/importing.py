@@ -168,7 +168,7 @@ def _example(
     path: Path, port: Module, signature: Signature, expected: list[tuple[int, ...]]
 ) -> tuple[dict[str, Array], list[Array]]:
     """The files do not say which sizes work, so try the usual ones."""
-    failures: list[tuple[object, str]] = []
+    failures: list[tuple[Any, str]] = []
     random = np.random.default_rng(0)
     for rows, size in itertools.product((2, 1), _TRIED_SIZES):
         shapes = {
@@ -206,5 +206,5 @@ def _example(
 
 def _fits(found: tuple[int, ...], saved: tuple[int, ...]) -> bool:
     return len(found) == len(saved) and all(
-        n in (-1, size) for size, n in zip(found, saved, strict=True)
+        n in (-1, 0, size) for size, n in zip(found, saved, strict=True)
     )

@@ -100,6 +100,8 @@ class Lowering:
         )
         if (numbers := folded(operator, operands)) is not None:
             return [numbers]
+        if name.startswith("builtin.") and isinstance(operands[0], Variable):
+            return operands[:1] * len(operator.results)  # the list of an operator with a problem
         if name in _CONTROL_FLOW:
             raise NotPortable(f"The operator {name}", ON_VALUES)
         if name not in RULES:

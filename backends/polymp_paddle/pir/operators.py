@@ -24,9 +24,12 @@ class Result:
     stops_gradient: bool = False
 
     def variable(self, existing: Variable | None = None) -> Variable:
-        """Give a variable this shape and dtype. A free size is read from the tensor itself."""
+        """Give a variable this shape and dtype. A free size is read from the tensor itself.
+
+        So is a size of 0, which Paddle also infers from -1 where a layer adds one row.
+        """
         found = existing or Variable()
-        found.shape = tuple(Dim(found, dim) if n < 0 else n for dim, n in enumerate(self.shape))
+        found.shape = tuple(Dim(found, dim) if n <= 0 else n for dim, n in enumerate(self.shape))
         found.dtype = self.dtype
         return found
 

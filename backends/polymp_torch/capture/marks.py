@@ -8,17 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from polymp.porting.capture.example import named_arguments, tensors_in
-from polymp.porting.capture.refusals import Problem, layer_label, refusal
+from polymp.porting.capture.refusals import HostGenerators, layer_label
 
 
 @torch.library.custom_op("polymp::mark", mutates_args=())
@@ -28,10 +25,6 @@ def _mark(tensors: list[torch.Tensor], number: int) -> None:
 
 _mark.register_fake(lambda tensors, number: None)
 MARK = torch.fx.node.has_side_effect(torch.ops.polymp.mark.default)
-
-_PYTHONS_RANDOM = (
-    "A port would repeat one draw for ever. Draw with torch.rand, or pass the number as a tensor."
-)
 
 
 @dataclass(frozen=True)
@@ -50,7 +43,7 @@ class Marks:
         self._names = {layer: name for name, layer in model.named_modules()}
         self.placed: list[Mark] = []
         self._running: list[torch.nn.Module] = []
-        self._random_state: object = None
+        self._generators = HostGenerators()
 
     @property
     def running(self) -> str:
@@ -61,7 +54,7 @@ class Marks:
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
         """The hooks go around the user's own, whose effect thus becomes part of the layer."""
-        self._random_state = _random_state()
+        self._generators = HostGenerators()  # export itself may have drawn by now
         with contextlib.ExitStack() as hooks:
             for layer in list(self._names)[1:]:
                 # If any layer is shared, export hands hooks a proxy instead of their layer.
@@ -70,10 +63,10 @@ class Marks:
                 hooks.enter_context(first)
                 hooks.enter_context(layer.register_forward_hook(end))
             yield
-        self._check_random_state()
+        self._generators.check(self.running)
 
     def _start(self, layer: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._check_random_state()
+        self._generators.check(self.running)
         self._running.append(layer)
         try:
             named = named_arguments(layer.forward, args, kwargs)
@@ -83,7 +76,7 @@ class Marks:
         self._place(Mark(layer, True, tuple(key for key, _ in labelled)), [x for _, x in labelled])
 
     def _end(self, layer: Any, _: Any, args: tuple[Any, ...], result: Any) -> Any:
-        self._check_random_state()
+        self._generators.check(self.running)
         self._running.pop()
         if torch.is_tensor(result) and any(result is each for each in args):
             result = torch.ops.aten.alias(result)  # or the call would leave no trace
@@ -93,12 +86,3 @@ class Marks:
     def _place(self, mark: Mark, tensors: list[torch.Tensor]) -> None:
         MARK(tensors, len(self.placed))
         self.placed.append(mark)
-
-    def _check_random_state(self) -> None:
-        if _random_state() != self._random_state:
-            what = "A random number from Python or NumPy"
-            raise refusal([Problem(what, _PYTHONS_RANDOM, self.running, "")])
-
-
-def _random_state() -> object:
-    return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from polymp.porting.capture import draws
 from polymp_torch.capture import private
 from polymp_torch.capture.decomposing import operator_name
 
@@ -14,11 +15,7 @@ _UNIFORM, _NORMAL = ("rand", "rand_like", "uniform"), ("randn", "randn_like", "n
 
 
 class SameDraws(private.DispatchMode):
-    """Makes each draw depend on its number of elements alone.
-
-    A seed would not do. The port may draw with another operator or into another memory layout, and
-    it leaves out the draws that nothing uses.
-    """
+    """Puts the numbers of `draws` in the place of each random operator's."""
 
     supports_higher_order_operators = True
 
@@ -31,23 +28,18 @@ class SameDraws(private.DispatchMode):
         names = (each.name for each in private.schema_of(operator).arguments)
         given = dict(zip(names, args, strict=False)) | (kwargs or {})
         if name == "native_dropout":
-            kept = _drawn(torch.rand, args[0]) < 1 - given["p"]
+            kept = _drawn(draws.uniform, args[0]) < 1 - given["p"]
             return (args[0] * kept / (1 - given["p"]), kept) if given["train"] else result
         if name == "bernoulli":
             default = 0.5 if result is args[0] else args[0]
-            return result.copy_(_drawn(torch.rand, result) < given.get("p", default))
+            return result.copy_(_drawn(draws.uniform, result) < given.get("p", default))
         if name in _NORMAL:
             return result.copy_(
-                _drawn(torch.randn, result) * given.get("std", 1) + given.get("mean", 0)
+                _drawn(draws.normal, result) * given.get("std", 1) + given.get("mean", 0)
             )
         low, high = given.get("from", 0), given.get("to", 1)
-        return result.copy_(_drawn(torch.rand, result) * (high - low) + low)
+        return result.copy_(_drawn(draws.uniform, result) * (high - low) + low)
 
 
-def _drawn(draw: Callable[..., torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(like.numel())
-    return (
-        draw(like.numel(), generator=generator, dtype=torch.float32)
-        .reshape(like.shape)
-        .to(like.device)
-    )
+def _drawn(draw: Callable[[int], Any], like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(draw(like.numel())).reshape(like.shape).to(like.device)

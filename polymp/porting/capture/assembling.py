@@ -63,8 +63,8 @@ class Assembly:
         bodies = [self._body(piece) if piece else None for piece in (training, evaluation)]
         if bodies[0] and bodies[1] and (merged := _merged(bodies[0], bodies[1])):
             bodies = [merged, merged]
-        tidied = [_tidied(body) if body else None for body in bodies]
-        forward = Forward(tuple(pieces[0].inputs), *tidied)
+        plain = [without_defaults(body) if body else None for body in bodies]
+        forward = Forward(tuple(pieces[0].inputs), *plain)
         known = self._forwards.setdefault(pieces[0].call.layer, [])
         if forward not in known:
             known.append(forward)
@@ -143,7 +143,7 @@ def _with_operands(step: Step, operands: tuple[Value, ...]) -> Step:
     return replace(step, args=args, options=tuple((k, next(values, None)) for k, _ in step.options))
 
 
-def _tidied(body: Body) -> Body:
+def without_defaults(body: Body) -> Body:
     """Leave out the options that have their default."""
 
     def tidied(step: Step) -> Step:

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from polymp.errors import SetupError
 from polymp.porting.calling import with_defaults
+from polymp.porting.capture.assembling import without_defaults
 from polymp.porting.capture.example import Inputs
 from polymp.porting.capture.graph import Call, TracedCall, Variable
 from polymp.porting.capture.splitting import flat_body
 from polymp.porting.capture.trials import Trials
-from polymp.porting.program import Body, Input, filled
+from polymp.porting.program import Body, Input, Name, Step, filled
 
 Trace = Callable[[Inputs], TracedCall]
 
@@ -84,7 +85,11 @@ def _computed(name: str, whole: TracedCall, short: TracedCall) -> Body | None:
     given, instead = dict(whole.root.arguments)[name], dict(_arguments(short.root))
     places = (place for place, variable in _arguments(whole.root) if variable is given)
     result = next((instead[place] for place in places if place in instead), None)
-    return None if result is None else flat_body(short, result)
+    if result is None or (body := flat_body(short, result)) is None:
+        return None
+    cast = Step(f"{name}_cast", "astype", (body.result, given.dtype))
+    is_same = result.dtype == given.dtype
+    return without_defaults(body if is_same else Body((*body.steps, cast), Name(str(cast.target))))
 
 
 def _arguments(call: Call) -> Iterator[tuple[tuple[int, str], Variable]]:

@@ -9,11 +9,16 @@ from __future__ import annotations
 import numpy as np
 
 from polymp.interfaces.types import Array
+from polymp.numerics import keyed
 
 
 def uniform(count: int) -> Array:
-    return np.random.default_rng(count).random(count, np.float32)
+    """They have the 24 bits that `ops.rand` keeps."""
+    found: Array = np.floor(keyed.uniform([count], count) * 2**24) / 2**24
+    return found.astype(np.float32)
 
 
 def normal(count: int) -> Array:
-    return np.random.default_rng(count).standard_normal(count, np.float32)
+    radius, turn = keyed.uniform([2, count], count)
+    found: Array = np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * turn)
+    return found.astype(np.float32)

@@ -5,11 +5,15 @@ from __future__ import annotations
 import inspect
 import linecache
 import os
+import pickle
+import random
 import sys
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module
@@ -49,6 +53,22 @@ def refusal(problems: Iterable[Problem]) -> SetupError:
         lines += [f"  {p.what}, in {p.layer}{p.line and ', at '}{p.line}" for p in found.values()]
         lines.append(way_out)
     return SetupError("\n".join(lines))
+
+
+class HostGenerators:
+    """Watches Python's and NumPy's generators while a model is traced."""
+
+    def __init__(self) -> None:
+        self._state = self._read()
+
+    def check(self, layer: str) -> None:
+        if self._read() != self._state:
+            way_out = "A port would repeat one draw for ever. Draw with the framework's rand."
+            raise refusal([Problem("A random number from Python or NumPy", way_out, layer, "")])
+
+    @staticmethod
+    def _read() -> object:
+        return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002
 
 
 def layer_label(name: str, layer: object) -> str:

@@ -26,6 +26,9 @@ from polymp.porting.source.spelling import indented, unused_name
 # The result of these is something else than their first operand, and so gets another name.
 _COMBINING = ("attention", "matmul", "einsum", "linear", "embedding", "lstm", "gru", "rnn", "topk")
 _VAGUE = ("input", "x")
+_VIEWS = ("astype", "expand", "flatten", "permute", "reshape", "squeeze", "transpose", "unsqueeze")
+_RESULTS = {"arange": "positions", "add": "total", "sub": "difference", "mul": "product"}
+_RESULTS |= dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), "mask")
 
 
 class BodyWriter:
@@ -49,7 +52,9 @@ class BodyWriter:
         self._spell = Expressions(tree, layer)
         self._spell.variables |= inputs
         self._spell.conditional = {name for name, needs in self._needs.items() if needs}
-        steps = with_loops(body, lambda path: tree.length(self._at(path)), self._spell.conditional)
+        steps = with_loops(
+            body, lambda path: tree.loop_length(self._at(path)), self._spell.conditional
+        )
         self._spell.inlined = inlined(
             steps, body.result, self._needs, lambda step: len(self._spell.step(step))
         )
@@ -109,8 +114,17 @@ class BodyWriter:
             if is_fresh or other in self._optional or self._last_read.get(other, -1) > at
         }
         source = self._source(step) if step.target == name else None
-        wishes = [self._roles.get(name), source and variables[source], re.sub(r"_\d+$", "", name)]
+        wishes = [self._roles.get(name), source and variables[source]]
+        if not (source and step.function in _VIEWS):
+            wishes.append(self._maker(step, name))
         return unused_name(filter(None, wishes), taken | {"_"})
+
+    def _maker(self, step: Step, name: str) -> str:
+        """Name a value after what computed it, and not after how it was arranged since."""
+        first = step.args[0] if step.function in _VIEWS else None
+        if isinstance(first, Name) and (inner := self._spell.inlined.get(first.name)):
+            return self._maker(inner, first.name)
+        return _RESULTS.get(step.function) or re.sub(r"_\d+$", "", name)
 
     def _source(self, step: Step) -> str | None:
         """Return the value of which a function's result is a new form: its first operand."""

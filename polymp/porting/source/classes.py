@@ -6,14 +6,17 @@ import ast
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from polymp import nn
 from polymp.porting.program import Alias, Layer, LayerClass, TensorInfo, joined
 from polymp.porting.source import constructors, methods
+from polymp.porting.source.forms import FORM, joined_forwards
 from polymp.porting.source.layer_tree import Tree
 from polymp.porting.source.merging import Merger, without_numbers
 from polymp.porting.source.spelling import assignment, call, indented, unused_name
+from polymp.porting.stock import SIZE_OPTIONS
 
 _BASES = {"list": "nn.ModuleList", "dict": "nn.ModuleDict", None: "nn.Module"}
 _PLACEHOLDER = "nn.Identity()"  # keeps a shared layer's place until the model's constructor ties it
@@ -44,9 +47,13 @@ class Classes:
         self._made: dict[str, str] = {}
         """The expression that makes each layer."""
         self._taken = {"_", *dir(nn.Module()), *(kind.name for kind in self._program.classes)}
+        self._size_keywords = set(SIZE_OPTIONS - {"kernel_size"})
         for level in self._levels():
-            alike = defaultdict(list)
+            namesakes, alike = defaultdict(list), defaultdict(list)
             for instance in filter(None, map(self._instance, level)):
+                tensors = *tree.tensors[instance.name], self._tensor_kinds(instance.name)
+                namesakes[instance.kind.name, instance.kind.container, tensors].append(instance)
+            for instance in itertools.chain(*map(self._in_one_form, namesakes.values())):
                 alike[instance.outline, self._tensor_kinds(instance.name)].append(instance)
             for instances in alike.values():
                 self._define(instances)
@@ -73,7 +80,7 @@ class Classes:
             self._made[name] = builtin
             return None
         members = {
-            key: constructors.tensor_statement(key, self._info(joined(name, key)))
+            key: constructors.tensor_statement(key, self._info(joined(name, key)), kind)
             for key in tree.tensors[name]
         } | {key: assignment("self", key, made) for key, made in layers.items()}
         lines = (
@@ -82,9 +89,39 @@ class Classes:
         statements: dict[str, ast.AST] = {key: ast.parse(text) for key, text in members.items()}
         return _Instance(name, kind, statements, ast.parse("\n".join(lines)))
 
+    def _in_one_form(self, instances: list[_Instance]) -> list[_Instance]:
+        """Give layers of one original class the same outline, if their code is alike enough."""
+        functions: list[Any] = [each for instance in instances for each in instance.methods.body]
+        keys = dict.fromkeys(key for instance in instances for key in instance.members)
+        aliases = (each.of for each in self._program.layers.values() if isinstance(each, Alias))
+        # A caller of a shared layer may be written already, with its arguments by position.
+        is_shared = any(f"{x.name}.".startswith(f"{of}.") for of in aliases for x in instances)
+        is_plain = all(
+            len(each.kind.forwards) == 1 and not each.kind.container for each in instances
+        )
+        if not is_plain or is_shared or FORM in keys or len({x.outline for x in instances}) == 1:
+            return instances
+        if (found := joined_forwards(functions)) is None:
+            return instances
+        result = []
+        for instance, old, new, form in zip(instances, functions, *found, strict=True):
+            own, every = ([each.arg for each in function.args.args[1:]] for function in (old, new))
+            self._tree.keywords[instance.name] = tuple(
+                "" if own[: at + 1] == every[: at + 1] else f"{name}="
+                for at, name in enumerate(own)
+            )
+            members: dict[str, ast.AST] = {
+                key: ast.parse(assignment("self", key, "None")) for key in keys
+            }
+            members |= instance.members | {FORM: ast.parse(f"self.{FORM} = {form}")}
+            result.append(replace(instance, members=members, methods=ast.Module([new], [])))
+        return result
+
     def _define(self, instances: Sequence[_Instance]) -> None:
         first = instances[0]
-        merger = Merger([*self._taken, *self.definitions], first.members)
+        merger = Merger(
+            [*self._taken, *self.definitions], first.members.keys() - {FORM}, self._size_keywords
+        )
         members = [
             merger.merged([each.members[key] for each in instances], key) for key in first.members
         ]
@@ -95,7 +132,10 @@ class Classes:
             *(ast.unparse(tidier.visit(each)) for each in members),
             *(() if first.name else self._ties()),
         ]
-        header = f"def {call('__init__', 'self', *merger.values)}:"
+        # The model's own constructor has the sizes that it was ported with as its defaults.
+        given = (k if first.name else f"{k}={ast.unparse(v[0])}" for k, v in merger.values.items())
+        header = f"def {call('__init__', 'self', *given)}:"
+        self._size_keywords |= merger.sizes
         blocks = [[header, *indented(["super().__init__()", *setup])]] if setup else []
         blocks += [ast.unparse(function).splitlines() for function in functions]
         body = [line for block in blocks for line in ("", *block)][1:] or ["pass"]

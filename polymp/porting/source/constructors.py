@@ -8,7 +8,17 @@ import itertools
 from collections.abc import Collection
 
 from polymp import nn
-from polymp.porting.program import Body, Group, Layer, LayerClass, Name, Step, TensorInfo, Value
+from polymp.porting.program import (
+    Body,
+    Group,
+    Layer,
+    LayerClass,
+    Name,
+    Step,
+    Stored,
+    TensorInfo,
+    Value,
+)
 from polymp.porting.source.layer_tree import Tree
 from polymp.porting.source.merging import Merger, expression, makes_layers
 from polymp.porting.source.spelling import assignment, call, literal
@@ -61,14 +71,15 @@ def builtin_layer(tree: Tree, name: str, kind: LayerClass, members: list[str]) -
     return None
 
 
-def tensor_statement(key: str, info: TensorInfo) -> str:
+def tensor_statement(key: str, info: TensorInfo, kind: LayerClass) -> str:
     dtype = [] if info.dtype == "float32" else [literal(info.dtype)]
-    zeros = call("ops.zeros", str(list(info.shape)), *dtype)
+    maker = "ops.ones" if any(_is_factor(key, step) for step in kind.steps) else "ops.zeros"
+    values = call(maker, str(list(info.shape)), *dtype)
     if info.role in ("parameter", "frozen"):
         frozen = ["requires_grad=False"] if info.role == "frozen" else []
-        return assignment("self", key, call("nn.Parameter", zeros, *frozen))
+        return assignment("self", key, call("nn.Parameter", values, *frozen))
     transient = ["persistent=False"] if info.role == "constant" else []
-    return call("self.register_buffer", literal(key), zeros, *transient)
+    return call("self.register_buffer", literal(key), values, *transient)
 
 
 class Tidier(ast.NodeTransformer):
@@ -93,6 +104,13 @@ class Tidier(ast.NodeTransformer):
             case ast.Call(args=[ast.Starred(ast.List(items))]):
                 node.args = items
         return node
+
+
+def _is_factor(key: str, step: Step) -> bool:
+    """Such a tensor starts at 1, as a norm's weight and variance do."""
+    options = [value for name, value in step.options if name == "weight"]
+    factors = {"*": step.args, "mul": step.args, "batch_norm": (*step.args[2:], *options)}
+    return Stored(key) in factors.get(step.function, options if "norm" in step.function else ())
 
 
 def _only_chains(kind: LayerClass, calls: list[tuple[str, int | None]]) -> bool:

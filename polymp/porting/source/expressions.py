@@ -16,6 +16,7 @@ from polymp.porting.program import (
     Step,
     Stored,
     Value,
+    joined,
     names_read,
 )
 from polymp.porting.source.layer_tree import Tree
@@ -65,6 +66,8 @@ class Expressions:
     def step(self, step: Step, loop_variable: str = "layer") -> str:
         args = [*map(self.value, step.args)]
         if step.variant is not None:
+            if keywords := self._tree.keywords.get(joined(self._layer, step.function)):
+                args = [*map(str.__add__, keywords, args)]
             is_loop = isinstance(step, Loop)
             layer = loop_variable if is_loop else self._tree.reference(self._layer, step.function)
             return call(layer, *args, *([f"variant={step.variant}"] if step.variant else []))

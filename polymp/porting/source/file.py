@@ -12,7 +12,7 @@ from polymp.porting.source.wrapping import wrapped
 _DOCSTRING = '''"""{model}, ported by polymp. It runs on every backend.
 
 `load(folder)` returns it with the ported weights and constants, which the constructors leave at
-their initial values or at zero.
+their initial values, at 1 or at 0.
 """'''
 
 _HELPERS = {

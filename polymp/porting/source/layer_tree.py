@@ -16,6 +16,8 @@ class Tree:
         """The keys of each layer's own layers."""
         self.tensors: dict[str, list[str]] = defaultdict(list)
         """The keys of each layer's own tensors."""
+        self.keywords: dict[str, tuple[str, ...]] = {}
+        """For a layer whose `forward` serves other layers too, each argument's "name=", or ""."""
         for table, names in (self.children, program.layers), (self.tensors, program.tensors):
             for parent, _, key in (name.rpartition(".") for name in names if name):
                 table[parent].append(key)
@@ -31,6 +33,11 @@ class Tree:
         kind, keys = self.class_of(name), self.children[first_name(self.program, name)]
         is_list = kind and kind.container == "list" and keys == [*map(str, range(len(keys)))]
         return len(keys) if is_list else None
+
+    def loop_length(self, name: str) -> int | None:
+        """Return the `length` of a list whose layers all take their arguments by position."""
+        by_name = (self.keywords.get(joined(name, key), ()) for key in self.children[name])
+        return None if any(map(any, by_name)) else self.length(name)
 
     def reference(self, layer: str, path: str) -> str:
         """Spell the layer or tensor at `path`, for a method of `layer`."""

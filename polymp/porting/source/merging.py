@@ -16,13 +16,21 @@ class Merger:
     """Collects the variables. `values` has for each of them its value in each piece.
 
     No variable gets a name in `taken`, and only one that holds layers gets a name in `members`.
+    With `size_keywords`, those arguments and a tensor's sizes are variables even where all agree.
     """
 
-    def __init__(self, taken: Collection[str], members: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        taken: Collection[str],
+        members: Collection[str] = (),
+        size_keywords: Collection[str] = (),
+    ) -> None:
         self.values: dict[str, Sequence[ast.expr]] = {}
         self.attributes: list[str] = []
         """The variables that were merged as attributes of `self`."""
-        self._taken, self._members = taken, members
+        self.sizes: set[str] = set()
+        """The variables that are sizes of tensors."""
+        self._taken, self._members, self._size_keywords = taken, members, size_keywords
 
     def merged(self, pieces: Sequence[Any], member: str = "", as_attribute: bool = False) -> Any:
         """Merge syntax trees. A variable's name may start with `member`, to tell it from others."""
@@ -31,8 +39,12 @@ class Merger:
             first = nodes[0]
             if isinstance(first, list):
                 return [merge(column, wish) for column in zip(*nodes, strict=True)]
-            if not isinstance(first, ast.AST) or len({*map(ast.dump, nodes)}) == 1:
+            if not isinstance(first, ast.AST):
                 return first
+            if self._is_size(nodes, wish, as_attribute):
+                variable = self._variable(nodes, [wish, f"{member}_{wish}"], as_attribute)
+                self.sizes.add(ast.unparse(variable).removeprefix("self."))
+                return variable
             if len({*map(_outline, nodes)}) > 1:
                 return self._variable(nodes, [wish, f"{member}_{wish}"], as_attribute)
             result = copy.copy(first)
@@ -42,6 +54,16 @@ class Merger:
             return result
 
         return merge(pieces, member)
+
+    def _is_size(self, nodes: Sequence[Any], wish: str, in_method: bool) -> bool:
+        if not all(
+            isinstance(x, ast.Constant) and type(x.value) is int and x.value > 1 for x in nodes
+        ):
+            return False
+        if in_method:  # where it is one of the sizes that the constructor has
+            known = ([*map(ast.dump, self.values[name])] for name in self.sizes)
+            return wish == "size" and [*map(ast.dump, nodes)] in known
+        return bool(self._size_keywords) and wish in (*self._size_keywords, "size")
 
     def _variable(self, values: Sequence[ast.expr], wishes: list[str], as_attribute: bool) -> Any:
         dumps = [*map(ast.dump, values)]
@@ -94,11 +116,15 @@ def _wish_inside(node: ast.AST) -> str | None:
     """Suggest a name for a value that differs somewhere inside `node`."""
     if isinstance(node, ast.keyword):
         return node.arg
+    if isinstance(node, ast.Subscript):
+        return "index"
     if isinstance(node, ast.BinOp):
         return _NAMES_OF_NUMBERS.get(type(node.op))
     if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("ops."):
         function = ast.unparse(node.func).removeprefix("ops.")
         return (
-            "size" if function in ("reshape", "zeros", "expand", "split") else f"{function}_value"
+            "size"
+            if function in ("reshape", "zeros", "ones", "expand", "split")
+            else f"{function}_value"
         )
     return None

@@ -53,6 +53,16 @@ def full_like(emit: Emitter, x: Variable, value: Operand = 0) -> Variable:
     return filled(emit, x.shape, value)
 
 
+@rule("full_batch_size_like")
+def full_of_rows(
+    emit: Emitter, x: Variable, *, value: float, input_dim_idx: int, output_dim_idx: int
+) -> Variable:
+    sizes = enumerate(emit.result.shape)
+    return filled(
+        emit, [x.shape[input_dim_idx] if d == output_dim_idx else n for d, n in sizes], value
+    )
+
+
 @rule("assign_value")
 def assign_value(emit: Emitter, *, values: list[float]) -> Variable:
     return emit.constant(np.reshape(values, emit.result.shape), emit.result.dtype)

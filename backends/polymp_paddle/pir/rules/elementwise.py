@@ -132,24 +132,11 @@ def _reduction(
     return emit.astype(result, x.dtype) if x.dtype == "int32" else result
 
 
-def _extreme(name: str, emit: Emitter, x: Variable, dims: Ints, *, keepdim: bool) -> Variable:
-    """Paddle's `max` gives each of several equal extremes the whole gradient, and not a share."""
-    found = emit.function(name, x, dims or None, True)
-    if "float" in x.dtype:
-        fixed = emit.detach(found)
-        ties = emit.astype(emit.sum(emit.eq(x, fixed), dims or None, True), x.dtype)
-        whole = emit.add(fixed, emit.mul(emit.sub(found, fixed), ties))
-        found = emit.where(emit.isfinite(fixed), whole, fixed)
-    reduced = [dim % x.ndim for dim in dims] if dims else range(x.ndim)
-    kept = [size for dim, size in enumerate(x.shape) if dim not in reduced]
-    return found if keepdim else emit.reshape(found, kept)
-
-
 for _name in ("all", "amax", "amin", "any", "logsumexp", "mean", "prod", "sum"):
     RULES[_name] = functools.partial(_reduction, _name)
 RULES.update(
-    max=functools.partial(_extreme, "amax"),
-    min=functools.partial(_extreme, "amin"),
+    max=RULES["amax"],
+    min=RULES["amin"],
     mean_all=RULES["mean"],
     dot=lambda emit, x, y: emit.sum(emit.mul(x, y), -1),
 )

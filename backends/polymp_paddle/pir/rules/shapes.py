@@ -8,7 +8,7 @@ from typing import Any
 
 from polymp.porting.capture.emitter import NoRule
 from polymp.porting.capture.graph import Variable
-from polymp.porting.capture.sizes import Number
+from polymp.porting.capture.sizes import Number, computed
 from polymp_paddle.pir.emitter import Emitter, Ints, Tensors
 from polymp_paddle.pir.rules.table import RULES, rule
 
@@ -76,6 +76,14 @@ def expand(emit: Emitter, x: Variable, sizes: Ints) -> Variable:
 @rule("expand_as")
 def expand_as(emit: Emitter, x: Variable, y: Variable | None, *, target_shape: Ints) -> Variable:
     return emit.expand(x, y.shape if y else target_shape)
+
+
+@rule("broadcast_tensors")
+def broadcast_tensors(emit: Emitter, parts: Tensors) -> Tensors:
+    ndim = max(x.ndim for x in parts)
+    columns = zip(*([1] * (ndim - x.ndim) + list(x.shape) for x in parts), strict=True)
+    sizes = [functools.reduce(functools.partial(computed, "max"), each) for each in columns]
+    return [emit.expand(x, sizes) for x in parts]
 
 
 @rule("tile")

@@ -86,6 +86,7 @@ for _dims, _linear in enumerate(("linear", "bilinear", "trilinear"), start=1):
         f"upsample_{_linear}": functools.partial(_upsample, _linear, False),
     }.items():
         RULES[f"{_operator}{_dims}d"] = _rule
+    RULES[f"max_pool{_dims}d_with_indices"] = functools.partial(_values_only, f"max_pool{_dims}d")
 RULES["upsample_bicubic2d"] = functools.partial(_upsample, "bicubic", False)
 RULES["_upsample_bicubic2d_aa"] = functools.partial(_upsample, "bicubic", True)
 RULES["_upsample_bilinear2d_aa"] = functools.partial(_upsample, "bilinear", True)
