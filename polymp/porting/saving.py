@@ -134,6 +134,7 @@ def captured(
 ) -> Capture:
     tracer = tracer_class()(model, args, dict(kwargs))
     tracer.example.modes = (False,) if evaluation_only else (True, False)
+    current_mesh()  # starts the runtime, whose random state a capture puts back
     return capture(tracer, progress)
 
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +27,54 @@ def build():
     return nn.ModuleDict({"embedding": nn.Embedding(4, 3), "fc1": nn.Linear(3, 2)})
 """
 SAVE_NET = "import net, torch; torch.save(net.build().state_dict(), 'net.pt')"
+EXPORT_RECOGNIZER = """
+import numpy as np, paddle
+from paddle_architectures import build, integers, normal
+model, images = build("ocr_recognizer"), normal(8, 3, 48, 64)
+for _ in range(30):  # for the norms' statistics
+    model(paddle.to_tensor(images[:2, :, :, :32]))
+model.eval()
+paddle.jit.save(model, "exported/inference", [paddle.static.InputSpec([None, 3, 48, None])])
+np.savez("lines.npz", images=images, labels=integers(37, 8, 3), lengths=integers(4, 8))
+np.save("exported.npy", model(paddle.to_tensor(images[:3, :, :, :40])).numpy())
+"""
+RUN_PORTS = """
+import importlib.util, numpy as np, polymp
+assert importlib.util.find_spec("paddle") is None
+images = polymp.tensor(np.load("lines.npz")["images"][:3, :, :, :40])
+for name in "recognizer", "tuned":
+    np.save(name, polymp.to_numpy(polymp.load_model(name)(images)))
+"""
+RUN_DEPLOYED = """
+import sys, numpy as np, paddle
+images = paddle.to_tensor(np.load("lines.npz")["images"][:3, :, :, :40])
+np.save("deployed", paddle.jit.load("deployed/inference")(images).numpy())
+assert "polymp" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_the_recognizer_goes_to_pytorch_and_back_as_written(run_on, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    models = f"import sys; sys.path.append({str(ROOT / 'tests' / 'porting')!r})"
+    run_on("paddle", "-c", models + EXPORT_RECOGNIZER)
+    (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "from-paddle.md").read_text(), re.S)
+    printed = "".join(
+        subprocess.check_output(["bash", "-c", POLYMP + command], text=True, timeout=600)
+        for command in block.splitlines()
+    )
+    print(printed)
+    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", printed)]
+    assert sum(losses[-2:]) < 0.8 * sum(losses[:2])
+    run_on("torch", "-c", RUN_PORTS)
+    run_on("paddle", "-c", RUN_DEPLOYED)
+    exported, ported, tuned, deployed = (
+        np.load(f"{x}.npy") for x in ("exported", "recognizer", "tuned", "deployed")
+    )
+    np.testing.assert_allclose(ported, exported, atol=1e-4)
+    np.testing.assert_allclose(deployed, tuned, atol=1e-4)
+    assert np.abs(tuned - ported).max() > 0.05
 
 
 @pytest.mark.slow

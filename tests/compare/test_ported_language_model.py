@@ -25,6 +25,8 @@ print(json.dumps([loss, tokenizer.decode(answer, skip_special_tokens=True)]))
 """
 TEXT, PROMPT = "It is blue, and snow is white. What colour is coal?", "What colour"
 
+pytestmark = pytest.mark.slow
+
 
 def check_round_trip(run_on, source, folder, *flags):
     """Port on PyTorch, fine-tune on Paddle, and export."""
@@ -56,9 +58,7 @@ def check_round_trip(run_on, source, folder, *flags):
     assert polymp("paddle", *generating) == f"{answer}\n"
 
 
-@pytest.mark.parametrize(
-    "flags", ["", pytest.param("--lora 2 --nproc 2 --zero 3", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("flags", ["", "--lora 2 --nproc 2 --zero 3"])
 def test_a_small_gpt2_learns_chats(run_on, tmp_path, flags):
     run_on("torch", "-c", MAKING, write_chat_model(tmp_path / "gpt2"))
     chats = write_lines(tmp_path / "chats.jsonl", CHATS)
@@ -67,6 +67,5 @@ def test_a_small_gpt2_learns_chats(run_on, tmp_path, flags):
     )
 
 
-@pytest.mark.slow
 def test_distilgpt2_learns_a_text(run_on, text, tmp_path):
     check_round_trip(run_on, "distilbert/distilgpt2", tmp_path, "--data", text, "--lr", 1e-4)

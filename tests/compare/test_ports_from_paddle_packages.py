@@ -17,6 +17,10 @@ OF_PACKAGES = (
     "pp_hgnet_v2", "efficientnet", "vit+", "pp_liteseg+", "deeplab", "segformer", "ocr_recognizer",
     "ocr_detector", "rt_detr", "ernie+",
 )  # fmt: skip
+MORE = (
+    "ghostnet", "resnest", "mobilevit", "convnext", "pvt_v2", "levit", "bisenet", "fast_scnn",
+    "topformer", "ocr_tiny", "roformer", "albert",
+)  # fmt: skip
 
 
 @pytest.fixture(scope="session")
@@ -44,8 +48,11 @@ def check(run_on, backend, folder, names):
 
 @pytest.mark.parametrize(
     "names",
-    [QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in (OF_PADDLE, OF_PACKAGES))],
-    ids=["quick", "paddle", "packages"],
+    [
+        QUICK,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (OF_PADDLE, OF_PACKAGES, MORE)),
+    ],
+    ids=["quick", "paddle", "packages", "more"],
 )
 def test_ports_match_paddle_on_pytorch(run_on, ported, names):
     check(run_on, "torch", ported(names), names)

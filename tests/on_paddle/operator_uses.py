@@ -133,7 +133,7 @@ def making(self, x):
 
 @use()
 def padding(self, x):
-    extra = (4 - x.shape[2] % 4) % 4
+    extra = math.ceil(x.shape[2] / 4) * 4 - x.shape[2]
     return [
         f.pad(x, [1, 0, 2, 1], value=0.5), f.pad(x, [1, 2, 0, 1], "reflect"),
         f.pad(x, [0, 0, 1, 0, 0, 2, 1, 1]), f.pad(x, [0, 0, 0, 0, 0, extra, 0, 1]),

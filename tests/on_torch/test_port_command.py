@@ -2,8 +2,10 @@
 
 import json
 import runpy
+import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,6 +13,8 @@ from typer.testing import CliRunner
 
 import polymp
 from polymp.cli import app
+from polymp.models.hub import ModelFiles
+from polymp.models.pretrained import load_language_model
 from polymp.porting import pretrained
 from polymp.porting.loading import load_model
 from polymp.porting.writing import checksum_of
@@ -118,6 +122,39 @@ def test_a_check_runs_the_sample_and_fails_on_other_outputs(tmp_path):
     with pytest.raises(polymp.PolympError, match="Do not use this port") as error:
         port("--check ported")
     assert not isinstance(error.value, polymp.SetupError)  # so the exit code is 1
+
+
+def test_a_ported_language_model_is_fine_tuned_and_given_back(run, tmp_path):
+    def command(line):
+        return CliRunner().invoke(app, line.split(), catch_exceptions=False).output
+
+    ids = torch.tensor([[1, 2, 3, 4, 5, 6, 7, 8, 9]])
+    np.save("ids.npy", ids[0].numpy())
+    original = tiny("GPT2LMHeadModel", BERT).eval()
+    original.save_pretrained("gpt2")
+    port("gpt2 ported")
+    flags = "--data ids.npy --seq-len 8 --batch 1 --steps 5 --lr 0.02 --out run"
+    run("-m", "polymp", "train", "--model", "ported", *flags.split())
+    shutil.rmtree("ported")
+    command("convert run tuned --to hf")
+    loss = transformers.AutoModelForCausalLM.from_pretrained("tuned")(ids, labels=ids).loss.item()
+    assert loss < original(ids, labels=ids).loss - 0.1
+    printed = run("-m", "polymp", "eval", "--model", "run", "--data", "ids.npy", "--json").stdout
+    assert json.loads(printed)["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_port_that_sees_later_tokens_is_no_language_model_but_goes_back_to_transformers():
+    original, ids = (
+        tiny("BertForMaskedLM", BERT | {"initializer_range": 1.0}).eval(),
+        torch.tensor([[1, 2, 3, 4]]),
+    )
+    original.save_pretrained("bert")
+    port("bert ported")
+    with pytest.raises(polymp.SetupError, match="no causal language model"):
+        load_language_model(ModelFiles.find("ported"))
+    CliRunner().invoke(app, "convert ported back --to hf", catch_exceptions=False)
+    back = transformers.AutoModelForMaskedLM.from_pretrained("back")
+    torch.testing.assert_close(back(ids).logits, original(ids).logits, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

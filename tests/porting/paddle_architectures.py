@@ -215,6 +215,70 @@ add("ernie", of_paddlenlp("ernie", "ErnieConfig", "ErnieForSequenceClassificatio
 add(
     "llama", of_paddlenlp("llama", "LlamaConfig", "LlamaForCausalLM", num_key_value_heads=2), tokens
 )
+add("ghostnet", made(f"{CLAS}.model_zoo.ghostnet:GhostNet_x0_5", class_num=5))
+add(
+    "resnest",
+    made(
+        f"{CLAS}.model_zoo.resnest:ResNeSt",
+        [1, 1, 1, 1],
+        radix=2,
+        deep_stem=True,
+        avg_down=True,
+        avd=True,
+        class_num=5,
+    ),
+)
+add(
+    "mobilevit",
+    made(f"{CLAS}.model_zoo.mobilevit:MobileViT_XXS", class_num=5),
+    pictures((64, 64), (64, 64)),
+)
+add(
+    "convnext",
+    made(
+        f"{CLAS}.model_zoo.convnext:ConvNeXt",
+        class_num=5,
+        depths=[1, 1, 2, 1],
+        dims=[8, 16, 24, 32],
+        drop_path_rate=0.2,
+    ),
+)
+add("pvt_v2", made(f"{CLAS}.model_zoo.pvt_v2:PVT_V2_B0", class_num=5))
+add(
+    "levit",
+    made(f"{CLAS}.model_zoo.levit:LeViT_128S", class_num=5),
+    pictures((224, 224), (224, 224)),
+)
+add("bisenet", made(f"{SEG}.bisenet:BiSeNetV2", 5))
+add("fast_scnn", made(f"{SEG}.fast_scnn:FastSCNN", 5))
+add(
+    "topformer",
+    segmenter("topformer:TopFormer", made(f"{SEG}.backbones.top_transformer:TopTransformer_Tiny")),
+    pictures((64, 64), (128, 128)),
+)
+add(
+    "ocr_tiny",
+    of_paddlex(
+        "text_recognition",
+        "pp_ocrv6_tiny_rec",
+        "_config_pp_ocrv6_tiny_rec",
+        "PPOCRV6TinyRec",
+        head_out_channels=37,
+    ),
+    pictures((48, 32), (48, 56)),
+)
+add(
+    "roformer",
+    of_paddlenlp(
+        "roformer", "RoFormerConfig", "RoFormerForSequenceClassification", embedding_size=32
+    ),
+    tokens,
+)
+add(
+    "albert",
+    of_paddlenlp("albert", "AlbertConfig", "AlbertForSequenceClassification", embedding_size=16),
+    tokens,
+)
 
 
 def build(name):

@@ -19,6 +19,7 @@ SKIPPED = (
     ".model_utils",
     ".configuration_utils",
     ".conversion_utils",
+    ".converter",
     ".transformers.utils",
     ".log",
     ".logging",

@@ -89,6 +89,8 @@ class Shapes:
             (Value, "shape", property(lambda x: self._sizes(x, _site()))),
             (Value, "__len__", length),
             (Value, "__index__", index),
+            (Value, "__ceil__", lambda x: x.astype("float64").ceil().astype("int64")),
+            (Value, "__floor__", lambda x: x.astype("float64").floor().astype("int64")),
             (paddle, "shape", shape),
             *(
                 (Value, name, functools.partialmethod(_answer, self, kind))
