@@ -8,6 +8,7 @@ SGD and all cores.
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import subprocess
@@ -28,7 +29,7 @@ def on_paddle(folder: Path, images: Any, labels: Any) -> Any:
     import paddle
 
     sys.path.append(str(Path(__file__).parents[1] / "tests" / "porting"))
-    from paddle_packages import load
+    load = importlib.import_module("paddle_packages").load
 
     model = load("paddleclas.ppcls.arch.backbone.legendary_models.pp_lcnet:PPLCNet_x1_0")()
     if not folder.exists():

@@ -79,14 +79,14 @@ def example_for(model: Any) -> Example:
     # A model with two towers, such as CLIP, needs a picture beside the text.
     has_towers = {"input_ids", "pixel_values", "return_loss"} <= taken.keys()
     example: Example = {}
-    for key in ("input_ids", "pixel_values") if has_towers else (model.main_input_name,):
-        try:
+    try:
+        for key in ("input_ids", "pixel_values") if has_towers else (model.main_input_name,):
             example |= _INPUTS[key](config, name, random)
-        except (KeyError, AttributeError):
-            raise SetupError(f"polymp cannot make up the {key} of a {name}. {_WAY_OUT}") from None
-    if config.is_encoder_decoder and "Classification" not in name:
-        example["decoder_input_ids"] = _tokens(config, (_ROWS, _TARGET_LENGTH), random)
-    example |= _targets(config, name, example, random)
+        if "decoder_input_ids" in taken and "Classification" not in name:
+            example["decoder_input_ids"] = _tokens(config, (_ROWS, _TARGET_LENGTH), random)
+        example |= _targets(config, name, example, random)
+    except (KeyError, AttributeError):
+        raise SetupError(f"polymp cannot make up the {key} of a {name}. {_WAY_OUT}") from None
     return {key: values for key, values in example.items() if key in taken}
 
 

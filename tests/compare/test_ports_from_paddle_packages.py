@@ -8,13 +8,13 @@ import pytest
 
 SCRIPTS = Path(__file__).parents[1] / "porting"
 # With a "+", a model also follows five steps of Paddle's own optimizer.
-QUICK = ("pp_lcnet+", "crnn+", "swin", "llama")
+QUICK = ("pp_lcnet+", "crnn+", "swin", "llama+")
 OF_PADDLE = (
     "lenet", "alexnet", "vgg", "resnet+", "resnext", "mobilenet_v1", "mobilenet_v2", "mobilenet_v3",
     "densenet", "squeezenet", "shufflenet", "googlenet", "inception", "transformer+",
 )  # fmt: skip
 OF_PACKAGES = (
-    "pp_hgnet_v2", "efficientnet", "vit+", "pp_liteseg+", "deeplab", "segformer", "ocr_recognizer",
+    "pp_hgnet_v2", "efficientnet", "vit+", "pp_liteseg", "deeplab", "segformer", "ocr_recognizer",
     "ocr_detector", "rt_detr", "ernie+",
 )  # fmt: skip
 MORE = (

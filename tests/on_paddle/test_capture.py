@@ -3,15 +3,18 @@
 import random
 import re
 import runpy
+import sys
 
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional
+from typer.testing import CliRunner
 from varied_paddle_model import build, example
 
 import polymp
+from polymp.cli import app
 from polymp.porting.folder import ModelFolder
 from polymp.porting.source import source_of
 from polymp.weights import entries
@@ -182,3 +185,21 @@ def test_a_batch_of_one_value_for_each_channel_passes_a_norm_as_in_paddle(tmp_pa
     model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1D(4)), paddle.randn([1, 4])
     assert not polymp.save_model(model, tmp_path, (x,)).conditions
     np.testing.assert_allclose(polymp.load_model(tmp_path)(x).numpy(), model(x).numpy(), atol=1e-6)
+
+
+def test_the_command_ports_a_function_of_a_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    source = "import paddle\ndef net(): return paddle.nn.Linear(3, 2), paddle.ones([2, 3])"
+    (tmp_path / "net.py").write_text(source)
+    done = CliRunner().invoke(
+        app, "port net.py:net ported --python model.py", catch_exceptions=False
+    )
+    assert "input: float32 [any, 3]" in done.output
+    assert runpy.run_path("model.py")["load"]("ported")(paddle.ones([5, 3])).shape == [5, 2]
+
+
+def test_a_model_of_polymps_own_layers_is_sent_to_pytorch(tmp_path):
+    model = nn.Sequential(nn.Tanh(), polymp.nn.Linear(4, 4))
+    with pytest.raises(polymp.SetupError, match=r"1 \(Linear\) is .*POLYMP_BACKEND=torch"):
+        polymp.save_model(model, tmp_path, (paddle.ones([2, 4]),))

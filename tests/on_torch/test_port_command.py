@@ -38,6 +38,8 @@ MULTI_LABEL = VIT | {"problem_type": "multi_label_classification"}
 T5 = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
 WHISPER = {"vocab_size": 20, "pad_token_id": 0, "d_model": 12, "max_source_positions": 6}
 WAV2VEC = BLOCK | {"conv_dim": [4] * 7, "num_conv_pos_embedding_groups": 2}
+RESNET = {"model_type": "resnet", "embedding_size": 4, "hidden_sizes": [4], "depths": [1]}
+DETR = {"backbone_config": RESNET, "d_model": 8, "encoder_layers": 1, "decoder_layers": 1}
 TEXT = "input_ids attention_mask"
 # Each class and its settings, with the arguments that its example should have.
 HEADS = [
@@ -53,6 +55,7 @@ HEADS = [
     ("ViTForImageClassification", MULTI_LABEL, "pixel_values labels"),
     ("T5ForConditionalGeneration", T5, f"{TEXT} decoder_input_ids labels"),
     ("WhisperForConditionalGeneration", WHISPER, "input_features decoder_input_ids labels"),
+    ("DetrForObjectDetection", DETR, "pixel_values"),
     ("Wav2Vec2ForCTC", WAV2VEC, "input_values"),
     ("Wav2Vec2ForSequenceClassification", WAV2VEC, "input_values labels"),
     ("CLIPModel", {"text_config": BERT, "vision_config": VIT}, f"{TEXT} pixel_values"),

@@ -9,12 +9,13 @@ from typing import Any, Literal
 import paddle
 from paddle import nn
 
+from polymp.errors import SetupError
 from polymp.native import walking
 from polymp.native.arrays import is_floating
 from polymp.porting.capture.example import Inputs
 from polymp.porting.capture.graph import TracedCall
 from polymp.porting.capture.observing import observe_original
-from polymp.porting.capture.refusals import refusal
+from polymp.porting.capture.refusals import layer_label, refusal
 from polymp.porting.capture.tensors import ModelTensors
 from polymp.porting.capture.tracer import NeedsFixedSizes, Tracer
 from polymp.porting.capture.trials import variable_dims
@@ -23,6 +24,7 @@ from polymp_paddle.capture import private
 from polymp_paddle.capture.comparing import same_draws, widening
 from polymp_paddle.capture.recording import Recording
 from polymp_paddle.capture.stock import stock_form
+from polymp_paddle.modules import Module
 from polymp_paddle.private_optimizers import settings_of
 
 
@@ -41,6 +43,13 @@ class PaddleTracer(Tracer):
     _variable: tuple[Inputs, set[tuple[str, int]]] | None = None
 
     def trace(self, inputs: Inputs, tensors: ModelTensors, stock: Collection[Any]) -> TracedCall:
+        for name, layer in walking.walk(self.example.model):
+            if isinstance(layer, Module):
+                raise SetupError(
+                    f"{layer_label(name, layer)} is written on polymp.nn, which a static graph "
+                    "cannot run. It runs on every backend as it is; for a folder, port it with "
+                    "POLYMP_BACKEND=torch."
+                )
         example, training = self.example, self.example.model.training
         recording, free = Recording(example, tensors, stock), self._free_dims(inputs)
         with private.patched(*recording.shapes.eager_changes()):

@@ -87,10 +87,12 @@ class ModelTensors:
     def array(self, name: str) -> Array:
         """Return a tensor's values, in the model's own memory where a backend can share that."""
         tensor, tensors = self.values[name], backend().tensors
-        can_share = tensors.dtype(tensor) == "float32" and tensors.is_contiguous(tensor)
+        entry = self.entries.get(id(tensor))
+        is_weight = entry and entry.slot.is_parameter and tensors.dtype(tensor) == "float32"
+        can_share = is_weight and tensors.is_contiguous(tensor)
         memory = tensors.host_view(tensor) if can_share and 0 not in tensor.shape else None
         values = exact_array(tensor) if memory is None else memory.reshape(tensor.shape)
-        return neutral(self.entries[id(tensor)], values) if id(tensor) in self.entries else values
+        return neutral(entry, values) if entry else values
 
     def path_from(self, layer: Module, name: str, tensor: Tensor) -> str | None:
         """Return the path by which a layer reads a tensor, or None if it must be passed it."""
