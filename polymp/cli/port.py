@@ -123,9 +123,11 @@ def _from_factory(factory: str) -> _Call:
 def _checked(folder: Path) -> PortReport:
     opened = ModelFolder(folder)
     signature = opened.program.signature
-    gap = sample.check_sample(build(opened.program, opened.read), signature, opened.sample())
+    gap = sample.check_sample(
+        build(opened.program, opened.read), signature, stored := opened.sample()
+    )
     outcome = (
         f"On {backend().name}, the sample's outputs differ from the original's by {gap:.1e} of "
-        f"their size, where {sample.TOLERANCE:g} is allowed."
+        f"their size, where {sample.tolerance_of(stored):.2g} is allowed."
     )
     return report_of(opened.program, [outcome])

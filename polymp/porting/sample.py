@@ -17,6 +17,8 @@ from polymp.support.tree import tree_leaves
 
 TOLERANCE = 1e-3
 """The largest gap to the original's outputs, as a share of their size, on any backend."""
+ROUNDING = "rounding"
+"""Where a sample has how far float32 moved the original's own outputs, if that was measured."""
 _KEPT_VALUES = 4096
 
 
@@ -38,7 +40,7 @@ def inputs_of(signature: Signature, sample: Mapping[str, Array]) -> dict[str, Ar
 def resampled(model: Module, signature: Signature, sample: Mapping[str, Array]) -> dict[str, Array]:
     """Return the sample with this model's outputs."""
     inputs = inputs_of(signature, sample)
-    return sample_of(inputs, outputs_of(model, signature, inputs))
+    return {**sample, **sample_of(inputs, outputs_of(model, signature, inputs))}
 
 
 def outputs_of(model: Module, signature: Signature, inputs: Mapping[str, Array]) -> list[Array]:
@@ -52,11 +54,15 @@ def outputs_of(model: Module, signature: Signature, inputs: Mapping[str, Array])
     return [to_numpy(leaf) for leaf in leaves if backend().tensors.is_tensor(leaf)]
 
 
+def tolerance_of(sample: Mapping[str, Array]) -> float:
+    """No backend can come closer to the original than its own rounding lets it."""
+    return max(TOLERANCE, 10 * float(np.max(sample.get(ROUNDING, 0))))
+
+
 def check_sample(model: Module, signature: Signature, sample: Mapping[str, Array]) -> float:
     """Run the sample in evaluation mode, and return the largest gap to the original's outputs."""
-    found = resampled(model, signature, sample)
-    found = {key: values for key, values in found.items() if not key.startswith("input/")}
-    expected = {key: values for key, values in sample.items() if not key.startswith("input/")}
+    found = sample_of({}, outputs_of(model, signature, inputs_of(signature, sample)))
+    expected = {key: x for key, x in sample.items() if key.startswith(("shape/", "output/"))}
     is_alike = found.keys() == expected.keys() and all(
         np.array_equal(found[key], values) if "shape/" in key else found[key].shape == values.shape
         for key, values in expected.items()
@@ -64,10 +70,10 @@ def check_sample(model: Module, signature: Signature, sample: Mapping[str, Array
     if not is_alike:
         raise PolympError("The model's outputs have other shapes than the original's had.")
     gap = max((relative_gap(found[key], values) for key, values in expected.items()), default=0.0)
-    if gap > TOLERANCE:
+    if gap > (allowed := tolerance_of(sample)):
         raise PolympError(
             f"On {backend().name}, the model's outputs differ from the original's by {gap:.1e} of "
-            f"their size, where {TOLERANCE:g} is allowed. Do not use this port there."
+            f"their size, where {allowed:.2g} is allowed. Do not use this port there."
         )
     return gap
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from varied_model import VariedModel, example
 
 import polymp
-from polymp.porting import pretrained
+from polymp.porting import pretrained, sample
 from polymp.porting.folder import ModelFolder
 from polymp.porting.source import source_of
 
@@ -197,6 +197,7 @@ def test_a_right_port_that_float32_cannot_judge_is_checked_in_float64(tmp_path):
 
     report = polymp.save_model(Calling(cancelling), tmp_path, (torch.randn(3, 8, 6),))
     assert "in float64" in report.checked[0]
+    assert sample.tolerance_of(ModelFolder(tmp_path).sample()) > sample.TOLERANCE
 
 
 def small(kind, **settings):

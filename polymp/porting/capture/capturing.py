@@ -8,6 +8,8 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from polymp._version import __version__
 from polymp.errors import SetupError
 from polymp.interfaces.types import Array, Module
@@ -30,7 +32,7 @@ from polymp.porting.capture.trials import Trials
 from polymp.porting.capture.verifying import check_stateless, verify
 from polymp.porting.folder import Capture
 from polymp.porting.program import Layer, Program, Signature, TensorInfo
-from polymp.porting.sample import sample_of
+from polymp.porting.sample import ROUNDING, relative_gap, sample_of
 from polymp.registry import backend
 from polymp.support import storage
 
@@ -94,11 +96,12 @@ def _verified(
     port = build(_without_limits(program, example.may_be_none), arrays.__getitem__)
     trials = Trials(tracer, port, program.signature, bool(program.inner_conditions))
     progress("Comparing with the original at the example's size")
-    checked = [verify(tracer, port, inputs, "the example's size")]
+    line, took_float64 = verify(tracer, port, inputs, "the example's size")
+    checked = [line]
     progress("Comparing with the original at other sizes")
     if second := trials.second_size(inputs):
         try:
-            checked.append(verify(tracer, port, second, "a second size"))
+            checked.append(verify(tracer, port, second, "a second size")[0])
         except SetupError as error:  # the trace holds only for the example's sizes
             raise NeedsFixedSizes(str(error)) from error
     trials.try_smallest_sizes(inputs)
@@ -107,6 +110,10 @@ def _verified(
     if not trials.allows(example.inputs):
         raise SetupError("The model cannot be ported: the port excludes the example's own sizes.")
     sample = sample_of({name: exact_array(x) for name, x in inputs.items()}, [*outputs.values()])
+    if took_float64:
+        exact = observe_original(tracer, inputs, False, in_float64=True).outputs
+        gaps = map(relative_gap, outputs.values(), exact.values())
+        sample[ROUNDING] = np.array([max(filter(np.isfinite, gaps), default=0.0)])
     return Capture(read_back(replace(program, signature=trials.signature)), arrays, sample, checked)
 
 

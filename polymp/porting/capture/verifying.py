@@ -26,8 +26,8 @@ from polymp.registry import backend
 _TOLERANCES = OUTPUT_TOLERANCE, GRADIENT_TOLERANCE
 
 
-def verify(tracer: Tracer, port: Module, inputs: Inputs, label: str) -> str:
-    """Compare outputs, buffers and gradients in each mode, and return a line of the report."""
+def verify(tracer: Tracer, port: Module, inputs: Inputs, label: str) -> tuple[str, bool]:
+    """Compare each mode. Return a line of the report, and whether that took float64."""
     at = f"{label} ({', '.join(f'{name} {list(x.shape)}' for name, x in inputs.items())})"
     modes = tracer.example.modes
     results = [_verify_mode(tracer, port, inputs, training, at) for training in reversed(modes)]
@@ -36,7 +36,7 @@ def verify(tracer: Tracer, port: Module, inputs: Inputs, label: str) -> str:
         f"At {at}, in {'both modes' if modes[1:] else 'evaluation mode'}: outputs differ by "
         f"{outputs:.1e} of their size, and gradients by {gradients:.1e}"
         f"{', in float64 where float32 could not decide' if is_wide else ''}."
-    )
+    ), is_wide
 
 
 def check_stateless(tracer: Tracer, inputs: Inputs, training: bool) -> None:
