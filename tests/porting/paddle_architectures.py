@@ -65,7 +65,11 @@ class Calling(nn.Layer):
         return self.function(self.inner, x)
 
 
-def of_paddlex(task, module, config, name, function=lambda m, x: m.head(m.model(x)), **settings):
+def head_of_model(inner, x):
+    return inner.head(inner.model(x))
+
+
+def of_paddlex(task, module, config, name, function=head_of_model, **settings):
     def build():
         made = load(f"{X}.{task}.modeling.{config}:{name}Config")(**settings)
         return Calling(load(f"{X}.{task}.modeling.{module}:{name}")(made), function)
