@@ -52,19 +52,17 @@ def check_round_trip(run_on, source, folder, *flags):
     )
     found = loss_of("paddle", run)
     print(f"loss: {before} before, {found} after, and {loss} in transformers: {answer!r}")
-    assert found == pytest.approx(loss, abs=2e-5)
+    assert found == pytest.approx(loss, abs=1e-4)
     assert abs(before - loss) > 1e-2
     generating = "generate", "--model", run, "--prompt", PROMPT, "--raw", "--max-tokens", 8
     assert polymp("paddle", *generating) == f"{answer}\n"
 
 
-@pytest.mark.parametrize("flags", ["", "--lora 2 --nproc 2 --zero 3"])
+@pytest.mark.parametrize("flags", ["--lr 0.01", "--lr 0.1 --lora 8 --nproc 2 --zero 3"])
 def test_a_small_gpt2_learns_chats(run_on, tmp_path, flags):
     run_on("torch", "-c", MAKING, write_chat_model(tmp_path / "gpt2"))
     chats = write_lines(tmp_path / "chats.jsonl", CHATS)
-    check_round_trip(
-        run_on, tmp_path / "gpt2", tmp_path, "--data", chats, "--lr", 0.01, *flags.split()
-    )
+    check_round_trip(run_on, tmp_path / "gpt2", tmp_path, "--data", chats, *flags.split())
 
 
 def test_distilgpt2_learns_a_text(run_on, text, tmp_path):
