@@ -8,7 +8,7 @@ from chat_model import CHATS, write_chat_model, write_lines
 MAKING = """
 import sys, torch, transformers
 torch.manual_seed(0)
-sizes = dict(vocab_size=320, n_positions=64, n_embd=16, n_layer=1, n_head=2)
+sizes = dict(vocab_size=320, n_positions=64, n_embd=16, n_layer=1, n_head=2, initializer_range=0.3)
 config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=1)
 transformers.GPT2LMHeadModel(config).save_pretrained(sys.argv[1])
 """
