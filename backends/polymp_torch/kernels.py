@@ -26,6 +26,9 @@ class TorchKernels(TorchLikeKernels):
     def dropout_functions(self) -> Sequence[tuple[object, str, Callable[..., Any]]]:
         return DROPOUT_FUNCTIONS
 
+    def dropout(self, x: torch.Tensor, p: float) -> torch.Tensor:
+        return torch.dropout(x, p, True)  # under a mode, `functional`'s would call its stand-in
+
     def is_autocasting(self, device: str) -> bool:
         return torch.is_autocast_enabled(device.partition(":")[0])
 

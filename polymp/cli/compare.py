@@ -10,7 +10,7 @@ from rich.console import Console
 from typer.core import TyperCommand
 
 from polymp.cli import options, runs
-from polymp.cli.record import Dropout
+from polymp.cli.record import DROPOUT_HELP
 from polymp.comparing import comparison, page, reports
 from polymp.comparing.pairing.hints import Hints
 from polymp.comparing.recording import recorder
@@ -20,7 +20,7 @@ from polymp.support import storage
 
 
 class Command(TyperCommand):
-    """A parser that leaves every argument after a script to that script.
+    """A parser that leaves every argument after a script to that script, but for a first `--`.
 
     Stored traces, and each BACKEND:SCRIPT, may still be followed by the command's own flags.
     """
@@ -31,7 +31,8 @@ class Command(TyperCommand):
             None,
         )
         if at is not None and args[at] != "--":
-            args = [*args[:at], "--", *args[at:]]
+            end = at + 1 + (args[at] == "-m")
+            args = [*args[:at], "--", *args[at:end], *args[end + (args[end : end + 1] == ["--"]) :]]
         return super().parse_args(ctx, args)
 
 
@@ -61,7 +62,7 @@ def compare(
         list[str] | None,
         typer.Option(metavar="NAME", help="Leave out these layers or weights; * is any text."),
     ] = None,
-    dropout: Dropout = False,
+    dropout: Annotated[bool | None, typer.Option(help=DROPOUT_HELP, show_default="on")] = None,
 ) -> None:
     """Run a script or its ports on several backends, or read traces; name the first difference."""
     arguments = arguments or []
@@ -76,7 +77,8 @@ def compare(
     inputs = [*arguments, *(each for run in planned for each in run.command)]
     for flag, path in ("--junit", junit), ("--html", html):
         options.check_output(flag, path, map(Path, inputs))
-    traces = runs.record(planned, steps, nproc, dropout) if planned else _read(arguments, dropout)
+    is_on = dropout is not False
+    traces = runs.record(planned, steps, nproc, is_on) if planned else _read(arguments, dropout)
     hints.check(traces)
     results = [comparison.compare(traces[0], other, tolerance, hints) for other in traces[1:]]
     console = Console(highlight=False, markup=False, emoji=False)
@@ -95,14 +97,15 @@ def _is_program(argument: str) -> bool:
     return argument == "-m" or (argument.endswith(".py") and not runs.names_backend(argument))
 
 
-def _read(paths: list[str], dropout: bool) -> list[Trace]:
+def _read(paths: list[str], dropout: bool | None) -> list[Trace]:
     if len(paths) < 2:
         raise SetupError(f"{paths[0]} is no .py script, and comparing traces takes two.")
     traces = [Trace.read(Path(each)) for each in paths]
     for trace in traces:
-        if dropout and not trace.dropout:
+        if dropout not in (None, trace.dropout):
+            flag = "--dropout" if dropout else "--no-dropout"
             raise SetupError(
-                f"--dropout was given, but {trace.name} was recorded without it. Record it again "
-                "with `polymp record --dropout`."
+                f"{flag} was given, but {trace.name} was recorded without it. Record it again "
+                f"with `polymp record {flag}`."
             )
     return traces

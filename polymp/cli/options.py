@@ -22,7 +22,7 @@ Nproc = Annotated[
 Tp = Annotated[int, typer.Option(help="Tensor-parallel ranks.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda.", show_default="cuda, if present")]
 DetailedSteps = Annotated[
-    int, typer.Option(help="Steps recorded in full; later ones keep the loss and the data's hash.")
+    int, typer.Option(help="Steps recorded in full; later ones keep no activations or gradients.")
 ]
 Junit = Annotated[Path | None, typer.Option(help="Write JUnit XML.")]
 

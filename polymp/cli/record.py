@@ -17,11 +17,7 @@ from polymp.errors import SetupError, check_integer
 from polymp.launch import supervisor
 from polymp.support import storage
 
-DROPOUT_NOTICE = "polymp: Dropout is turned off. With --dropout, every backend gets the same masks."
-
-Dropout = Annotated[
-    bool, typer.Option("--dropout", help="Keep dropout on, with the same masks on every backend.")
-]
+DROPOUT_HELP = "Keep dropout on, with the same masks on every backend."
 
 
 def record(
@@ -31,7 +27,7 @@ def record(
     out: Annotated[Path, typer.Option(help="The trace file.")] = Path("trace.jsonl"),
     steps: options.DetailedSteps = recorder.DETAILED_STEPS,
     nproc: Annotated[int, typer.Option(help="How many ranks to start.")] = 1,
-    dropout: Dropout = False,
+    dropout: Annotated[bool, typer.Option(help=DROPOUT_HELP)] = True,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", hidden=True)] = False,
 ) -> None:
@@ -43,9 +39,7 @@ def record(
     with storage.atomic_output(out, overwrite) as draft:
         draft.touch()
         os.environ[recorder.PATH], os.environ[recorder.STEPS] = str(draft.resolve()), str(steps)
-        os.environ[recorder.DROPOUT] = "1" * dropout
-        if not (dropout or quiet):
-            print(DROPOUT_NOTICE, file=sys.stderr, flush=True)
+        os.environ[recorder.DROPOUT] = str(int(dropout))
         code = supervisor.launch([sys.executable, *command], nproc)
         if not draft.stat().st_size:
             if code:

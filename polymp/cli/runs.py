@@ -14,7 +14,7 @@ from pathlib import Path
 
 from polymp import registry
 from polymp.cli import interpreters
-from polymp.cli.record import DROPOUT_NOTICE, check_command
+from polymp.cli.record import check_command
 from polymp.comparing.trace import Trace
 from polymp.data.text import default_text
 from polymp.errors import PolympError, SetupError
@@ -86,9 +86,14 @@ def record(runs: list[Run], steps: int, nproc: int, dropout: bool) -> list[Trace
             raise SetupError(
                 f"{spec.name} is {error} {variable} may name another Python."
             ) from error
-    if not dropout:
-        print(DROPOUT_NOTICE, file=sys.stderr)
-    flags = ["--quiet", "--steps", str(steps), "--nproc", str(nproc), *["--dropout"] * dropout]
+    flags = [
+        "--quiet",
+        "--steps",
+        str(steps),
+        "--nproc",
+        str(nproc),
+        *["--no-dropout"] * (not dropout),
+    ]
     traces = []
     with tempfile.TemporaryDirectory(prefix="polymp-") as folder:
         text = Path(folder, "text.txt")

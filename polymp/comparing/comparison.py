@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator
 
+from polymp.comparing import omissions
 from polymp.comparing.causes import likely_cause
 from polymp.comparing.checking.model import Finding, ModelChecker
+from polymp.comparing.pairing.evaluations import paired_evaluations
 from polymp.comparing.pairing.hints import Hints, names_in
 from polymp.comparing.pairing.model import Pairing
 from polymp.comparing.pairing.outline import Call, Outline
-from polymp.comparing.result import Check, Comparison, Leftover, Phase, shown
+from polymp.comparing.result import Check, Comparison, Leftover, Phase
 from polymp.comparing.tolerances import EXACT
-from polymp.comparing.trace import HELD_OFF, Record, Trace
-from polymp.support.listing import abridged
+from polymp.comparing.trace import Record, Trace
 
 __all__ = ["Check", "Comparison", "compare"]
 
@@ -28,28 +30,48 @@ def compare(
     result = Comparison(reference, other)
     hints = hints.between(names_in(reference), names_in(other))
     checkers: dict[int, ModelChecker] = {}
-    first: Finding | None = None
+    evaluations = paired_evaluations(reference, other)
+    waiting: dict[int, deque[tuple[Record, Record]]] = defaultdict(deque)
+    for both in evaluations:
+        waiting[both[0].model].append(both)
+    failures: list[Finding] = []
+
+    def add(findings: list[Finding], checker: ModelChecker, records: tuple[Record, Record]) -> None:
+        first = next((each for each in findings if each.check.failed), None)
+        if first and not failures:
+            failures.append(first)
+            result.cause = first.cause or likely_cause(first, checker.pairing, records)
+        result.checks += (finding.check for finding in findings)
+
+    def evaluate(model: int, before: float) -> None:
+        while waiting[model] and waiting[model][0][0].step < before:
+            both = waiting[model].popleft()
+            add(list(checkers[model].of_evaluation(*both)), checkers[model], both)
+
     for expected, actual in itertools.zip_longest(reference.records, other.records):
         if not (
             expected and actual and (expected.model, expected.step) == (actual.model, actual.step)
         ):
             step = (expected or actual).step
             result.checks.append(_failure(step, "data", ("", ""), "only one run has this step"))
-            result.cause = result.cause if first else _lengths(result)
+            result.cause = result.cause if failures else _lengths(result)
+            waiting.clear()
             break
         if is_new := expected.model not in checkers:
             outlines = Outline(reference, expected.model), Outline(other, expected.model)
             checkers[expected.model] = ModelChecker(Pairing(*outlines, hints), tolerance)
         checker = checkers[expected.model]
+        evaluate(expected.model, before=expected.step)
         findings = list(checker.findings(expected, actual))
         if is_new:
             findings += _unpaired(checker.pairing, expected)
-        result.checks += (finding.check for finding in findings)
-        if first is None and (first := next((f for f in findings if f.check.failed), None)):
-            result.cause = first.cause or likely_cause(first, checker.pairing, (expected, actual))
-    for checker in checkers.values():
+        add(findings, checker, (expected, actual))
+    for model, checker in checkers.items():
+        evaluate(model, before=math.inf)
         _add_pairing(result, checker)
         result.notes += _notes_on_model(checker)
+        result.omissions += omissions.of_model(checker)
+    result.omissions += omissions.of_runs(result, len(evaluations))
     result.notes = list(dict.fromkeys([*result.notes, *_notes_on_runs(reference, other)]))
     return result
 
@@ -85,7 +107,8 @@ def _unpaired(pairing: Pairing, initial: Record) -> Iterator[Finding]:
             yield Finding(check, cause=cause)
     has_parameters = any(i.kind == "weight" for each in pairing.outlines for i in each.stored)
     paired = [pair for pair in pairing.weights if pair.sides[0].stored.kind == "weight"]
-    if not (paired if has_parameters else pairing.calls):
+    has_calls = all(each.outputs for each in pairing.outlines)
+    if not (paired if has_parameters else pairing.calls or not has_calls):
         check = _failure(initial.step, "initial weights", ("", ""), "nothing was paired")
         yield Finding(check, cause="--ignore leaves no weight, or the models have none in common.")
 
@@ -104,30 +127,16 @@ def _add_pairing(result: Comparison, checker: ModelChecker) -> None:
 
 
 def _notes_on_model(checker: ModelChecker) -> Iterator[str]:
-    if checker.pairing.layouts_differ:
-        yield "The layouts differ, so activations are compared by their size alone."
-    if checker.batches.is_one_sided:
-        yield "Only one run passed its batch to recording.step, so the data is not compared."
     for run in checker.biased_variances:
         yield (
             f"{run}: batch norm keeps a biased running variance, over n and not n - 1. "
-            "Exactly that known habit is allowed. It slightly changes results in evaluation mode."
+            "Exactly that known habit is allowed. It widens the tolerances of evaluation."
         )
     if flip := checker.flip:
         yield (
             f"In step {flip.step}, rounding flipped a few gradient elements at "
             f"{flip.place(checker.pairing.runs)}, as it does at a ReLU. The runs drift apart from "
             "there, so later tensors have wide tolerances. Smaller inputs avoid that."
-        )
-    if checker.rearranged:
-        yield (
-            f"The outputs of {_some(checker.rearranged)} have another shape in each run, so they "
-            "are compared by their size alone."
-        )
-    if withdrawn := [module for kind, module, _ in checker.withdrawn if kind == "output"]:
-        yield (
-            f"{_some(withdrawn)} returned something else in each run, but what follows agrees. The "
-            "scripts seem to draw the layers' borders differently, so that is not compared."
         )
 
 
@@ -138,17 +147,6 @@ def _notes_on_runs(*traces: Trace) -> Iterator[str]:
                 f"{trace.name}: losses and weights come from the compiled graph, and outputs and "
                 "gradients from an eager replay."
             )
-        if trace.dropout and any(
-            r.step and r.setting.get("masks") != "shared" for r in trace.records
-        ):
-            yield f"{trace.name} was recorded with dropout on, and drew masks of its own."
-        items = (item for record in trace.records for item in record.items)
-        if held := [i.module for i in items if i.kind == "dropout" and i.name.startswith(HELD_OFF)]:
-            yield (
-                f"{trace.name}: the dropout in {_some(held)} cannot be given masks. It stays off, "
-                "and its rate is compared."
-            )
-
-
-def _some(modules: Iterable[str]) -> str:
-    return abridged([shown(module) for module in dict.fromkeys(modules)], most=3)
+        if any(record.setting.get("precision") != "fp32" for record in trace.records[1:]):
+            precision = trace.records[-1].setting.get("precision")
+            yield f"{trace.name} ran in {precision}, which has wide tolerances."

@@ -42,6 +42,8 @@ class Excuse(NamedTuple):
     """The run that has the habit."""
     error: float
     """The relative error that the habit does not explain."""
+    bias: float
+    """By how much the habit may make the two variances differ in the end."""
 
 
 def excuse_variance(
@@ -56,7 +58,8 @@ def excuse_variance(
     unbiased, biased = ([both[each] for both in values] for each in (side, 1 - side))
     sizes = _values_per_channel(pair.modules[side], records[side], unbiased[1].count)
     residue = _unexplained(unbiased, biased, sizes, momentum(layers[side]))
-    return Excuse(pair.sides[1 - side].outline.name, residue / (unbiased[1].norm or 1.0))
+    bias = 1 / max(min(sizes, default=2) - 1, 1)
+    return Excuse(pair.sides[1 - side].outline.name, residue / (unbiased[1].norm or 1.0), bias)
 
 
 def _unexplained(

@@ -26,6 +26,8 @@ def summary(comparison: Comparison) -> list[tuple[str, ...]]:
     rows = []
     for phase in get_args(Phase):
         checks = [check for check in reached if check.phase == phase]
+        if phase == "evaluation" and not (comparison.reference.evaluations or checks):
+            continue
         if not checks:
             rows.append((phase, "not reached" if first else "not recorded", "0", *[""] * 5))
             continue

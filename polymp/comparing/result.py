@@ -9,7 +9,9 @@ from typing import Literal, TypeAlias
 
 from polymp.comparing.trace import Trace
 
-Phase: TypeAlias = Literal["data", "initial weights", "forward", "backward", "optimizer"]
+Phase: TypeAlias = Literal[
+    "data", "initial weights", "forward", "backward", "optimizer", "evaluation"
+]
 Basis: TypeAlias = Literal["name", "--rename", "values", "order", "weights"]
 """Why two things were paired. "weights" is for layers that contain the same paired weights."""
 
@@ -107,6 +109,8 @@ class Comparison:
     leftovers: list[Leftover] = field(default_factory=list)
     questions: list[str] = field(default_factory=list)
     """Where the pairing is ambiguous, and the flags that would settle it."""
+    omissions: list[str] = field(default_factory=list)
+    """What was not compared."""
     cause: str = ""
     """The likely cause of the first difference, as sentences, if the numbers show one."""
 
@@ -128,7 +132,8 @@ class Comparison:
         if first := self.first_difference:
             return f"First difference: {first.describe(self.runs)} ({self.title})"
         steps = sum(record.step > 0 for record in self.other.records)
-        return f"No difference: {len(self.checks)} checks over {steps} steps ({self.title})"
+        found = f"No difference: {len(self.checks)} checks over {steps} steps ({self.title})"
+        return f"{found}. Not compared: {'; '.join(self.omissions)}." if self.omissions else found
 
     @property
     def verdict(self) -> str:
@@ -137,13 +142,14 @@ class Comparison:
     def worst_by_pair(self) -> dict[LayerPair, dict[Phase, Check]]:
         """Return each pair's check that is nearest to its tolerance, or furthest past it, by phase.
 
-        Steps after that of the first difference are left out, since they only show its effects.
+        After the first difference, only the rest of its phase and step counts.
         """
-        first = self.first_difference
+        first, is_after = self.first_difference, False
         worst: dict[object, dict[Phase, Check]] = defaultdict(dict)
         for check in self.checks:
-            if first and check.step > max(first.step, 1):
+            if first and is_after and (check.step, check.phase) != (first.step, first.phase):
                 break
+            is_after |= check is first
             known = worst[check.modules].get(check.phase)
             if known is None or (known is not first and check.severity > known.severity):
                 worst[check.modules][check.phase] = check

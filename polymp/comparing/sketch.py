@@ -107,27 +107,23 @@ class Sketch:
             return abs(self.rms - other.rms) / size
         return self.distance(other) / (size * math.sqrt(max(self.count, other.count, 1)))
 
-    def encoded(self) -> list[Any]:
+    def encoded(self, brief: bool = False) -> list[Any]:
+        """The `brief` form has the sums in float32, and neither zeros nor samples."""
         squares = self.squares if math.isfinite(self.squares) else None
-        return [
-            self.count,
-            squares,
-            _text(self.sums, "<f8"),
-            self.zeros,
-            _text(self.samples, "<f4"),
-        ]
+        rest = () if brief else (self.zeros, _text(self.samples, "<f4"))
+        return [self.count, squares, _text(self.sums, "<f4" if brief else "<f8"), *rest]
 
     @staticmethod
     def decoded(fields: list[Any]) -> Sketch:
-        """Invert `encoded`. Format 1 has only the first three fields."""
+        """Invert `encoded`. Format 1 has only the first three fields, as the brief form does."""
         count, squares, sums, *rest = fields
         zeros, samples = rest or (0, _text(np.full(SAMPLES, np.nan), "<f4"))
         return Sketch(
-            _numbers(sums, "<f8", SUMS),
+            _numbers(sums, SUMS),
             math.nan if squares is None else abs(float(squares)),
             abs(int(count)),
             abs(int(zeros)),
-            _numbers(samples, "<f4", SAMPLES),
+            _numbers(samples, SAMPLES),
         )
 
 
@@ -142,8 +138,10 @@ def _text(numbers: Array, dtype: str) -> str:
         return base64.b64encode(numbers.astype(dtype).tobytes()).decode()
 
 
-def _numbers(text: str, dtype: str, count: int) -> Array:
-    return np.frombuffer(base64.b64decode(text), dtype).reshape(count).astype(np.float64)
+def _numbers(text: str, count: int) -> Array:
+    data = base64.b64decode(text)
+    dtype = "<f4" if len(data) == 4 * count else "<f8"
+    return np.frombuffer(data, dtype).reshape(count).astype(np.float64)
 
 
 def _of_box(values: Array, offset: list[int], salt: int, whole: Shape) -> Sketch:

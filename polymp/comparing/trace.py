@@ -1,9 +1,11 @@
-"""The trace file: JSON Lines, with a header and then a record for each step."""
+"""The trace file: JSON Lines, with a header and then a record for each step and evaluation."""
 
 from __future__ import annotations
 
+import functools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +16,7 @@ from polymp.comparing.views import shape_in
 from polymp.errors import SetupError
 from polymp.support import storage
 
-FORMAT, VERSION = "polymp-trace", 2
+FORMAT, VERSION = "polymp-trace", 3
 LINE_BYTES = 64 * 2**20
 FILE_BYTES = 2**30
 
@@ -28,7 +30,11 @@ Key: TypeAlias = tuple[Kind, str, str]
 HELD_OFF = "held off"
 """How the name of a dropout item begins if only its rate was noted, and nothing was dropped."""
 UNREAD = ", unread"
-"""How that name ends if no method of the layer reads the rate, which may then be unused."""
+"""In format 2, how that name ends if no method of the layer reads the rate."""
+
+Settings: TypeAlias = Mapping[str, float | str]
+ALGORITHM, RATE = "optimizer", "learning rate"
+"""Two of an optimizer's settings. One that polymp does not know has only the second."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Item:
     """Sketches of the tensor in other arrangements, by the names that `views.py` gives them."""
     rate: float = 0.0
     """The rate of a dropout, whose input the sketch is of."""
+    positives: int = 0
+    """How many elements of an output are above zero. From format 3 on."""
 
     @property
     def key(self) -> Key:
@@ -60,7 +68,8 @@ class Item:
             for view, each in self.views.items()
             if view in other.views
         }
-        return replace(self, sketch=self.sketch + other.sketch, views=both)
+        positives = self.positives + other.positives
+        return replace(self, sketch=self.sketch + other.sketch, views=both, positives=positives)
 
     def scaled(self, factor: float) -> Item:
         scaled = {view: each.scaled(factor) for view, each in self.views.items()}
@@ -74,11 +83,11 @@ class Item:
             return None
         return replace(self, sketch=self.views[view], shape=shape_in(view, self.shape), views={})
 
-    def encoded(self) -> list[Any]:
-        views = {view: each.encoded() for view, each in self.views.items()}
-        details = {"shape": self.shape} | ({"views": views} if views else {})
-        rate = {"rate": self.rate} if self.rate else {}
-        return [*self.key, self.consumers, *self.sketch.encoded(), details | rate]
+    def encoded(self, brief: bool = False) -> list[Any]:
+        views = {view: each.encoded(brief) for view, each in self.views.items()}
+        optional = {"views": views, "rate": self.rate, "positives": self.positives}
+        details = {"shape": self.shape} | {key: each for key, each in optional.items() if each}
+        return [*self.key, self.consumers, *self.sketch.encoded(brief), details]
 
     @staticmethod
     def decoded(fields: list[Any]) -> Item:
@@ -92,8 +101,8 @@ class Item:
         for view in views:
             shape_in(view, shape or ())  # raises for a view that this shape cannot have
         place, readers = (kind, str(module), str(name)), tuple(map(str, consumers))
-        rate = float(details.get("rate", 0))
-        return Item(*place, Sketch.decoded(sketch), readers, shape, views, rate)
+        numbers = float(details.get("rate", 0)), int(details.get("positives", 0))
+        return Item(*place, Sketch.decoded(sketch), readers, shape, views, *numbers)
 
 
 @dataclass(frozen=True)
@@ -107,21 +116,17 @@ class Layer:
     """The backend whose own layer this is, or derives from. Otherwise it is empty."""
     tensors: tuple[str, ...] = ()
     """The full names under which the trace has the layer's own tensors, tied ones included."""
-    settings: Mapping[str, float | str] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
 
     @staticmethod
     def decoded(fields: dict[str, Any]) -> Layer:
-        settings = {
-            key: value if isinstance(value, str) else float(value)
-            for key, value in fields["settings"].items()
-        }
         names = str(fields["type"]), str(fields["kind"]), str(fields["framework"])
-        return Layer(*names, tuple(map(str, fields["tensors"])), settings)
+        return Layer(*names, tuple(map(str, fields["tensors"])), _settings(fields["settings"]))
 
 
 @dataclass(frozen=True)
 class Record:
-    """One training step of one model in a trace. Step 0 has the initial weights.
+    """One training step or one evaluation of one model. Step 0 has the initial weights.
 
     `model` numbers the models of a process, `data` is a hash of the batch, and `items` are in the
     order in which they were computed.
@@ -130,7 +135,7 @@ class Record:
     model: int
     step: int
     setting: dict[str, Any] = field(default_factory=dict)
-    """The backend, engine, precision and layout, and whose `masks` dropout used, if it was on."""
+    """The backend, engine, precision and layout; the kind of `masks`; and any other `draws`."""
     loss: float = math.nan
     data: str = ""
     rows: str = ""
@@ -140,6 +145,20 @@ class Record:
     items: list[Item] = field(default_factory=list)
     layers: dict[str, Layer] = field(default_factory=dict)
     """In step 0, the model's layers in the order of their definition. Format 1 lacks them."""
+    weights: list[Item] = field(default_factory=list)
+    """The weights after a step that has no `items`. This and the rest are from format 3 on."""
+    optimizer: dict[str, Settings] = field(default_factory=dict)
+    """The settings by which the step updated each weight, where they are known."""
+    evaluation: str = ""
+    """For an evaluation, which follows `step`: "loss" if it has one, and otherwise "outputs"."""
+
+    def find(self, key: Key, view: str = "") -> Item | None:
+        item = self._by_key.get(key)
+        return item and item.seen_as(view)
+
+    @functools.cached_property
+    def _by_key(self) -> dict[Key, Item]:
+        return {item.key: item for item in (*self.items, *self.weights)}
 
 
 class TraceWriter:
@@ -152,21 +171,29 @@ class TraceWriter:
         )
 
     def add(self, record: Record) -> None:
-        items = [item.encoded() for item in record.items]
-        layers = {name: vars(layer) for name, layer in record.layers.items()}
-        loss = record.loss if math.isfinite(record.loss) else None
+        groups = defaultdict(list)
+        for name, settings in record.optimizer.items():
+            groups[tuple(settings.items())].append(name)
+        line = {
+            **vars(record),
+            "loss": record.loss if math.isfinite(record.loss) else None,
+            "items": [item.encoded() for item in record.items],
+            "layers": {name: vars(layer) for name, layer in record.layers.items()},
+            "weights": [item.encoded(brief=True) for item in record.weights],
+            "optimizer": [(dict(settings), names) for settings, names in groups.items()],
+        }
         with self._path.open("a") as file:
-            line = {**vars(record), "loss": loss, "items": items, "layers": layers}
             print(json.dumps(line), file=file)
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A trace file's records, and whether dropout was on. Reports call it `name`."""
+    """A trace file's steps and evaluations, and whether dropout was on. Reports call it `name`."""
 
     name: str
     records: list[Record]
     dropout: bool
+    evaluations: list[Record] = field(default_factory=list)
 
     @staticmethod
     def read(path: Path, name: str | None = None) -> Trace:
@@ -179,12 +206,14 @@ class Trace:
                 f"{VERSION}. Upgrade polymp."
             )
         try:
-            records = [_record(line) for line in lines]
+            every = [_record(line) for line in lines]
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             raise SetupError(f"{path} is damaged: {error!r}.") from error
+        records = [record for record in every if not record.evaluation]
         if not any(record.step for record in records):
             raise SetupError(f"{path} holds no training step.")
-        return Trace(name or str(path), records, bool(header.get("dropout")))
+        evaluations = [record for record in every if record.evaluation]
+        return Trace(name or str(path), records, bool(header.get("dropout")), evaluations)
 
 
 def _read_lines(path: Path) -> list[Any]:
@@ -212,4 +241,12 @@ def _record(line: dict[str, Any]) -> Record:
     numbers = int(line["model"]), int(line["step"])
     hashes = str(line["data"]), str(line["rows"])
     setting, replayed = dict(line["setting"]), bool(line["replayed"])
-    return Record(*numbers, setting, loss, *hashes, replayed, items, layers)
+    weights = [Item.decoded(fields) for fields in line.get("weights", ())]
+    groups = [(_settings(settings), names) for settings, names in line.get("optimizer", ())]
+    optimizer = {str(name): settings for settings, names in groups for name in names}
+    record = Record(*numbers, setting, loss, *hashes, replayed, items, layers, weights, optimizer)
+    return replace(record, evaluation=str(line.get("evaluation", "")))
+
+
+def _settings(fields: dict[str, Any]) -> Settings:
+    return {key: each if isinstance(each, str) else float(each) for key, each in fields.items()}

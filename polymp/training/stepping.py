@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from polymp.comparing.recording.recorder import requested
 from polymp.comparing.recording.steps import StepRecorder
 from polymp.engine.batches import GlobalBatch
 from polymp.engine.contract import Observer, StepOutcome
+from polymp.engine.prediction import PredictFunction
 from polymp.engine.progress import Progress
 from polymp.engine.split_check import check_split
 from polymp.training.model_changes import ModelChangeHandler
@@ -20,8 +23,7 @@ class Stepper:
         self._changes, self._mode_check = changes, ModeCheck()
         self.progress = Progress()
         trace = requested()
-        self._recorder = trace and StepRecorder(changes.job, changes.scaling, trace)
-        self._recorded_job = changes.job
+        self._recorder = StepRecorder(changes.job, changes.scaling, trace) if trace else None
         self._checked_job: object = None
 
     def step(self, batch: GlobalBatch) -> StepResult:
@@ -43,7 +45,27 @@ class Stepper:
         return StepResult(*means(outcome, batch), lr, outcome.grad_norm, skipped, job.loss_scale)
 
     def evaluate(self, batch: GlobalBatch) -> StepOutcome:
-        return self._changes.engines.run(lambda engine: engine.evaluate(batch))
+        engines, recorder = self._changes.engines, self._current_recorder()
+
+        def run(observer: Observer | None = None) -> StepOutcome:
+            return engines.run(lambda engine: engine.evaluate(batch, observer))
+
+        return recorder.evaluate(batch, lambda: engines.current, run) if recorder else run()
+
+    def predict(self, function: PredictFunction, batch: GlobalBatch) -> list[Any]:
+        engines, recorder = self._changes.engines, self._current_recorder()
+
+        def run(function: PredictFunction) -> list[Any]:
+            return engines.run(lambda engine: engine.predict(function, batch))
+
+        return (
+            recorder.predict(batch, engines.current, function, run) if recorder else run(function)
+        )
+
+    def _current_recorder(self) -> StepRecorder | None:
+        if self._recorder:
+            self._recorder.follow(self._changes.job, self._changes.scaling)
+        return self._recorder
 
     def _run(self, batch: GlobalBatch, lr: float) -> StepOutcome:
         job, engines = self._changes.job, self._changes.engines
@@ -54,9 +76,5 @@ class Stepper:
         if job is not self._checked_job:
             check_split(job, engines.current, batch)
             self._checked_job = job
-        if not self._recorder:
-            return run()
-        if job is not self._recorded_job:
-            self._recorder.follow(job, self._changes.scaling)
-            self._recorded_job = job
-        return self._recorder.record(self.progress.step + 1, batch, lambda: engines.current, run)
+        recorder = self._current_recorder()
+        return recorder.record(batch, lambda: engines.current, run) if recorder else run()

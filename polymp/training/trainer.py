@@ -240,7 +240,7 @@ class Trainer:
             action = f"a prediction after step {self.steps}"
             whole = self._ranks.announce_batch(action, batch, by_rows=True)
             with patching.evaluating(self.model):
-                results = self._engines.run(lambda engine: engine.predict(function, whole))
+                results = self._stepper.predict(function, replace(whole, step=self.steps))
         with failing_together(self._changes.job.mesh.world_group):
             return prediction.joined(results, whole)
 

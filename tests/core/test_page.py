@@ -100,6 +100,19 @@ def test_one_failure_among_several_runs_is_the_headline_and_each_run_has_a_curve
     assert list(dots(document)) == [row.get("id") for row in document.findall(".//tr[@id]")]
 
 
+def test_only_the_phases_that_were_reached_have_a_plot():
+    result = comparison([1e-7, 1.0, 1.0])
+    later = ("backward", "optimizer")
+    result.checks += [
+        Check(1, each, result.pairs[0].modules, "weight", 1.0, 1e-5) for each in later
+    ]
+    document = parsed(result)
+    phases = {text(row[0]): text(row[1]) for row in document.find(".//section//tbody")}
+    assert [phases[each] for each in later] == ["not reached"] * 2
+    assert list(map(text, document.findall(".//figure[@class='errors']/figcaption"))) == ["Forward"]
+    assert len(dots(document)) == 3
+
+
 def test_errors_are_plotted_on_a_logarithmic_scale_against_the_tolerance():
     document = parsed(comparison([0.0, 1e-7, 1e-6, 1e-5, 1e-3, math.inf, math.nan]))
     zero, e7, e6, e5, e3, infinite, nan = (y for _, y in sorted(dots(document).items()))

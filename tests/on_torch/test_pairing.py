@@ -1,6 +1,7 @@
 """Ports that are cut, named or wrong in many ways. Both sides are PyTorch, for speed."""
 
-import copy
+import contextlib
+import gc
 import itertools
 
 import numpy as np
@@ -62,25 +63,36 @@ def attend(query, key, value):
     return functional.scaled_dot_product_attention(query, key, value)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_live_objects():
+    """Each recording looks for its optimizer among all of them."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
 def trace(tmp_path):
     numbers = itertools.count()
 
     def trace(
-        model, name, dropout=False, batch=lambda x: x, steps=3, shape=(4, 5, 6), before=None,
-        optimizer_of=torch.optim.Adam,
+        model, name, dropout=True, batch=lambda x: x, steps=3, shape=(4, 5, 6), before=None,
+        optimizer_of=torch.optim.Adam, after=None, around=contextlib.nullcontext,
     ):  # fmt: skip
         path, optimizer = tmp_path / str(next(numbers)), optimizer_of(model.parameters())
         with polymp.record(model, path, dropout=dropout) as recording:
             for step in range(steps):
                 x = values(1000 + step, *shape) * 3
-                loss = (model(x) - 0.5).square().mean()
+                with around():
+                    loss = (model(x).float() - 0.5).square().mean()
                 loss.backward()
                 if before:
                     before(model)
                 recording.step(loss, batch(x))
                 optimizer.step()
                 optimizer.zero_grad()
+                if after:
+                    after(step + 1, model, optimizer)
         return Trace.read(path, name)
 
     return trace
@@ -238,7 +250,7 @@ WRONG = {
     f"a lacks b.bias|{START}|None|b": lambda: (twice(), copies(nn.Tanh())),
     f"a lacks b.weight|{START}|None|b": lambda: (tied("a", "b"), copies(nn.Identity(), False)),
     "Only a runs fc, call 2|forward||": lambda: (twice(), chain(a=linear(1), f=nn.Tanh())),
-    "F.dropout|forward|act|f": lambda: (mlp(), mlp_port(f=dropping_gelu())),
+    "b drops here at the rate 0.3|forward|act|f": lambda: (mlp(), mlp_port(f=dropping_gelu())),
 }
 
 
@@ -328,38 +340,157 @@ def test_a_hint_that_fits_nothing_is_refused(check, hints, words):
         check(mlp(), mlp_port(), **hints)
 
 
-def test_dropout_that_no_mask_can_reach_is_never_a_pass(check):
+def test_another_dropout_rate_is_a_difference_with_no_flag(tmp_path):
+    for name, rate in ("a", 0.9), ("b", 0.1):
+        model, x = mlp_port(drop=nn.Dropout(rate)), values(0, 4, 6)
+        with polymp.record(model, tmp_path / name) as recording:
+            model(x).sum().backward()
+            recording.step(0.0)
+    result = compare(*(Trace.read(tmp_path / name, name) for name in "ab"))
+    assert (result.first_difference.module, result.first_difference.phase) == ("drop", "forward")
+    assert "0.9 in a and 0.1 in b" in result.cause
+
+
+def test_dropout_has_the_same_masks_in_a_layer_a_function_or_another_shape(check):
     def by_function(rate):
-        drop = Model(lambda m, x: functional.dropout(x, m.drop_rate), drop_rate=rate)
-        return mlp_port(f=chain(gelu=nn.GELU(), drop=drop))
+        return mlp_port(d=Model(lambda _, x: functional.dropout(x.flatten(1), rate).view_as(x)))
 
-    def by_layer():
-        return mlp_port(f=chain(gelu=nn.GELU(), out=nn.Dropout(0.2)))
-
-    assert not check(by_layer(), by_function(0.2)).first_difference
-    assert "use a dropout layer" in check(by_layer(), by_function(0.2), dropout=True).verdict
-    assert not check(by_function(0.2), by_function(0.2), dropout=True).first_difference
-    assert (
-        "0.2 in a and 0.3 in b" in check(by_function(0.2), by_function(0.3), dropout=True).verdict
-    )
-    assert "0 in a and 0.3 in b" in check(mlp(), by_function(0.3), dropout=True).verdict
+    assert not check(mlp_port(out=nn.Dropout(0.2)), by_function(0.2)).first_difference
+    assert "0.2 in a and 0.3 in b" in check(by_function(0.2), by_function(0.3)).cause
+    result = check(by_function(0.2), by_function(0.3), dropout=False)
+    assert "Not compared: dropout, which was off" in result.verdict
 
 
-class KeepsItsRate(nn.Sequential):
-    def __init__(self):
-        super().__init__(linear(1), nn.Dropout(0.2))
-        self.drop_rate = 0.2
+class DropPath(nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.drop_prob = rate
 
-
-class UsesItsRate(KeepsItsRate):
     def forward(self, x):
-        return functional.dropout(super().forward(x), self.drop_rate)
+        return x * x.new_empty(len(x), 1, 1).bernoulli_(1 - self.drop_prob)
 
 
-def test_a_rate_counts_if_the_layer_uses_it(check):
-    port = chain(fc=linear(1), drop=nn.Dropout(0.2))
-    assert not check(KeepsItsRate(), copy.deepcopy(port), dropout=True).first_difference
-    assert check(UsesItsRate(), port, dropout=True).first_difference.tensor == "dropout rate"
+def test_dropout_that_no_mask_reaches_is_compared_by_its_rate_or_fails(check):
+    def recurrent(rate):
+        torch.manual_seed(0)
+        return Model(lambda m, x: m.d(x)[0], d=nn.GRU(6, 6, 2, dropout=rate))
+
+    for build in recurrent, lambda rate: mlp_port(d=DropPath(rate)):
+        assert "the dropout in d, but for its rate" in check(build(0.5), build(0.5)).omissions
+        assert "0.5 in a and 0.4 in b" in check(build(0.5), build(0.4)).cause
+    noisy = (mlp_port(n=Model(lambda _, x: x + torch.randn_like(x))) for _ in "ab")
+    assert "a draws from its framework's own generator" in check(*noisy).cause
+
+
+class ByHand:
+    """An optimizer whose settings no recording can read."""
+
+    def __init__(self, parameters):
+        self.parameters, self.param_groups = list(parameters), [{"lr": 0.01}]
+
+    def step(self):
+        for each in self.parameters:
+            each.data -= self.param_groups[0]["lr"] * each.grad
+
+    def zero_grad(self):
+        for each in self.parameters:
+            each.grad = None
+
+
+@pytest.mark.parametrize(
+    ("optimizer_of", "factor"), [(torch.optim.Adam, 10), (torch.optim.Adam, 1.001), (ByHand, 0.1), (ByHand, 1.2)]
+)  # fmt: skip
+def test_a_rate_that_is_wrong_from_a_late_step_on_is_a_difference(trace, optimizer_of, factor):
+    def change_rate(step, model, optimizer):
+        optimizer.param_groups[0]["lr"] *= factor if step == 12 else 1
+
+    options = {"steps": 30, "optimizer_of": optimizer_of}
+    original = trace(mlp(), "a", **options)
+    result = compare(original, trace(mlp_port(), "b", after=change_rate, **options))
+    assert (result.first_difference.step, result.first_difference.phase) == (13, "optimizer")
+    assert ("a different learning rate: 0.001 in a" in result.cause) == (optimizer_of is not ByHand)
+    assert any("settings" in each for each in result.omissions) == (optimizer_of is ByHand)
+
+
+def test_a_weight_that_is_changed_in_the_last_step_is_a_difference(trace):
+    def shrink(step, model, optimizer):
+        model.b.weight.data *= 0.99 if step == 30 else 1
+
+    original = trace(mlp(), "a", steps=30)
+    first = compare(original, trace(mlp_port(), "b", steps=30, after=shrink)).first_difference
+    assert (first.step, first.modules, first.tensor) == (30, ("fc2", "b"), "update of weight")
+
+
+def test_a_new_optimizer_is_found(tmp_path):
+    def run(name, momentum):
+        model = mlp()
+        with polymp.record(model, tmp_path / name) as recording:
+            for step in range(6):
+                if step in (0, 2):
+                    optimizer = torch.optim.SGD(model.parameters(), 0.0, momentum * step)
+                model(values(step, 4, 6)).sum().backward()
+                recording.step(0.0)
+                optimizer.step()
+        assert "step" not in vars(optimizer)
+        return Trace.read(tmp_path / name, name)
+
+    assert "momentum: 0.2 in a and 0.4 in b" in compare(run("a", 0.1), run("b", 0.2)).cause
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.enable_grad])
+def test_a_loops_evaluations_are_compared(trace, context):
+    def evaluate(step, model, optimizer):
+        with context():
+            model.eval()(values(0, 2, 6))
+            model(values(1, 2, 6))
+        model.train()
+
+    def build(factor, from_call=0):
+        calls = itertools.count()
+        return mlp_port(
+            f=Model(lambda m, x: x if m.training or next(calls) < from_call else x * factor)
+        )
+
+    original = trace(build(1), "a", after=evaluate)
+    result = compare(original, trace(build(1), "b", after=evaluate))
+    assert result.verdict.endswith("3 steps (b against a)")
+    first = compare(original, trace(build(2), "b", after=evaluate)).first_difference
+    assert (first.step, first.phase, first.module) == (1, "evaluation", "f")
+    first = compare(original, trace(build(1.1, 5), "b", after=evaluate)).first_difference
+    assert (first.step, first.phase, first.module) == (3, "evaluation", "")
+    assert compare(original, trace(build(2), "b")).omissions == ["6 of the 6 evaluations in a"]
+
+
+def test_the_verdict_says_how_much_was_ignored(check):
+    def build():
+        return chain(block=mlp(), head=linear(4))
+
+    verdict = check(build(), build(), ignore=["block"]).verdict
+    assert "Not compared: 8 of 10 weights and 6 of 8 layer calls, by --ignore" in verdict
+
+
+def test_a_loop_under_autocast_gets_its_tolerances_and_the_right_pairs(trace):
+    def flat():
+        return chain(
+            block=Model(lambda m, x: x + m.b(m.a(x)), a=linear(1), b=linear(2)), c=linear(3)
+        )
+
+    def nested(sign=1):
+        inner = nn.Sequential(linear(1), linear(2))
+        return chain(unit=Model(lambda m, x: x + sign * m.inner(x), inner=inner), c=linear(3))
+
+    half = {"around": lambda: torch.autocast("cpu", torch.bfloat16), "steps": 12}
+    original, port = trace(flat(), "a", steps=12), trace(nested(), "b", **half)
+    for result in compare(original, port), compare(port, original):
+        assert result.verdict.startswith("No difference"), result.verdict
+        assert {"block", "unit"} in [set(pair.modules) for pair in result.pairs]
+        assert "b ran in bf16, which has wide tolerances." in result.notes
+    assert compare(original, trace(nested(-1), "b", **half)).first_difference.phase == "forward"
+
+
+def test_the_models_own_result_is_compared_even_if_the_loss_ignores_it(check):
+    original, port = mlp(), Model(lambda m, x: 1 - m.n(x), n=mlp_port())
+    assert '--ignore "(model)"' in check(original, port).cause
 
 
 def test_a_batch_may_be_passed_in_another_order_or_not_at_all(trace):
@@ -367,7 +498,7 @@ def test_a_batch_may_be_passed_in_another_order_or_not_at_all(trace):
     for batch in lambda x: {"y": x[:, 0], "x": x}, lambda x: None:
         result = compare(original, trace(mlp_port(), "b", batch=batch, steps=12))
         assert not result.first_difference, result.verdict
-    assert "Only one run passed its batch" in result.notes[0]
+    assert "the data" in result.omissions
     result = compare(original, trace(mlp_port(), "b", batch=lambda x: (x, x[:, 1]), steps=12))
     assert (result.first_difference.phase, result.cause[:16]) == ("data", "different inputs")
 
@@ -381,37 +512,41 @@ def test_other_inputs_steps_or_clipping_are_named(trace):
         mlp_port(), "b", before=lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.01)
     )
     assert "call recording.step before" in compare(original, clipped).cause
-    with_dropout = trace(mlp_port(drop=nn.Dropout()), "b", dropout=True)
-    assert "only b was recorded with --dropout" in compare(original, with_dropout).cause
+    on, off = (trace(mlp_port(d=nn.Dropout()), *each) for each in (("a", True), ("b", False)))
+    assert "only a was recorded with dropout on" in compare(on, off).cause
 
 
-def with_relu(flips=0):
-    """Its gradient passes at that many inputs just below zero, as if rounding had lifted them."""
+def with_relu(flips=False, leaks=False):
+    """The input nearest to zero may change its sign, as by rounding, or only pass a gradient."""
 
-    def relu(_, x):
-        limit = x[x < 0].topk(flips + 1).values[-1]
-        return x.relu() + ((x > limit) & (x < 0)) * (x - x.detach())
+    def nearest(x):
+        return x == x[x < 0].max()
 
-    return chain(up=linear(1, width=64), relu=Model(relu), norm=nn.LayerNorm(64))
+    def up(m, x):
+        y = m.linear(x)
+        return y - (2 * flips * nearest(y) * y).detach() * (y.abs() < 1e-4)
+
+    relu = Model(lambda _, x: x.relu() + leaks * nearest(x) * (x - x.detach()))
+    return chain(up=Model(up, linear=linear(1, width=64)), relu=relu, norm=nn.LayerNorm(64))
 
 
-def test_a_flip_at_a_relu_is_excused_but_hides_no_fault(trace):
-    def compared(flips, optimizer_of=torch.optim.Adam, other_optimizer_of=None):
+def test_only_a_recorded_change_of_sign_widens_tolerances_and_it_hides_no_optimizer(trace):
+    def compared(port, optimizer_of=torch.optim.Adam, other_optimizer_of=None):
         options = {"shape": (512, 6), "steps": 5}
         return compare(
             trace(with_relu(), "a", optimizer_of=optimizer_of, **options),
-            trace(
-                with_relu(flips), "b", optimizer_of=other_optimizer_of or optimizer_of, **options
-            ),
+            trace(port, "b", optimizer_of=other_optimizer_of or optimizer_of, **options),
         )
 
-    result = compared(1)
-    assert result.verdict.startswith("No difference"), result.verdict
-    assert "rounding flipped" in result.notes[0]
-    assert compared(100).first_difference.phase == "backward"
-    wrong = compared(1, other_optimizer_of=lambda p: torch.optim.Adam(p, betas=(0.9, 0.99)))
+    result = compared(with_relu(flips=True))
+    assert "small differences from step 1 on" in result.verdict, result.verdict
+    result = compared(with_relu(leaks=True))
+    assert (result.first_difference.phase, result.cause[:8]) == ("backward", "rounding")
+    wrong = compared(
+        with_relu(True), other_optimizer_of=lambda p: torch.optim.Adam(p, betas=(0.9, 0.99))
+    )
     assert (wrong.first_difference.phase, "beta2" in wrong.cause) == ("optimizer", True)
-    assert compared(1, torch.optim.Adamax).cause.startswith("rounding")
+    assert compared(with_relu(True), ByHand).cause.startswith("rounding")
 
 
 def test_control_characters_in_names_reach_no_report(check, capsys):

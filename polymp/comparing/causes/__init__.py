@@ -5,6 +5,8 @@ A cause is text that continues "Likely cause: ". It never decides whether a comp
 
 from __future__ import annotations
 
+import itertools
+
 from polymp.comparing.causes import forward_backward, weights
 from polymp.comparing.causes.scene import Scene
 from polymp.comparing.checking.model import Finding
@@ -17,6 +19,8 @@ def likely_cause(finding: Finding, pairing: Pairing, records: tuple[Record, Reco
     scene, match, phase = Scene(pairing, records), finding.match, finding.check.phase
     if phase == "data":
         causes = forward_backward.of_batch(scene)
+    elif phase == "optimizer" and not all(record.items for record in records):
+        causes = weights.of_later_update(scene)
     elif match is None:
         causes = forward_backward.of_loss(scene)
     elif match.expected.kind == "output":
@@ -31,4 +35,6 @@ def likely_cause(finding: Finding, pairing: Pairing, records: tuple[Record, Reco
         causes = weights.of_gradient(scene, match, match.weights)
     else:
         causes = weights.of_update(scene, match.weights)
+    if phase in ("forward", "evaluation"):
+        causes = itertools.chain(forward_backward.of_other_draws(scene), causes)
     return next(causes, "")

@@ -28,6 +28,15 @@ def of_batch(scene: Scene) -> Iterator[str]:
     )
 
 
+def of_other_draws(scene: Scene) -> Iterator[str]:
+    for run, record in zip(scene.runs, scene.records, strict=True):
+        if record.setting.get("draws"):
+            yield (
+                f"random numbers: {run} draws from its framework's own generator, which no other "
+                "shares. Use a dropout layer or function, or polymp.ops.rand."
+            )
+
+
 def of_output(scene: Scene, match: Match) -> Iterator[str]:
     yield from scene.plain_facts(match)
     yield from _model_inputs(scene)
@@ -51,6 +60,13 @@ def of_output(scene: Scene, match: Match) -> Iterator[str]:
         yield zeros
     if "norm" in layers[0].type.lower() and match.error() < 10 * GROSS:
         yield "a different epsilon, or a variance over n - 1 in place of n."
+    if given and given.by_size and "dropout" in layers[0].type.lower():
+        yield "masks that fall on other elements, since the axes differ. Pass --no-dropout."
+    if not call.module and math.isclose(*(each.loss for each in scene.records), rel_tol=1e-4):
+        yield (
+            "the models return different things, though the losses agree. If that is meant, as "
+            'with logits and their softmax, pass --ignore "(model)".'
+        )
     if is_rearranged(match):
         yield "the same values in another order, as after a wrong transpose or reshape."
     if not all(map(Outline.is_leaf, scene.pairing.outlines, match.modules)):
@@ -64,7 +80,7 @@ def of_output(scene: Scene, match: Match) -> Iterator[str]:
 
 def of_loss(scene: Scene) -> Iterator[str]:
     expected, actual = scene.records
-    if not (expected.items and actual.items):
+    if not (expected.items and actual.items) and not expected.evaluation:
         yield "something that changes after the steps recorded in full. Raise --steps to see what."
     losses = scene.contrast(expected.loss, actual.loss)
     gradients = (scene.pairing.match(i, actual) for i in expected.items if i.kind == "output_grad")
@@ -92,7 +108,7 @@ def of_gradient(scene: Scene, match: Match) -> Iterator[str]:
 
 
 def _input(scene: Scene, call: Call) -> Match | None:
-    item = scene.pairing.outlines[0].find(scene.records[0], ("input", call.module, call.suffix))
+    item = scene.records[0].find(("input", call.module, call.suffix))
     return scene.pairing.match(item, scene.records[1]) if item else None
 
 
@@ -105,15 +121,16 @@ def _model_inputs(scene: Scene) -> Iterator[str]:
 
 
 def _masks(scene: Scene) -> Iterator[str]:
+    if not any(item.kind == "dropout" for record in scene.records for item in record.items):
+        return
     masks = [record.setting.get("masks") for record in scene.records]
     states = [outline.has_dropout for outline in scene.pairing.outlines]
     if states[0] != states[1]:
-        yield f"only {scene.runs[states.index(True)]} was recorded with --dropout."
-    if all(states) and (masks != ["shared", "shared"] or scene.pairing.layouts_differ):
-        yield (
-            "different dropout masks. Runs share them only under one layout, in steps that are not "
-            "compiled, and in traces of format 2. Leave out --dropout."
-        )
+        run = scene.runs[states.index(True)]
+        yield f"only {run} was recorded with dropout on. Record it with --no-dropout."
+    are_shared = masks == ["shared"] * 2 and not scene.pairing.layouts_differ
+    if all(states) and not (are_shared or masks == ["keyed"] * 2):
+        yield "different dropout masks, as in a trace of format 1 or 2. Record it again."
 
 
 def _wrong_input(scene: Scene, given: Match) -> Iterator[str]:
@@ -145,8 +162,7 @@ def _zeros(scene: Scene, match: Match) -> str:
         return ""
     return (
         f"its share of zeros is {scene.contrast(*(f'{each:.0%}' for each in shares))}. That points "
-        "to another activation, or to a call such as F.dropout, which a recording cannot turn off "
-        "as it does a dropout layer."
+        "to another activation, or to dropout in only one run."
     )
 
 

@@ -16,7 +16,6 @@ from polymp.comparing.causes.scene import (
     is_transposed,
     multiple,
 )
-from polymp.comparing.checking import optimizer_fit
 from polymp.comparing.pairing.model import Match
 from polymp.comparing.pairing.weights import WeightPair
 from polymp.comparing.tolerances import EXACT, GROSS
@@ -85,23 +84,28 @@ def of_gradient(scene: Scene, match: Match, pair: WeightPair) -> Iterator[str]:
         )
 
 
+def of_later_update(scene: Scene) -> Iterator[str]:
+    yield (
+        "the rate, clipping or a gradient, or code that changes the weights. To see which, pass "
+        f"--steps {scene.records[0].step}."
+    )
+
+
 def of_update(scene: Scene, pair: WeightPair) -> Iterator[str]:
-    histories = [optimizer_fit.history(weight) for weight in pair.sides]
-    number = pair.sides[0].outline.number_of(scene.records[0])
-    if any(len(values) <= number for values, _ in histories):
-        return
-    first, second = (values[number] - values[number - 1] for values, _ in histories)
+    histories = []
+    for weight, record in zip(pair.sides, scene.records, strict=True):
+        earlier = (weight.at(each) for each in weight.outline.records if each.step <= record.step)
+        histories.append([item.sketch.samples for item in earlier if item])
+    number = len(histories[0]) - 1
+    first, second = (values[-1] - values[-2] for values in histories)
     for run, update, other in zip(scene.runs, (first, second), (second, first), strict=True):
         if other.any() and not update.any():
             yield f"{run} does not update it: its optimizer lacks it, or the learning rate is 0."
-    fits = [optimizer_fit.fit(*history) for history in histories]
-    if fits[0] and fits[1]:
-        yield from filter(None, [optimizer_fit.difference(scene.runs, fits[0], fits[1], number)])
     if excess := multiple(second - first, first):
         suspect = "the learning rate" if number == 1 else "the schedule"
         factor = scene.times(1 + excess)
         yield f"a constant factor: the update is {factor}. Check {suspect} and any clipping."
-    if shrinking := multiple(first - second, histories[0][0][number - 1]):
+    if shrinking := multiple(first - second, histories[0][-2]):
         run = scene.runs[shrinking > 0]
         yield f"a different weight decay: {run} shrinks it by {abs(shrinking):.2g} more in a step."
     if number == 1:

@@ -10,12 +10,8 @@ from dataclasses import dataclass
 from polymp.comparing.pairing.model import Match, Pairing
 from polymp.comparing.pairing.outline import Call, enclosing
 from polymp.comparing.result import Check, contrast
-from polymp.comparing.tolerances import EXACT, GROSS
+from polymp.comparing.tolerances import EXACT
 from polymp.comparing.trace import HELD_OFF, UNREAD, Item, Record
-
-_UNREACHABLE = (
-    "A function such as F.dropout cannot be given a mask; use a dropout layer in both runs."
-)
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Mismatch:
 
 def mismatches(pairing: Pairing, records: tuple[Record, Record]) -> list[Mismatch]:
     """List the dropouts of a step that the other run lacks, or has elsewhere or at another rate."""
-    if any(record.setting.get("masks") != "shared" for record in records):
+    if {record.setting.get("masks") for record in records} not in ({"keyed"}, {"shared"}):
         return []
     step = _Step(pairing, records)
     found = [*step.of_masks(), *step.of_held_off_rates()]
@@ -58,8 +54,8 @@ class _Step:
 
     def of_masks(self) -> Iterator[Mismatch]:
         """A mask has the same name in both runs, whichever layer draws it."""
-        if self._pairing.layouts_differ:
-            return
+        if self._pairing.layouts_differ and self._records[0].setting["masks"] == "shared":
+            return  # in format 2, each rank had masks of its own
         by_mask: dict[str, dict[int, tuple[int, Item]]] = defaultdict(dict)
         for side, drops in enumerate(self._drops):
             for place, item in drops:
@@ -77,7 +73,7 @@ class _Step:
 
     def _differing(self, place: int, match: Match, earlier: int) -> Mismatch | None:
         items = match.expected, match.actual
-        if match.error() > GROSS:
+        if match.error() > self._pairing.limits.ceiling:
             if self._pairing.partner_layer(items[0].module, 0) != items[1].module:
                 return self._missing(place, items[earlier], earlier)
             cause = (
@@ -87,7 +83,11 @@ class _Step:
             return self._failed(place, match.modules, "input of dropout", match.error(), cause)
         if math.isclose(items[0].rate, items[1].rate, rel_tol=EXACT):
             return None
-        return self._wrong_rate(place, match.modules, (items[0].rate, items[1].rate))
+        # A stock layer drops by itself where its port has a dropout layer inside.
+        modules, partner = match.modules, self._pairing.partner_layer(items[0].module, 0)
+        if partner and partner in enclosing(modules[1]):
+            modules = modules[0], partner
+        return self._wrong_rate(place, modules, (items[0].rate, items[1].rate))
 
     def _before(self, drop: Item, side: int) -> str:
         last = "the model's input"
@@ -105,21 +105,18 @@ class _Step:
             f"{self._before(item, side)}, and {self._runs[1 - side]} does not, or with a mask "
             "of another shape."
         )
-        masks = [sum(not i.name.startswith(HELD_OFF) for _, i in each) for each in self._drops]
-        if partner is None and masks[1 - side] < masks[side]:
-            cause += f" {_UNREACHABLE}"
         return self._failed(place, modules, "dropout", math.inf, cause)
 
     def of_held_off_rates(self) -> Iterator[Mismatch]:
         """Each rate must also be held off within the other run's counterpart of the layer."""
         for side, drops in enumerate(self._drops):
             for place, item in drops:
-                if not item.name.startswith(HELD_OFF) or self._is_only_stored(item, side):
+                if not item.name.startswith(HELD_OFF) or item.name.endswith(UNREAD):
                     continue
                 scopes = (item.module, *enclosing(item.module))
                 partners = ((s, self._pairing.partner_layer(s, side)) for s in scopes)
                 own, other = next(((s, p) for s, p in partners if p is not None), ("", ""))
-                rates = self._rates_within(other, 1 - side, held_off=True)
+                rates = self._rates_within(other, 1 - side)
                 if not any(math.isclose(item.rate, rate, rel_tol=EXACT) for rate in rates):
                     theirs = rates[0] if rates else 0.0
                     if side:
@@ -127,27 +124,17 @@ class _Step:
                     else:
                         yield self._wrong_rate(place, (own, other), (item.rate, theirs))
 
-    def _is_only_stored(self, item: Item, side: int) -> bool:
-        """Whether a layer may keep a rate only because it made a dropout layer from it."""
-        is_used_inside = item.rate in self._rates_within(item.module, side, held_off=False)
-        return is_used_inside and item.name.endswith(UNREAD)
-
-    def _rates_within(self, module: str, side: int, held_off: bool) -> list[float]:
+    def _rates_within(self, module: str, side: int) -> list[float]:
         return [
             item.rate
             for _, item in self._drops[side]
-            if item.name.startswith(HELD_OFF) == held_off
-            and module in (item.module, *enclosing(item.module))
+            if item.name.startswith(HELD_OFF) and module in (item.module, *enclosing(item.module))
         ]
 
     def _wrong_rate(
         self, place: int, modules: tuple[str, str], rates: tuple[float, float]
     ) -> Mismatch:
         cause = f"the dropout rate is {contrast(self._runs, *rates)}."
-        if not all(rates):
-            side = rates.index(0)
-            if self._rates_within(modules[side], side, held_off=False):
-                cause = f"only {self._runs[1 - side]} hands a rate to a function. {_UNREACHABLE}"
         error = abs(rates[0] - rates[1]) / max(rates)
         return self._failed(place, modules, "dropout rate", error, cause)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,10 @@ from polymp.interfaces.types import Array
 _CHANCE_DEVIATIONS = 5
 _BIAS_CORRECTION = 1e-4
 """How far all of Adam's steps may be off alike, where 1 - beta2 is computed in float32."""
+_MOST_EXCESS = 3.0
+"""By how many times its size one run's update may ever exceed the other's."""
+_FLIPPED = 0.3
+"""The share of an update that one ReLU's flip may change, which only a gradient would show."""
 _ROUNDING = 2**-23
 """The spacing of float32 numbers, relative to their size."""
 
@@ -35,6 +39,26 @@ class History:
         """That of the latest gradient."""
         self.is_noise = False
         """Whether a gradient was only rounding, as that of a bias before a norm is."""
+        self._usual_move = self._worst_share = 0.0
+
+    def moves(self) -> tuple[float, float]:
+        """Return the norm of the weight's latest change in each run."""
+        before, now = self.values[-2:]
+        return now[0].distance(before[0]), now[1].distance(before[1])
+
+    def rough_update(self, limits: Tolerances) -> Measure:
+        """Check the latest change without its gradient, against those of the earlier steps."""
+        before, now = self.values[-2:]
+        changes = [new + old.scaled(-1) for new, old in zip(now, before, strict=True)]
+        # One weight's change may pass through zero, so its usual size counts too.
+        move = max(self.moves())
+        self._usual_move = max(move, 0.9 * self._usual_move)
+        rounding = EXACT * max(now[0].norm, now[1].norm)
+        apart = max(changes[0].distance(changes[1]) - rounding, 0.0)
+        share = apart / (self._usual_move or 1.0)
+        tolerance = max(_FLIPPED, limits.update, JUMP * self._worst_share, self._noisy_share())
+        self._worst_share = max(self._worst_share, share)
+        return Measure("update", share, tolerance)
 
     def whole_update(self, limits: Tolerances) -> Iterator[Measure]:
         """Check the weight's latest change, and then the change of its norm."""
@@ -84,6 +108,21 @@ class History:
     def _noisy_share(self) -> float:
         """Return how much of an update may be noise, as the keys' third of a packed bias is."""
         return 2 * math.sqrt(np.mean(self._element_errors() > 0.1)) if self.gradients else 0.0
+
+
+class UpdateSizes:
+    """The size of the whole model's update, which stays alike in runs that have drifted apart."""
+
+    def __init__(self) -> None:
+        self._worst = 0.0
+
+    def check(self, histories: Sequence[History], limits: Tolerances) -> Measure:
+        moves = np.linalg.norm([(0.0, 0.0), *(each.moves() for each in histories)], axis=0)
+        rounding = EXACT * math.hypot(*(each.values[-1][0].norm for each in histories))
+        error = abs(moves[0] - moves[1]) / (min(moves) + rounding or 1.0)
+        tolerance = min(max(limits.update, JUMP * self._worst), _MOST_EXCESS)
+        self._worst = max(self._worst, error)
+        return Measure("size of the update", float(error), float(tolerance))
 
 
 def samples(history: list[tuple[Sketch, Sketch]]) -> Array:

@@ -158,8 +158,7 @@ def _error_plot(comparison: Comparison, rows: Sequence[Row], phase: Phase) -> Pl
         )
         for row, check in sorted(checked, key=lambda each: each[1] is first)  # that one on top
     ]
-    is_later = first is not None and _PHASES.index(phase) > _PHASES.index(first.phase)
-    caption = phase.capitalize() + " (includes effects of the first difference)" * is_later
+    caption = phase.capitalize()
     return Plot(caption, _counting_axis(1, len(rows)), axis, {"tolerance": [stairs]}, dots)
 
 

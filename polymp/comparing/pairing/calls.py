@@ -14,6 +14,7 @@ from polymp.comparing.pairing.hints import Hints
 from polymp.comparing.pairing.outline import Call, Outline, enclosing
 from polymp.comparing.pairing.weights import WeightPair
 from polymp.comparing.result import Basis
+from polymp.comparing.tolerances import Tolerances
 
 Fit: TypeAlias = Callable[[Call, Call], bool]
 
@@ -33,16 +34,22 @@ class CallPairer:
         self._free = [dict.fromkeys(outline.outputs) for outline in outlines]
         self.pairs: dict[Call, tuple[Call, Basis]] = {}
 
-    def run(self, by_name: bool) -> None:
+    def run(self, by_name: bool, limits: Tolerances) -> None:
         """Pair the calls. With `by_name`, the weights have the same names in both models."""
         self._pair(lambda call, _: None if call.module else call, "name")
         self._pair(self._renamed, "--rename")
         if by_name:
             is_one_model = self._first.outputs.keys() == self._second.outputs.keys()
             self._pair(lambda call, _: call, "name", lambda *c: is_one_model or self._is_alike(*c))
-        for fit in self._has_same_values, self._is_same_step, self._has_same_size:
+        # From the closest values on, since several nested blocks may hold the same weights.
+        errors = _SAME_VALUES, *(limits.forward * factor for factor in (1, 3, 10))
+        close: list[Fit] = [
+            functools.partial(self._is_within, e) for e in errors if e >= _SAME_VALUES
+        ]
+        for fit in *close, self._is_same_step, self._has_same_size:
             self._pair(lambda call, side: self._held[side].get(call.module), "weights", fit)
-        self._pair(self._type_without_weights, "values", self._has_same_values)
+        for fit in close:
+            self._pair(self._type_without_weights, "values", fit)
         stretches = self._stretches()
         for fit in self._is_alike, self._is_substitute:
             self._pair(lambda call, side: stretches[side].get(call), "order", fit)
@@ -112,9 +119,9 @@ class CallPairer:
     def _has_same_size(self, first: Call, second: Call) -> bool:
         return self._first.outputs[first].sketch.count == self._second.outputs[second].sketch.count
 
-    def _has_same_values(self, first: Call, second: Call) -> bool:
+    def _is_within(self, error: float, first: Call, second: Call) -> bool:
         expected, actual = self._first.outputs[first], self._second.outputs[second]
-        return expected.sketch.error(actual.sketch) < _SAME_VALUES
+        return expected.sketch.error(actual.sketch) < error
 
     def _is_same_step(self, first: Call, second: Call) -> bool:
         """Whether both are innermost layers of one kind, which run equally often."""

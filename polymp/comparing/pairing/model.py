@@ -13,6 +13,7 @@ from polymp.comparing.pairing.outline import Call, Outline
 from polymp.comparing.pairing.weight_pairer import WeightPairer
 from polymp.comparing.pairing.weights import Weight, WeightPair, weights_of
 from polymp.comparing.result import Basis, LayerPair, Leftover
+from polymp.comparing.tolerances import for_precisions
 from polymp.comparing.trace import Item, Record
 from polymp.support.listing import abridged
 
@@ -46,7 +47,8 @@ class Pairing:
         self.is_one_model = by_name and reference.outputs.keys() == other.outputs.keys()
         """Whether both runs have the same names throughout, so that no pair is a guess."""
         self._pairer = CallPairer(self.outlines, self.weights, hints)
-        self._pairer.run(by_name)
+        self.limits = for_precisions(*(o.first.setting.get("precision") for o in self.outlines))
+        self._pairer.run(by_name, self.limits)
         self.calls = {
             call: pair
             for call, pair in self._pairer.pairs.items()
@@ -93,7 +95,7 @@ class Pairing:
     def match(self, item: Item, actual: Record) -> Match | None:
         """Bring an activation of the reference, or its gradient, together with the other run's."""
         partner = self.partner(Call.of(item))
-        other = partner and self.outlines[1].find(actual, partner.key_like(item))
+        other = partner and actual.find(partner.key_like(item))
         return self.aligned(item, other) if other else None
 
     def aligned(self, expected: Item, actual: Item) -> Match:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from polymp.comparing.pairing.hints import full_name
 from polymp.comparing.result import shown
-from polymp.comparing.trace import Item, Key, Layer, Record, Trace
+from polymp.comparing.trace import Item, Key, Layer, Trace
 
 _CALL = " of call "
 
@@ -40,7 +40,6 @@ class Outline:
     def __init__(self, trace: Trace, model: int) -> None:
         self.name, self.has_dropout = trace.name, trace.dropout
         self.records = [record for record in trace.records if record.model == model]
-        self._items = {r.step: {item.key: item for item in r.items} for r in self.records}
         self.initial = self.records[0]
         self.first = self.records[:2][-1]
         """The first training step."""
@@ -57,14 +56,6 @@ class Outline:
         for number, call in enumerate(self.outputs):
             self._finished.setdefault(call.module, number)
         self._callers = {outer for call in self.outputs for outer in enclosing(call.module)}
-
-    def find(self, record: Record, key: Key, view: str = "") -> Item | None:
-        item = self._items[record.step].get(key)
-        return item and item.seen_as(view)
-
-    def number_of(self, record: Record) -> int:
-        """Count the steps up to a record. Their own numbers start later in a resumed run."""
-        return list(self._items).index(record.step)
 
     def layer(self, module: str) -> Layer:
         return self.layers.get(module, Layer())

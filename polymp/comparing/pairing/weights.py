@@ -29,7 +29,7 @@ class Weight:
     def at(self, record: Record, kind: Kind | None = None) -> Item | None:
         """Return the tensor in a step, or with `kind` its gradient."""
         key = kind or self.stored.kind, self.stored.module, self.stored.name
-        return self.outline.find(record, key, self.view)
+        return record.find(key, self.view)
 
     @functools.cached_property
     def initial(self) -> Item:

@@ -24,6 +24,7 @@ from polymp.support.tree import tree_leaves
 Event: TypeAlias = tuple[str, str, str]
 """An item's key, or the entry into a module."""
 ENTERED = "entered"
+_HALF = {"bfloat16": "bf16", "float16": "fp16"}
 
 
 class Activations:
@@ -32,7 +33,8 @@ class Activations:
     The sketches of a step's micro-batches are added up, each under its own salt.
     """
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, evaluates: bool = False) -> None:
+        self._evaluates = evaluates
         self._layers: dict[str, Module] = {"": model}
         self._model_patch = Patches(model, functools.partial(self._patch_layers, root=True))
         self._layer_patches = Patches(model, functools.partial(self._patch_layers, root=False))
@@ -42,18 +44,21 @@ class Activations:
         self.passes = 0
         self.watches_inputs = False
         """Whether to sketch every layer's input too. One step of that suffices to place a fault."""
+        self.autocast: str | None = None
+        """The precision of the framework's own autocast, once a layer has run under that."""
         self._running: list[str] = []
         self._calls: Counter[str] = Counter()
         # Holding a tensor keeps its `id` from being reused.
         self._watched: dict[int, tuple[Tensor, Key]] = {}
 
     @contextlib.contextmanager
-    def forward(self, root: bool = True) -> Iterator[None]:
+    def forward(self, root: bool = True, layers: bool = True) -> Iterator[None]:
         """Watch a forward pass. Without `root`, the caller hands the model's own call to `run`."""
         self.passes += 1
         self._calls.clear()
         try:
-            with self._model_patch if root else contextlib.nullcontext(), self._layer_patches:
+            nothing = contextlib.nullcontext()
+            with self._model_patch if root else nothing, self._layer_patches if layers else nothing:
                 yield
         finally:
             self._watched.clear()
@@ -68,7 +73,7 @@ class Activations:
         self.timeline, self.items, self.passes = {}, {}, 0
 
     def run(self, module: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not backend().autograd.is_recording():
+        if not (self._evaluates or backend().autograd.is_recording()):
             return forward(*args, **kwargs)
         self._calls[module] += 1
         call, layer = self._calls[module], self._layers[module]
@@ -87,10 +92,17 @@ class Activations:
             result = forward(*args, **kwargs)
         finally:
             self._running.pop()
+        self.note_result(module, result, call)
+        return result
+
+    def note_result(self, module: str, result: Any, call: int = 1) -> None:
+        tensors = backend().tensors
         for name, output in _named(call, result):
             self._note(("output", module, name), output)
             self._watch(output, ("output_grad", module, name))
-        return result
+            precision = _HALF.get(tensors.dtype(output))
+            if precision and backend().kernels.is_autocasting(tensors.device(output)):
+                self.autocast = precision
 
     def note_dropout(self, name: str, rate: float, given: Tensor | float) -> None:
         """Note a dropout, with its input, in the layer that is running in a watched pass."""
@@ -105,7 +117,11 @@ class Activations:
         """A tensor's gradient is recorded once, where it first appears. Returns its consumers."""
         autograd = backend().autograd
         # A hook on a weight would outlive the step.
-        if not autograd.requires_grad(tensor) or getattr(tensor, "is_leaf", False):
+        if (
+            self._evaluates
+            or not autograd.requires_grad(tensor)
+            or getattr(tensor, "is_leaf", False)
+        ):
             return None
         if id(tensor) not in self._watched:
             self._watched[id(tensor)] = tensor, key
@@ -123,7 +139,9 @@ class Activations:
             view: views.sketch_in(view, shape, start, values, salt)
             for view in views.of_activation(shape)
         }
-        accumulate(self.items, Item(*key, Sketch.of(values, salt=salt), (), shape, others, rate))
+        positives = int((values > 0).sum()) if key[0] == "output" else 0
+        sketch = Sketch.of(values, salt=salt)
+        accumulate(self.items, Item(*key, sketch, (), shape, others, rate, positives))
 
 
 def accumulate(items: dict[Key, Item], part: Item) -> None:

@@ -1,8 +1,7 @@
-"""Turning what each rank saw in a step into one record of a trace."""
+"""Turning what each rank saw in a step or an evaluation into one record of a trace."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import itertools
@@ -17,15 +16,17 @@ from typing import Any
 import numpy as np
 
 from polymp.comparing import views
-from polymp.comparing.recording.dropout import SharedMasks, without_dropout
+from polymp.comparing.recording import dropout
 from polymp.comparing.recording.layer_calls import ENTERED, Activations, Event, accumulate
 from polymp.comparing.recording.layers import describe_layers
 from polymp.comparing.sketch import Sketch
-from polymp.comparing.trace import Item, Key, Kind, Record, TraceWriter
+from polymp.comparing.trace import Item, Key, Kind, Record, Settings, TraceWriter
 from polymp.distributed.mesh import Mesh
 from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.interfaces.types import Array, Module, Shape
 from polymp.native.arrays import is_float_dtype, to_numpy
+from polymp.native.patching import Patches
+from polymp.numerics.keyed_dropout import KeyedDropout
 from polymp.registry import backend
 from polymp.weights.entries import ModelEntry
 
@@ -39,7 +40,7 @@ class Destination:
 
     path: Path
     detailed_steps: int = DETAILED_STEPS
-    dropout: bool = False
+    dropout: bool = True
     models: Iterator[int] = field(default_factory=itertools.count)
 
 
@@ -49,41 +50,106 @@ def requested() -> Destination | None:
     if not (path := os.environ.get(PATH)):
         return None
     steps = int(os.environ.get(STEPS, DETAILED_STEPS))
-    return Destination(Path(path), steps, bool(os.environ.get(DROPOUT)))
+    return Destination(Path(path), steps, os.environ.get(DROPOUT) != "0")
 
 
 class Recorder:
-    """Collects the sketches of one model's step, and writes them to the trace as one record.
+    """Writes one model's records to the trace.
 
-    After the destination's detailed steps, a record keeps only the loss and the data's hash.
+    After the destination's detailed steps, a record keeps the loss, the data's hash, the weights
+    and the optimizer's settings. The first evaluation after a step is detailed, equally often.
     """
 
-    def __init__(self, model: Module, mesh: Mesh, destination: Destination) -> None:
-        self.activations = Activations(model)
+    def __init__(
+        self, model: Module, mesh: Mesh, destination: Destination, keyed: KeyedDropout
+    ) -> None:
+        self.step, self.evaluation = Sketches(model, mesh), Sketches(model, mesh, evaluates=True)
+        self.evaluation.activations.watches_inputs = True
         self._model, self._mesh, self._destination = model, mesh, destination
         self._file, self._number = TraceWriter(destination.path), -1
         self.records = 0
-        self._items: dict[Key, Item] = {}
-        self._row_hashes: list[int] = []
-        self._shared_masks = SharedMasks(model, mesh, self.activations)
-        self._masks: dict[str, str] = {}
+        self._evaluated_after: set[int] = set()
+        self._unwritten: list[Record] = []
+        self.has_dropout, self.keyed = destination.dropout, keyed
+        keyed.listener = self._note_dropout
+        if self.has_dropout and not keyed.is_strict:
+            keyed.seed = 0  # a script and its port need not have one seed
+        hold_off = functools.partial(dropout.hold_off_own_draws, self._note_dropout)
+        features = [hold_off] * (not keyed.is_strict) if self.has_dropout else [dropout.turn_off]
+        self.dropout_patches = Patches(model, *features)
 
     @property
     def is_detailed(self) -> bool:
         return self.records <= self._destination.detailed_steps
 
-    def dropout_context(self, is_eager: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Return a context that turns dropout off, or gives it the masks that all backends share.
+    def is_detailed_evaluation(self, step: int) -> bool:
+        earlier = self._evaluated_after
+        return step not in earlier and len(earlier) < self._destination.detailed_steps
 
-        A compiled step cannot be given masks, so it draws its own.
-        """
-        if not self._destination.dropout:
-            return without_dropout(self._model)
-        self._masks = {"masks": "shared" if is_eager else "own"}
-        return self._shared_masks.patches if is_eager else contextlib.nullcontext()
+    def write(
+        self,
+        step: int,
+        setting: dict[str, Any],
+        loss: float = math.nan,
+        gradient_factor: float = 1,
+        replayed: bool = False,
+        optimizer: dict[str, Settings] | None = None,
+    ) -> None:
+        """Gather the ranks' sketches into a record, which rank 0 writes. Every rank calls it."""
+        setting = {**setting, **self._other_draws()}
+        record = self.step.gather(step, self._setting(setting), loss, gradient_factor)
+        self.step.activations.watches_inputs = not self.records
+        record = replace(record, replayed=replayed, optimizer=optimizer or {})
+        if not self.is_detailed:
+            weights = [item for item in record.items if item.kind == "weight"]
+            record = replace(record, items=[], weights=weights)
+        with failing_together(self._mesh.world_group):
+            if self._mesh.rank == 0 and not self.records:
+                self._number = next(self._destination.models)
+                if self._number == 0:
+                    self._file.begin(self.has_dropout)
+                record = replace(record, layers=describe_layers(self._model))
+            self.records += 1
+            self._add(record)
 
-    def add_data(self, arrays: Sequence[Any]) -> None:
-        """Hash the rows of this rank's batch, and sketch its arrays in a detailed step."""
+    def write_evaluation(
+        self, step: int, setting: dict[str, Any], loss: float | None = None, alone: bool = False
+    ) -> None:
+        """Like `write`. If `alone`, the record has rank 0's part, and no other rank need call."""
+        loss_or_none = math.nan if loss is None else loss
+        record = self.evaluation.gather(step, self._setting(setting), loss_or_none, alone=alone)
+        self._evaluated_after.add(step)
+        self._add(replace(record, evaluation="outputs" if loss is None else "loss"))
+
+    def _add(self, record: Record) -> None:
+        """A model gets its number with its first step, so earlier evaluations wait for that."""
+        self._unwritten += [record] * (self._mesh.rank == 0)
+        while self.records and self._unwritten:
+            self._file.add(replace(self._unwritten.pop(0), model=self._number))
+
+    def _setting(self, given: dict[str, Any]) -> dict[str, Any]:
+        masks = {"masks": "keyed"} if self.has_dropout else {}
+        return {"backend": backend().name, **given, **masks}
+
+    def _other_draws(self) -> dict[str, bool]:
+        count, self.keyed.other_draws = self.keyed.other_draws, 0
+        return {"draws": True} if count else {}
+
+    def _note_dropout(self, name: str, rate: float, given: Any) -> None:
+        for each in self.step, self.evaluation:
+            each.activations.note_dropout(name, rate, given)
+
+
+class Sketches:
+    """What this rank has seen of the step, or of the evaluation, that is under way."""
+
+    def __init__(self, model: Module, mesh: Mesh, evaluates: bool = False) -> None:
+        self.activations, self._mesh = Activations(model, evaluates), mesh
+        self._items: dict[Key, Item] = {}
+        self._row_hashes: list[int] = []
+
+    def add_data(self, arrays: Sequence[Any], is_detailed: bool = False) -> None:
+        """Hash the rows of this rank's batch, and sketch its arrays if `is_detailed`."""
         if self._mesh.tp_rank or self._mesh.pp_rank:
             return
         plain = [np.atleast_1d(_canonical(to_numpy(array))) for array in arrays]
@@ -91,7 +157,7 @@ class Recorder:
             plain = [array[None] for array in plain]
         rows = zip(*plain, strict=True)
         self._row_hashes = [zlib.crc32(b"".join(part.tobytes() for part in row)) for row in rows]
-        for number, array in enumerate(plain if self.is_detailed else ()):
+        for number, array in enumerate(plain if is_detailed else ()):
             sketch = Sketch.of(array, salt=self._mesh.dp_rank)
             item = Item("data", "", f"array {number}", sketch, shape=array.shape)
             self._items[item.key] = item
@@ -101,6 +167,7 @@ class Recorder:
         entry: ModelEntry,
         boxes: Iterable[tuple[Shape, Array]],
         gradient_factor: float | None = None,
+        is_initial: bool = False,
     ) -> None:
         """Sketch this rank's boxes of a weight or a buffer.
 
@@ -109,54 +176,38 @@ class Recorder:
         kind: Kind = "weight" if entry.slot.is_parameter else "buffer"
         key = kind if gradient_factor is None else "weight_grad", *entry.name.rpartition(".")[::2]
         shape = tuple(map(int, entry.shape))
-        wanted = views.of_weight(entry.name, shape, entry.kind, not self.records)
+        wanted = views.of_weight(entry.name, shape, entry.kind, is_initial)
         for offset, values in boxes if not entry.is_counter else ():
             sketch = Sketch.of(values, offset, whole=shape)
             others = {view: views.sketch_in(view, shape, offset, values) for view in wanted}
             item = Item(*key, sketch, shape=shape, views=others)
             accumulate(self._items, item.scaled(gradient_factor or 1))
 
-    def write(
+    def gather(
         self,
         step: int,
         setting: dict[str, Any],
-        loss: float = math.nan,
+        loss: float,
         gradient_factor: float = 1,
-        replayed: bool = False,
-    ) -> None:
-        """Gather the ranks' sketches into a record, which rank 0 writes. Every rank calls it."""
+        alone: bool = False,
+    ) -> Record:
+        """Add up all ranks' sketches, or if `alone` take this rank's, and start afresh."""
         mesh, activations = self._mesh, self.activations
         for key, item in activations.items.items():
             self._items[key] = item.scaled(gradient_factor if item.kind.endswith("_grad") else 1)
-        local_report = {
+        own = {
             "timeline": list(activations.timeline.items()),
             "items": [item.encoded() for item in self._items.values()],
             "rows": self._row_hashes,
-            "passes": activations.passes,
         }
+        layout = {"dp": mesh.dp_size, "tp": mesh.tp_size, "pp": mesh.pp_size}
+        layout |= {"sp": mesh.sequence_parallel, "passes": activations.passes}
         activations.clear()
-        activations.watches_inputs = not self.records
-        self._shared_masks.begin_step(step + 1)
         self._items, self._row_hashes = {}, []
-        reports = all_gather_json(local_report, mesh.world_group)
-        with failing_together(mesh.world_group):
-            if mesh.rank == 0:
-                rows = [row_hash for report in reports for row_hash in report["rows"]]
-                layout = {"dp": mesh.dp_size, "tp": mesh.tp_size, "pp": mesh.pp_size}
-                layout |= {"sp": mesh.sequence_parallel, "passes": local_report["passes"]}  # type: ignore[dict-item]
-                setting = {"backend": backend().name, **setting, **self._masks, "layout": layout}
-                layers = {} if self.records else describe_layers(self._model)
-                details = loss, _digest(rows), _digest(sorted(rows)), replayed, _items(reports)
-                self._file.add(Record(self._model_number(), step, setting, *details, layers))
-        self.records += 1
-
-    def _model_number(self) -> int:
-        """Number this model at its first record. The first model also starts the file."""
-        if self._number < 0:
-            self._number = next(self._destination.models)
-            if self._number == 0:
-                self._file.begin(self._destination.dropout)
-        return self._number
+        reports: list[Any] = [own] if alone else all_gather_json(own, mesh.world_group)
+        rows = [row_hash for report in reports for row_hash in report["rows"]]
+        hashes = _digest(rows), _digest(sorted(rows))
+        return Record(0, step, {**setting, "layout": layout}, loss, *hashes, items=_items(reports))
 
 
 def _canonical(array: Array) -> Array:

@@ -1,8 +1,7 @@
-"""Withdrawing pairs of activations that turn out to be different things.
+"""Finding the paired activations that are different things, because a block ends elsewhere.
 
-Two right scripts may cut a model differently: one block includes the residual sum and the other
-does not, or one model returns logits and the other their softmax. A true fault shows in what is
-computed from the tensor as well, so a pair is withdrawn only if that agrees.
+One script's block may include the residual sum and the other's not. Such a pair is withdrawn if the
+next layer with weights agrees, and the verdict says so. The model's own result is always compared.
 """
 
 from __future__ import annotations
@@ -11,15 +10,14 @@ from collections.abc import Iterable
 
 from polymp.comparing.pairing.model import Match, Pairing
 from polymp.comparing.pairing.outline import Call
-from polymp.comparing.sketch import Sketch
-from polymp.comparing.tolerances import GROSS
+from polymp.comparing.tolerances import GROSS, JUMP
 from polymp.comparing.trace import Key
 
 _HEALED = 1e-3
-"""No layer shrinks a true error to this share of itself."""
+"""No layer shrinks a true error to this share of itself. Half precision cannot show so little."""
 
 
-def wrong_guesses(pairing: Pairing) -> list[Match]:
+def other_borders(pairing: Pairing) -> list[Match]:
     """List the first step's activations and gradients that differ widely, to no effect."""
     if pairing.is_one_model:
         return []
@@ -31,9 +29,13 @@ def wrong_guesses(pairing: Pairing) -> list[Match]:
         if (match := pairing.match(item, actual))
     ]
     outputs = [match for match in matches if match.expected.kind == "output"]
-    loss = Sketch.scalar(expected.loss).error(Sketch.scalar(actual.loss))
-    firm = {m.expected.key: m.error() for m in outputs if pairing.is_firm(Call.of(m.expected))}
-    found = _without_effect([m.expected.key for m in outputs], matches, firm, loss)
+    firm = {
+        match.expected.key: match.error()
+        for match in outputs
+        if not match.expected.module or pairing.is_firm(Call.of(match.expected))
+    }
+    healed = min(max(_HEALED, JUMP * pairing.limits.forward), 1 / JUMP)
+    found = _without_effect([m.expected.key for m in outputs], matches, firm, healed)
 
     gradients = {
         first.key: first.sketch.error(second.sketch)
@@ -43,18 +45,18 @@ def wrong_guesses(pairing: Pairing) -> list[Match]:
         if pair.sides[0].role != "bias"
     }
     backward = [item.key for item in expected.items if item.kind.endswith("_grad")]
-    return found + _without_effect(backward, matches, gradients, last=1.0)
+    return found + _without_effect(backward, matches, gradients, healed)
 
 
 def _without_effect(
-    order: list[Key], matches: Iterable[Match], firm: dict[Key, float], last: float
+    order: list[Key], matches: Iterable[Match], firm: dict[Key, float], healed: float
 ) -> list[Match]:
-    """Hold each guess against the error of the next firm pair, or against `last` at the end."""
+    """Hold each guess against the error of the next firm pair."""
     by_key = {match.expected.key: match for match in matches}
-    found, following = [], last
+    found, following = [], 1.0
     for key in reversed(order):
         if key in firm:
             following = firm[key]
-        elif key in by_key and min(by_key[key].error(), 1) > max(GROSS, following / _HEALED):
+        elif key in by_key and min(by_key[key].error(), 1) > max(GROSS, following / healed):
             found.append(by_key[key])
     return found
