@@ -15,8 +15,8 @@ import numpy as np
 from matplotlib import pyplot
 
 from polymp import registry
-from polymp.cli.interpreters import python_for
 from polymp.data.text import default_text
+from polymp.launch.interpreters import python_for
 
 RUNS = {
     "PyTorch, 1 rank": ("torch", "", "-"),

@@ -1,6 +1,6 @@
 """A small image classifier in PyTorch. port.py is the same training in Paddle.
 
-polymp compare torch:original.py paddle:port.py --dropout
+polymp compare torch:original.py paddle:port.py
 """
 
 import numpy as np

@@ -11,10 +11,10 @@ from rich.table import Table
 
 import polymp
 from polymp import registry
-from polymp.cli import interpreters
 from polymp.errors import SetupError
 from polymp.interfaces.backend import BackendSpec
 from polymp.interfaces.capabilities import FEATURES
+from polymp.launch import interpreters
 
 
 def doctor(

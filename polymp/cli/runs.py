@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from polymp import registry
-from polymp.cli import interpreters
 from polymp.cli.record import check_command
 from polymp.comparing.trace import Trace
 from polymp.data.text import default_text
 from polymp.errors import PolympError, SetupError
 from polymp.interfaces.backend import BackendSpec
+from polymp.launch import interpreters
 
 _BUILT_IN = ("-m", "polymp", "train", "--steps", "10", "--seq-len", "32", "--no-save", "--data")
 _PORT = re.compile(r"(\w[\w-]*):(.*)", re.DOTALL)

@@ -62,6 +62,16 @@ def shape_in(view: str, shape: Shape) -> tuple[int, ...]:
     return tuple(shape)
 
 
+def array_in(view: str, array: Array) -> Array:
+    """Return a whole array in a view, or as it is for the empty name. They share their memory."""
+    for operation in filter(None, view.split(", ")):
+        if operation in THIRDS:
+            array = np.split(array, 3)[THIRDS.index(operation)]
+        else:
+            array = array.swapaxes(0, 1) if operation == TRANSPOSED else array.squeeze()
+    return array
+
+
 def sketch_in(view: str, shape: Shape, offset: Shape, box: Array, salt: int = 0) -> Sketch:
     """Sketch what a view has of the box that begins at `offset` in a tensor of this shape."""
     for operation in view.split(", "):

@@ -20,6 +20,7 @@ from polymp.conformance.samples import (
     native_sgd,
     own_share,
 )
+from polymp.numerics import keyed
 
 
 def network():
@@ -34,27 +35,33 @@ def read(path):
     return Trace.read(path)
 
 
-def recorded(path, layout=None, build=network, **options):
+def recorded(path, layout=None, build=network, evaluates=False, **options):
     polymp.init(seed=0, **(layout or {}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("polymp.training.stepping.requested", lambda: path and Destination(path, 2))
         trainer = polymp.Trainer(build(), mse, optimizer=polymp.SGD(0.1), **options)
     for step in range(3):
         trainer.step(own_share(mlp_batch(step)))
+    if evaluates:
+        trainer.evaluate(own_share(mlp_batch(3)))
+        trainer.predict(lambda model, batch: model(batch["x"]), own_share(mlp_batch(4)))
     return read(path) if path else None, arrays(trainer.state_dict())
 
 
 @each_engine
 @pytest.mark.ranks(2)
 def test_recording_agrees_between_layouts(engine, tmp_path):
-    plain, _ = recorded(tmp_path / "plain", engine="eager")
+    plain, _ = recorded(tmp_path / "plain", engine="eager", evaluates=True)
     for number, (layout, options) in enumerate(
         [({}, {"zero": 3}), ({"tp": 2}, {"recompute": "0"}), ({"pp": 2}, {"micro_batch_size": 4})]
     ):
-        other, _ = recorded(tmp_path / str(number), layout, engine=engine, **options)
+        other, _ = recorded(
+            tmp_path / str(number), layout, network, engine == "eager", engine=engine, **options
+        )
         result = compare(plain, other)
         assert result.verdict.startswith("No difference")
         assert {check.phase for check in result.checks} >= {"forward", "backward", "optimizer"}
+        assert any("evaluations" in each for each in result.omissions) == (engine == "graph")
         assert other.records[1].replayed == (engine == "graph")
     assert [bool(record.items) for record in plain.records] == [True, True, True, False]
 
@@ -96,6 +103,15 @@ def test_recording_of_a_hand_written_loop_equals_the_trainers(tmp_path):
     assert (polymp.to_numpy(model[2](ops.ones([64]))) == 0).any()
     with pytest.raises(polymp.SetupError, match="exists"), polymp.record(model, tmp_path / "loop"):
         pass
+
+
+def test_recording_turns_dropout_off_or_gives_it_keyed_masks(tmp_path):
+    model, x = native_layer("Dropout2d", 0.25), ops.ones([1, 9, 2, 2])
+    with polymp.record(model, tmp_path / "off", dropout=False):
+        assert_equal(model(x), polymp.to_numpy(x))
+    kept = keyed.noise(keyed.key(0, 1, 1, 0) + keyed.key(9, 1), np.arange(9), np.floor) >= 0.25
+    with polymp.record(model, tmp_path / "on"):
+        assert_close(model(x), polymp.to_numpy(x) * kept[:, None, None] / 0.75)
 
 
 def test_recording_holds_the_true_outputs_and_gradients(tmp_path):

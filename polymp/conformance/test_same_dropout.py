@@ -77,6 +77,9 @@ def test_trainer_same_dropout_covers_layers_functions_and_any_arrangement():
     for drop, factors in cases:
         layers = {"drop": drop} if isinstance(drop, polymp.backend().modules.base) else {}
         check_step(trainer_of(scaled(drop, **layers), micro_batch_size=4), batch, factors)
+    trainer = trainer_of(scaled(ops.dropout), precision="bf16", emulate=True)
+    ones = {"x": np.ones((ROWS, 6)), "y": np.ones((ROWS, 6))}
+    check_step(trainer, ones, mask(0.5, (ROWS, 6)))
     assert functional.dropout is own_function
     assert polymp.current_mesh().random.keyed is None
 

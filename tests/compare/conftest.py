@@ -14,9 +14,9 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def run_on(run):
-    def run_on(backend, *arguments):
+    def run_on(backend, *arguments, code=0):
         python = os.environ[f"POLYMP_PYTHON_{backend.upper()}"]
-        return run(*arguments, python=python, POLYMP_BACKEND=backend)
+        return run(*arguments, python=python, code=code, POLYMP_BACKEND=backend)
 
     return run_on
 

@@ -19,6 +19,8 @@ class Gate(nn.Module):
     def forward(self, x):
         if fault == "gradient":
             return x * ops.detach(ops.sigmoid(x))
+        if fault == "evaluation" and not self.training:
+            return x * ops.sigmoid(x) * 2
         return x * ops.sigmoid(x) * (1.01 if fault == "output" else 1)
 
 
@@ -48,8 +50,11 @@ trainer = polymp.Trainer(
     model,
     lambda model, batch: ops.mse_loss(model(batch["x"]), batch["y"]),
     optimizer=polymp.AdamW(weight_decay=0 if fault == "decay" else 0.01),
+    schedule=(lambda updates: 10 if updates == 11 else 1) if fault == "rate" else None,
 )
 for step in range(12):
     x = np.random.default_rng(step).standard_normal((16, 8))
     x = x[::-1] if fault == "order" and step == 2 else x
     trainer.step({"x": x, "y": x[:, :4] ** 2})
+trainer.evaluate({"x": x, "y": x[:, :4]})
+trainer.predict(lambda model, x: model(x) * (2 if fault == "prediction" else 1), x)

@@ -6,6 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from polymp.comparing.comparison import compare
+from polymp.comparing.trace import Trace
+
 SCRIPT = Path(__file__).with_name("faulty.py")
 COMPARE = ("-m", "polymp", "compare")
 FAULTS = {
@@ -16,7 +19,19 @@ FAULTS = {
     "gradient": "step 1, backward, module gate, gradient of the input",
     "decay": "step 1, optimizer, module up, norm of weight",
     "order": "step 3, data, module (model), the batch's rows in another order",
+    "rate": "step 12, optimizer, module up, update of",
+    "evaluation": "step 12, evaluation, module gate, output",
+    "prediction": "step 12, evaluation, module (model), output",
 }
+RECORD_EACH = """
+import os, runpy, sys
+from polymp.comparing.recording import recorder
+_, script, folder, backend, *faults = sys.argv
+for fault in faults:
+    os.environ[recorder.PATH], sys.argv[1:] = f"{folder}/{fault}", [backend, fault]
+    recorder.requested.cache_clear()
+    runpy.run_path(script)
+"""
 
 
 def verdict(done):
@@ -29,8 +44,7 @@ def verdict(done):
 def record(run_on, tmp_path_factory):
     def record(backend, *command):
         path = tmp_path_factory.mktemp("trace") / "trace.jsonl"
-        done = run_on(backend, "-m", "polymp", "record", "--out", path, "--", *command)
-        assert "Dropout is turned off" in done.stderr
+        run_on(backend, "-m", "polymp", "record", "--out", path, *command)
         return path
 
     return record
@@ -41,6 +55,7 @@ def reference(record):
     return record("torch", SCRIPT)
 
 
+@pytest.mark.slow
 def test_the_built_in_run_agrees_on_all_backends(run):
     done = run(*COMPARE)
     assert done.stdout.count("No difference") == 2
@@ -48,14 +63,17 @@ def test_the_built_in_run_agrees_on_all_backends(run):
 
 
 def test_a_script_without_a_fault_agrees(run, record, reference):
-    run(*COMPARE, reference, record("paddle", SCRIPT), record("oneflow", SCRIPT))
+    printed = run(*COMPARE, reference, record("paddle", SCRIPT), record("oneflow", SCRIPT)).stdout
+    assert printed.count("Not compared: activations and gradients after step 10.") == 2
+    assert printed.count("losses and weights come from the compiled graph") == 1
 
 
 @pytest.mark.parametrize("backend", ["paddle", pytest.param("oneflow", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_placed(run, record, reference, backend, fault):
-    faulty = record(backend, SCRIPT, backend, fault)
-    assert verdict(run(*COMPARE, reference, faulty, code=1)).startswith(FAULTS[fault])
+def test_each_planted_fault_is_placed(run_on, reference, backend, tmp_path):
+    run_on(backend, "-c", RECORD_EACH, SCRIPT, tmp_path, backend, *FAULTS)
+    for fault, place in FAULTS.items():
+        result = compare(Trace.read(reference), Trace.read(tmp_path / fault))
+        assert result.verdict.startswith(f"First difference: {place}"), result.verdict
 
 
 def test_the_reports_hold_the_verdict_and_keep_names_as_text(run, tmp_path):
@@ -66,6 +84,7 @@ def test_the_reports_hold_the_verdict_and_keep_names_as_text(run, tmp_path):
         "torch,oneflow",
         *reports,
         SCRIPT,
+        "--",
         "oneflow",
         "gradient",
         "--help",
@@ -82,6 +101,7 @@ def test_the_reports_hold_the_verdict_and_keep_names_as_text(run, tmp_path):
         "forward": [],
         "backward": ["failure"],
         "optimizer": ["skipped"],
+        "evaluation": ["skipped"],
     }
     page = reports[3].read_text()
     assert "&lt;b&gt;head&lt;/b&gt;" in page
@@ -102,26 +122,30 @@ def test_a_missing_backend_or_a_script_that_does_not_train_is_no_pass(
 
 @pytest.mark.slow
 def test_two_layouts_and_two_precisions(run, record, text):
-    train = "-m", "polymp", "train", "--data", text, "--steps", 4, "--seq-len", 16
+    train = "--", "-m", "polymp", "train", "--data", text, "--steps", 4, "--seq-len", 16
     plain, half = record("torch", *train), record("paddle", *train, "--precision", "bf16")
     split = record(
         "torch", *train, "--nproc", 4, "--tp", 2, "--sp", "--zero", 3, "--micro-batch", 4
     )
-    assert "The layouts differ" in run(*COMPARE, plain, split, half).stdout
+    assert "the elements of activations" in run(*COMPARE, plain, split, half).stdout
     strictly = run(*COMPARE, plain, half, "--tolerance", 1e-4, code=1)
     assert verdict(strictly).startswith("step 1, forward, module model.embed_tokens, output")
 
 
-def test_a_version_1_trace_still_compares(run, reference):
+def test_a_version_1_trace_still_compares(run, record):
     """Of faulty.py without a fault, on PyTorch. Never regenerate the fixture."""
-    run(*COMPARE, Path(__file__).parents[1] / "fixtures" / "trace-v1.jsonl", reference)
+    run(
+        *COMPARE,
+        Path(__file__).parents[1] / "fixtures" / "trace-v1.jsonl",
+        record("paddle", "--no-dropout", SCRIPT),
+    )
 
 
 @pytest.mark.slow
 def test_smollm2_agrees_and_its_trace_is_small(run, record, text):
     flags = "--model HuggingFaceTB/SmolLM2-135M-Instruct --steps 3 --batch 1 --seq-len 64"
     traces = [
-        record(each, "-m", "polymp", "train", "--data", text, *flags.split())
+        record(each, "--", "-m", "polymp", "train", "--data", text, *flags.split())
         for each in ("torch", "paddle")
     ]
     print(run(*COMPARE, *traces).stdout, f"{traces[0].stat().st_size / 2**20:.1f} MiB")

@@ -29,7 +29,7 @@ FAULTS = {
         "convnet+dropout+elementwise": ("1|forward|stem.3|None", "a mask of another shape"),
         "convnet+detach": ("1|backward|stem.1|entry.norm", "a detach"),
         "convnet+uncleared": ("2|backward|fc|classifier", "paddle does not clear"),
-        "convnet+beta2": ("2|optimizer|stem.0|entry.conv", "0.999 in torch and 0.95 in paddle"),
+        "convnet+beta2": ("1|optimizer|stem.0|entry.conv", "0.999 in torch and 0.95 in paddle"),
         "convnet+sgd+nesterov": ("1|optimizer|stem.0|entry.conv", "Nesterov"),
         "transformer+heads": ("1|forward|layers.0.self_attn|blocks.0.self_attn", "4 in paddle"),
         "transformer+mask": ("1|forward|layers.0.self_attn|blocks.0.self_attn", "a mask"),
@@ -39,8 +39,8 @@ FAULTS = {
             "1|forward|layers.1.self_attn|blocks.1.self_attn", "0.1 in torch and 0.2 in paddle",
         ),
         "transformer+ignored": ("1|forward||", "0.7857 times"),  # 22 of 28 labels count
-        "transformer+beta1": ("2|optimizer|embed|words", "0.9 in torch and 0.85 in paddle"),
-        "transformer+beta2": ("[2-5]|optimizer|.*|.*", "0.999 in torch and 0.99 in paddle"),
+        "transformer+beta1": ("1|optimizer|embed|words", "0.9 in torch and 0.85 in paddle"),
+        "transformer+beta2": ("1|optimizer|embed|words", "0.999 in torch and 0.99 in paddle"),
         "transformer+adam_epsilon": ("1|optimizer|.*|.*", "a different epsilon"),
         "transformer+decay": ("1|optimizer|embed|words", "0.1 in torch and 0.01 in paddle"),
         "transformer+schedule": ("4|optimizer|embed|words", "0.0005 in torch and 0.001 in paddle"),
@@ -53,7 +53,7 @@ FAULTS = {
         "transformer+dropout+attention_rate": (
             "1|forward|layers.1.self_attn|body.1.attention", "0.1 in torch and 0.3 in oneflow",
         ),
-        "transformer+beta2": ("2|optimizer|embed|tokens", "0.999 in torch and 0.95 in oneflow"),
+        "transformer+beta2": ("1|optimizer|embed|tokens", "0.999 in torch and 0.95 in oneflow"),
     },
 }  # fmt: skip
 PASSING = {"torch": [*RIGHT, "convnet+sgd"], "paddle": [*RIGHT, "convnet+sgd"], "oneflow": RIGHT}
@@ -147,6 +147,16 @@ def test_a_version_2_trace_still_compares(traces):
     old = Trace.read(ROOT / "tests" / "fixtures" / "trace-v2.jsonl")
     new = traces("oneflow", "transformer+dropout")[1]
     result = compare(old, replace(new, records=new.records[: len(old.records)]))
+    assert result.verdict.startswith("No difference")
+    assert "Not compared: all that follows the first dropout" in result.verdict
+    assert ("words", "forward") in {(check.module, check.phase) for check in result.checks}
+
+
+def test_a_version_3_trace_still_compares(traces):
+    """Of on_paddle.py's convnet+dropout, with 2 steps in full. Never regenerate the fixture."""
+    old = Trace.read(ROOT / "tests" / "fixtures" / "trace-v3.jsonl")
+    result = compare(old, traces("oneflow", "convnet+dropout")[1])
+    assert "evaluation" in {check.phase for check in result.checks}
     assert result.verdict.startswith("No difference")
 
 

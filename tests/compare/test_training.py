@@ -1,5 +1,6 @@
 """`polymp train` on every backend and layout, against one plain PyTorch process."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -28,6 +29,23 @@ def expected(run_on, text, tmp_path_factory):
     folder = tmp_path_factory.mktemp("start")
     run_on("torch", "-c", SAVE_START, text, folder)
     return json.loads(run_on("torch", Path(__file__).with_name("plain_pytorch.py"), folder).stdout)
+
+
+@pytest.mark.slow
+def test_same_dropout_gives_the_same_losses_on_every_backend_and_layout(run_on, tmp_path):
+    script = Path(__file__).with_name("same_dropout.py")
+    for backend, ranks in itertools.product(["torch", "paddle", "oneflow"], [1, 2]):
+        run_on(backend, "-m", "polymp", "launch", "--nproc", ranks, script, tmp_path)
+    runs = {path.stem: json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))}
+    assert len(runs) == 6
+    for run, by_model in runs.items():
+        for model, by_layout in by_model.items():
+            expected = runs["torch-1"][model]["one rank"]
+            for layout, losses in by_layout.items():
+                pairs = zip(losses, expected[10 * (layout == "resumed") :], strict=True)
+                difference = max(abs(a - b) for a, b in pairs)
+                print(f"{run}, {model}, {layout}: {difference:.1e}")
+                assert difference > 1e-4 if layout == "other masks" else difference < 5e-6
 
 
 def largest_difference(steps, expected, key="loss"):

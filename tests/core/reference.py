@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 import polymp
-from polymp import cli, models, nn, ops
+from polymp import cli, models, nn, ops, testing
 from polymp.comparing.recording.loops import Recording
 from polymp.interfaces.collectives import Collectives
 
@@ -80,7 +80,7 @@ def entry(name, thing):
 
 def page():
     lines = [INTRODUCTION]
-    for package in polymp, nn, ops, models:
+    for package in polymp, nn, ops, models, testing:
         lines.append(f"## {package.__name__}\n")
         for name in sorted(package.__all__, key=str.lower):
             lines += entry(name, getattr(package, name))

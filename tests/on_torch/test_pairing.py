@@ -398,8 +398,9 @@ class ByHand:
 
 
 @pytest.mark.parametrize(
-    ("optimizer_of", "factor"), [(torch.optim.Adam, 10), (torch.optim.Adam, 1.001), (ByHand, 0.1), (ByHand, 1.2)]
-)  # fmt: skip
+    ("optimizer_of", "factor"),
+    [(torch.optim.Adam, 10), (torch.optim.Adam, 1.001), (ByHand, 0.1), (ByHand, 1.2)],
+)
 def test_a_rate_that_is_wrong_from_a_late_step_on_is_a_difference(trace, optimizer_of, factor):
     def change_rate(step, model, optimizer):
         optimizer.param_groups[0]["lr"] *= factor if step == 12 else 1

@@ -357,7 +357,7 @@ class ModelChecker:
     def _shift(self, match: Match | None) -> float:
         """A bias that drifts before a norm shifts the tensors between the two."""
         size = match.expected.sketch.rms if match else 0.0
-        return tolerances.DRIFT * self._drift / size if size else 0.0
+        return tolerances.DRIFT * self._drift / size if size > 0 else 0.0
 
     def _finding(
         self, phase: Phase, match: Match | None, what: str, error: float, tolerance: float

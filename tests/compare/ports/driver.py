@@ -42,3 +42,6 @@ def main(builders, to_tensor):
                 loss.backward()
                 recording.step(loss, (x, y))
                 update()
+            with polymp.backend().autograd.no_grad():
+                model.eval()
+                model(x)
