@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,11 +28,12 @@ class Randomness:
     def __init__(self) -> None:
         self.device = "cpu"
         self._state = State(seed=0)
-        self._as_seeded, self._draws = b"", 0
+        self._as_seeded: bytes | None = None
+        """The default generator's state after its last seeding, once `mark` has been called."""
+        self._draws = 0
 
     def seed(self, seed: int) -> None:
-        private.synchronize()  # operators that are still queued draw from the generator
-        flow.manual_seed(seed)
+        self._reseed(flow.manual_seed, seed)
         self._state = State(seed)
 
     def save(self) -> State:
@@ -40,20 +42,29 @@ class Randomness:
 
     def restore(self, state: State) -> None:
         self._state = state
-        private.synchronize()
         generator = private.default_generator(self.device)
-        self._draws += generator.get_state().numpy().tobytes() != self._as_seeded
-        generator.manual_seed(_derived_seed(state.seed, 0, state.epoch))
-        self._as_seeded = generator.get_state().numpy().tobytes()
+        self._reseed(generator.manual_seed, _derived_seed(state.seed, 0, state.epoch))
 
     def mark(self) -> int:
         """Count the reseedings that followed a draw. Only the first draw shows in the state."""
-        self.save()
+        if self._default_state() != self._as_seeded:
+            self._as_seeded = self._as_seeded or b"unknown"
+            self.save()
         return self._draws
 
     def next_mask_seed(self) -> int:
         self._state = replace(self._state, masks=self._state.masks + 1)
         return _derived_seed(self._state.seed, 1, self._state.masks)
+
+    def _reseed(self, manual_seed: Callable[[int], object], seed: int) -> None:
+        private.synchronize()  # operators that are still queued draw from the generator
+        self._draws += bool(self._as_seeded) and self._default_state() != self._as_seeded
+        manual_seed(seed)
+        self._as_seeded = self._as_seeded and self._default_state()
+
+    def _default_state(self) -> bytes:
+        private.synchronize()
+        return private.default_generator(self.device).get_state().numpy().tobytes()
 
 
 def _derived_seed(*key: int) -> int:

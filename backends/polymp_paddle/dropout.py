@@ -31,10 +31,11 @@ def _dropout(
     if not (training and current_mesh().random.drops):  # one mode scales in evaluation
         return _own_dropout(x, p, axis, False, inplace, mode, name)
     drawn = range(x.ndim) if axis is None else np.atleast_1d(axis) % x.ndim
-    result = dropped(x, float(p), shape=[n if at in drawn else 1 for at, n in enumerate(x.shape)])
+    shape = [n if at in drawn else 1 for at, n in enumerate(x.shape)]
+    result = dropped(x.clone() if inplace else x, float(p), shape=shape)  # a product saves both
     if mode != "upscale_in_train":
         result = result * (1 - float(p))
-    if inplace and axis is None and result is not x:
+    if inplace and axis is None:
         x[...] = result
     return result
 

@@ -100,6 +100,11 @@ class PaddleKernels(TorchLikeKernels):
         chosen = paddle.index_sample(shifted, labels.unsqueeze(1)).squeeze(1)
         return paddle.log(self.reduce("sum", paddle.exp(shifted), [1], False)) - chosen
 
+    def layer_norm(self, x: Tensor, dims: int, eps: float) -> Tensor:
+        if eps > 1e-3:  # which Paddle's kernel refuses
+            return Kernels.layer_norm(self, x, dims, eps)
+        return super().layer_norm(x, dims, eps)
+
     def batch_norm(
         self,
         x: Tensor,

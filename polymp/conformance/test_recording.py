@@ -59,7 +59,7 @@ def test_recording_agrees_between_layouts(engine, tmp_path):
             tmp_path / str(number), layout, network, engine == "eager", engine=engine, **options
         )
         result = compare(plain, other)
-        assert result.verdict.startswith("No difference")
+        assert result.verdict.startswith("No difference"), result.verdict
         assert {check.phase for check in result.checks} >= {"forward", "backward", "optimizer"}
         assert any("evaluations" in each for each in result.omissions) == (engine == "graph")
         assert other.records[1].replayed == (engine == "graph")

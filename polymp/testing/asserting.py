@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -132,9 +130,8 @@ def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
 
 def _traces(names: tuple[str, str], *runs: Run) -> Iterator[Trace]:
     for name, run in zip(names, runs, strict=True):
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(run.trace)
-            yield Trace.read(Path(file.name), name)
+        with messages.file_in_memory(run.trace) as path:
+            yield Trace.read(path, name)
 
 
 def _pairing(names: tuple[str, str], *runs: Run) -> Pairing:

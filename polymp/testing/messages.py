@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -11,8 +12,9 @@ import os
 import pickle
 import site
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -60,6 +62,15 @@ def is_installed(path: str) -> bool:
     return f"{path}/".startswith(tuple(f"{home}/" for home in homes))
 
 
+@contextlib.contextmanager
+def file_in_memory(content: bytes = b"") -> Iterator[Path]:
+    """A path for a trace. On a busy disk, a temporary file takes longer than a small case."""
+    with open(os.memfd_create("trace"), "wb") as file:
+        file.write(content)
+        file.flush()
+        yield Path(f"/proc/self/fd/{file.fileno()}")
+
+
 def dumps(message: object) -> bytes:
     file = io.BytesIO()
     _Pickler(file, protocol=4).dump(message)  # NumPy 1 cannot read NumPy 2's arrays in protocol 5
@@ -94,7 +105,7 @@ def _module(name: str, path: str) -> ModuleType:
     except (ImportError, ValueError):
         spec = None
     # Two folders may each have a test file of this name, but a package is the same anywhere.
-    if spec and (spec.origin == path or spec.parent):
+    if spec and name != "__main__" and (spec.origin == path or spec.parent):
         return importlib.import_module(name)
     name = f"{name}_{len(sys.modules)}" if spec or name in sys.modules else name
     spec = importlib.util.spec_from_file_location(name, path)

@@ -11,10 +11,8 @@ import pickle
 import random
 import socket
 import sys
-import tempfile
 import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,12 +20,12 @@ import numpy as np
 import polymp
 from polymp.errors import SetupError
 from polymp.interfaces.types import Module, Tensor
-from polymp.native import walking
+from polymp.native import roles, walking
 from polymp.native.arrays import is_floating, tensor, to_numpy
 from polymp.numerics import keyed
 from polymp.registry import backend
 from polymp.support.tree import tree_leaves
-from polymp.testing.messages import MODES, Case, Report, Run, Weights
+from polymp.testing.messages import MODES, Case, Report, Run, Weights, file_in_memory
 from polymp.weight_files import values
 from polymp.weights import entries
 
@@ -35,8 +33,9 @@ from polymp.weights import entries
 def serve(server: socket.socket) -> None:
     polymp.init()
     faulthandler.enable()  # after the framework has installed its own handlers
-    gc.freeze()  # a recording searches the live objects, of which imports leave many
     while True:
+        gc.collect()
+        gc.freeze()  # a recording searches the live objects, of which imports leave many
         with (
             Connection(server.accept()[0].detach()) as connection,
             contextlib.suppress(EOFError, ConnectionError),
@@ -68,6 +67,10 @@ def report_on(case: Case) -> Report:
     runs = {}
     for mode in MODES:
         model.train() if mode == "training" else model.eval()
+        for layer in walking.distinct_layers(module):
+            # Fused kernels have no backward pass in evaluation mode. Their dropout is off anyway.
+            if roles.role_of(layer) == "recurrent" and roles.author_of(layer) == "framework":
+                layer.train()
         if case.weights:
             _load(module, case.weights[mode])
         runs[mode] = _run(model, case, _weights(module), mode)
@@ -83,8 +86,8 @@ def _run(model: Module, case: Case, weights: Weights, mode: str) -> Run:
     floating = {number: x for number, x in enumerate(inputs) if is_floating(x)}
     for x in floating.values():
         autograd.set_requires_grad(x, True)
-    with tempfile.TemporaryDirectory() as folder:
-        with polymp.record(model, path := Path(folder, "trace")) as recording:
+    with file_in_memory() as path:
+        with polymp.record(model, path, overwrite=True) as recording:
             result = model(
                 *(x * 1 if is_floating(x) else x for x in inputs)
             )  # leaves are read-only

@@ -133,7 +133,8 @@ class Worker:
     def _output(self) -> str:
         """Take what the worker has printed since the last call."""
         text = self._log.read_text(errors="replace")
-        os.truncate(self._log, 0)
+        if text:
+            os.truncate(self._log, 0)
         return text
 
 

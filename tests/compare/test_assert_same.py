@@ -44,9 +44,14 @@ def net(fault=None, on="paddle"):
     )
 
 
+def portable(name, *arguments):
+    return getattr(nn, name)(*arguments)
+
+
 def test_a_right_module_passes():
     assert_same(net, X)
     assert_same(net, X, precision="bf16")
+    assert_same(partial(portable, "LayerNorm", 6, 0.1), X)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Hand-written ports with other layer names: right ones pass, and planted faults are placed."""
 
 import functools
+import os
 import re
 import shutil
 from dataclasses import replace
@@ -121,6 +122,18 @@ def test_packed_attention_pairs_with_each_projection(traces):
     pairs = {pair.modules for pair in compare(*traces("oneflow", "transformer")).pairs}
     parts = "", ".q_proj", ".k_proj", ".v_proj"
     assert {("layers.1.self_attn", f"body.1.attention{part}") for part in parts} <= pairs
+
+
+@pytest.mark.slow
+def test_a_right_mobilenet_passes_in_bf16(run, run_on, tmp_path):
+    script, stock = Path(__file__).with_name("mobilenet.py"), os.environ["POLYMP_PYTHON_STOCK"]
+    for precision in "fp32", "bf16":
+        run(script, tmp_path, precision, python=stock, POLYMP_BACKEND="torch")
+    run_on("paddle", script, tmp_path, "bf16")
+    for original in "torch-fp32", "torch-bf16":
+        result = compare(Trace.read(tmp_path / original), Trace.read(tmp_path / "paddle-bf16"))
+        assert result.verdict.startswith("No difference"), result.verdict
+        assert "evaluation" in {check.phase for check in result.checks}
 
 
 def changed(trace, change):

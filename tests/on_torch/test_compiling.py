@@ -271,3 +271,10 @@ def test_the_blocks_that_true_means():
     assert (
         next(iter(default_layers(Roles(staged), {"": staged[0][0].linear}, True))) == "0.0.linear"
     )
+
+
+def test_same_dropout_refuses_compiling():
+    with pytest.raises(polymp.SetupError, match="Leave compile= out"):
+        polymp.Trainer(
+            torch.nn.Linear(2, 2), lambda m, x: m(x).sum(), compile=True, same_dropout=True
+        )

@@ -51,6 +51,24 @@ def llama():
 IDS = torch.arange(24).reshape(4, 6) % 19
 
 
+def check_same_dropout_of_gpt2():
+    def norms(checkpoints=False, options=None, **layout):
+        polymp.init(**layout)
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=19, n_embd=16, n_layer=2, n_head=2)
+        model = transformers.GPT2LMHeadModel(config)
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        trainer = polymp.Trainer(model, language_loss, **{"same_dropout": True, **(options or {})})
+        return [trainer.step(own_rows(IDS)).grad_norm for _ in range(2)]
+
+    expected = pytest.approx(norms(), rel=1e-5)
+    assert norms(checkpoints=True) == expected
+    assert norms(pp=2, options={"micro_batch_size": 1}) == expected
+    assert norms(tp=2) == expected
+    assert norms(options={"same_dropout": False}) != expected
+
+
 def check_gradient_checkpointing_under_zero_3():
     for reentrant in True, False:
 
