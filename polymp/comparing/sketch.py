@@ -130,7 +130,7 @@ class Sketch:
 def norm_of(sums: Array) -> float:
     """Estimate the Euclidean norm of the tensor that has these sums."""
     with np.errstate(invalid="ignore", over="ignore"):
-        return float(np.sqrt(np.mean(sums**2)))
+        return math.sqrt(sums @ sums / len(sums))
 
 
 def _text(numbers: Array, dtype: str) -> str:

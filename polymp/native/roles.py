@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from collections import Counter
@@ -147,6 +148,7 @@ def role_of(layer: Module) -> Role:
     return "other"
 
 
+@functools.lru_cache(maxsize=1024)
 def stock_class(layer_type: type) -> StockClass | None:
     name = layer_type.__name__.lower()
     patterns = STOCK_CLASSES.items() if is_stock(layer_type) else ()

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ def assert_same(
                 "settings to the builder, with functools.partial."
             )
     cases = {name: Case(each, inputs, precision) for name, each in builders.items()}
-    if problems := list(_problems(cases, tolerance)):
+    if problems := _problems(cases, tolerance):
         raise AssertionError("\n\n".join(problems))
 
 
@@ -93,7 +94,7 @@ def _builders(build: Any, backends: Sequence[str] | None) -> dict[str, Builder]:
     return {name: given[name] for name in names}
 
 
-def _problems(cases: dict[str, Case], tolerance: float | None) -> Iterator[str]:
+def _problems(cases: dict[str, Case], tolerance: float | None) -> list[str]:
     team = {name: workers.Worker(registry.find(name)) for name in cases}
     first, *others = cases
     try:
@@ -101,27 +102,38 @@ def _problems(cases: dict[str, Case], tolerance: float | None) -> Iterator[str]:
             team[name].start()
         reference = team[name := first].run(cases[first])
     except workers.WorkerFailure as failure:
-        yield f"{name} {failure}"
-        return
-    weights = {mode: run.weights for mode, run in reference.runs.items()}
-    for name in others:
-        runs, pairs = (first, name), ""
+        return [f"{name} {failure}"]
+
+    def problem(name: str) -> str:
         try:
-            report = team[name].run(replace(cases[name], weights=weights))
-            own = report.runs["training"]
-            if _shapes(own.weights) != _shapes(weights["training"]):
-                pairing = _pairing(runs, reference.runs["training"], own)
-                renamed = {m: _for_port(pairing, weights[m], own.weights) for m in MODES}
-                report = team[name].run(replace(cases[name], weights=renamed))
-                pairs = _guessed_pairs(pairing)
+            return _difference((first, name), reference, team[name], cases[name], tolerance)
         except workers.WorkerFailure as failure:
-            yield f"{name} {failure}"
-            continue
-        for mode in MODES:
-            result = _compared(runs, reference.runs[mode], report.runs[mode], tolerance)
-            if result.first_difference:
-                yield _explained(result, mode, (reference, report)) + pairs
-                break
+            return f"{name} {failure}"
+
+    with ThreadPool(len(others)) as pool:  # whose threads, unlike an executor's, delay no Ctrl-C
+        return list(filter(None, pool.map(problem, others)))
+
+
+def _difference(
+    names: tuple[str, str],
+    reference: Report,
+    worker: workers.Worker,
+    case: Case,
+    limit: float | None,
+) -> str:
+    """Run a case with the reference's weights. A port first has to show which are which."""
+    weights, pairs = {mode: run.weights for mode, run in reference.runs.items()}, ""
+    report = worker.run(replace(case, weights=weights))
+    own = report.runs["training"]
+    if _shapes(own.weights) != _shapes(weights["training"]):
+        pairing = _pairing(names, reference.runs["training"], own)
+        renamed = {mode: _for_port(pairing, weights[mode], own.weights) for mode in MODES}
+        report, pairs = worker.run(replace(case, weights=renamed)), _guessed_pairs(pairing)
+    for mode in MODES:
+        result = _compared(names, reference.runs[mode], report.runs[mode], limit)
+        if result.first_difference:
+            return _explained(result, mode, (reference, report)) + pairs
+    return ""
 
 
 def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:

@@ -71,9 +71,8 @@ def report_on(case: Case) -> Report:
             # Fused kernels have no backward pass in evaluation mode. Their dropout is off anyway.
             if roles.role_of(layer) == "recurrent" and roles.author_of(layer) == "framework":
                 layer.train()
-        if case.weights:
-            _load(module, case.weights[mode])
-        runs[mode] = _run(model, case, _weights(module), mode)
+        weights = _exchange(module, case.weights[mode] if case.weights else {})
+        runs[mode] = _run(model, case, weights, mode)
     layers = walking.first_names(module).items()
     return Report(runs, {name: _source(layer) for name, layer in layers})
 
@@ -118,18 +117,17 @@ def _gradient(output: Tensor, number: int) -> Tensor:
     return tensor(varied, tensors.dtype(output), tensors.device(output))
 
 
-def _weights(module: Module) -> Weights:
-    return {
-        entry.name: entry.layer_form.to_neutral(to_numpy(entry.slot.tensor), entry.shape)
-        for entry, *_ in entries.by_tensor(entries.describe(module)).values()
-        if not entry.is_counter
-    }
-
-
-def _load(module: Module, weights: Weights) -> None:
-    for entry in entries.describe(module):
-        if entry.name in weights and weights[entry.name].shape == entry.shape:
-            values.fill(entry.slot.tensor, entry.layer_form.from_neutral(weights[entry.name]))
+def _exchange(module: Module, given: Weights) -> Weights:
+    """Load those of the given weights that fit, and return all that the module then has."""
+    weights = {}
+    for entry, *_ in entries.by_tensor(entries.describe(module)).values():
+        name, form = entry.name, entry.layer_form
+        if name in given and given[name].shape == entry.shape:
+            values.fill(entry.slot.tensor, form.from_neutral(given[name]))
+            weights[name] = given[name]
+        elif not entry.is_counter:
+            weights[name] = form.to_neutral(to_numpy(entry.slot.tensor), entry.shape)
+    return weights
 
 
 def _source(layer: Any) -> str:
