@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from polymp.testing import assert_same
 
 def small_module(number: int) -> Any:
     width = 8 + 4 * (number // 4)
-    return [
+    builders: list[Callable[[], Any]] = [
         lambda: nn.Sequential(nn.Linear(8, width), nn.GELU(), nn.Dropout(0.1), nn.Linear(width, 8)),
         lambda: nn.Sequential(nn.Conv1d(6, width, 3), nn.BatchNorm1d(width), nn.ReLU()),
         lambda: nn.Attention(8, 2, causal=bool(number % 8 // 4), dropout=0.1),
         lambda: nn.LayerNorm(8, eps=1 / width),
-    ][number % 4]()
+    ]
+    return builders[number % 4]()
 
 
 def identity() -> Any:
