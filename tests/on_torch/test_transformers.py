@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import polymp
 from polymp import models
 from polymp.models import generation
-from polymp.models.export import export_llama
+from polymp.models.export import export_hub_folder
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -149,7 +149,9 @@ def test_a_model_made_from_its_config_is_the_same_in_transformers(tmp_path, fami
     config = models.LlamaConfig(37, 32, 40, 2, 4, model_type=family, sliding_window=window)
     model, ids = models.Llama(config), torch.arange(37)[None]
     arrays = {name: each.numpy() for name, each in model.state_dict().items()}
-    export_llama(tmp_path, arrays.items(), len(arrays), config.to_dict({}), {}, overwrite=False)
+    export_hub_folder(
+        tmp_path, arrays.items(), len(arrays), config.to_dict({}), {}, overwrite=False
+    )
     torch.testing.assert_close(loaded(tmp_path)(ids).logits, model(ids), atol=1e-5, rtol=0)
     assert models.load_llama(tmp_path)(ids).equal(model(ids))
 
