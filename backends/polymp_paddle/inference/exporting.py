@@ -44,7 +44,8 @@ from polymp.porting.program import (
 from polymp.porting.sample import inputs_of, outputs_of, relative_gap
 from polymp.support import storage
 from polymp.support.tree import tree_leaves
-from polymp_paddle.inference.functions import FUNCTIONS, formula, is_value, size_of, stock_layer
+from polymp_paddle.inference.functions import formula, is_value, size_of
+from polymp_paddle.inference.layers import FUNCTIONS, stock_layer
 
 _FILES = "inference.json", "inference.pdiparams", "inference.pdiparams.info"
 _TRIED_SIZES = 4
