@@ -21,6 +21,31 @@ MORE = (
     "ghostnet", "resnest", "mobilevit", "convnext", "pvt_v2", "levit", "bisenet", "fast_scnn",
     "topformer", "ocr_tiny", "roformer", "albert",
 )  # fmt: skip
+TRAINING = """
+import sys, numpy as np, torch, polymp
+torch.manual_seed(0)
+model, x = polymp.load_model(sys.argv[1]), torch.randn(4, 3, 7, 9)
+model(x).sin().mean().backward()
+torch.optim.SGD(model.parameters(), 1.0).step()
+polymp.save_weights(model, "trained.pdparams")
+np.savez("expected", x=x.numpy(), y=model.eval()(x).detach().numpy())
+"""
+LOADING = """
+import sys, numpy as np, paddle
+sys.path.append(sys.argv[1])
+from varied_paddle_model import build
+model, (x, y) = build(), np.load("expected.npz").values()
+model.eval()
+assert np.abs(model(paddle.to_tensor(x)).numpy() - y).max() > 0.1
+assert model.set_state_dict(paddle.load("trained.pdparams")) == ([], [])
+np.testing.assert_allclose(model(paddle.to_tensor(x)).numpy(), y, atol=1e-5)
+"""
+
+
+def test_weights_trained_on_pytorch_load_into_the_original_class(run_on, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_on("torch", "-c", TRAINING, SCRIPTS.with_name("fixtures") / "model-2")
+    run_on("paddle", "-c", LOADING, SCRIPTS)
 
 
 @pytest.fixture(scope="session")
