@@ -131,5 +131,11 @@ COMPOSED = {
     "_thnn_fused_lstm_cell": lstm_cell,
     "_thnn_fused_gru_cell": gru_cell,
     "_fused_rms_norm": aten._fused_rms_norm.default.decompose,
+    # These libraries take only targets that are joined into one row, and polymp's are padded.
+    **{
+        f"_use_{library}_ctc_loss{overload}": lambda *_: False
+        for library in ("cudnn", "miopen")
+        for overload in ("", ".Tensor")
+    },
 }
 """These are made of the card's other operators, and get their gradients from them."""
