@@ -55,7 +55,8 @@ def check_round_trip(run_on, source, folder, *flags):
     assert found == pytest.approx(loss, abs=1e-4)
     assert abs(before - loss) > 1e-2
     generating = "generate", "--model", run, "--prompt", PROMPT, "--raw", "--max-tokens", 8
-    assert polymp("paddle", *generating) == f"{answer}\n"
+    # By lines, since a random model may write "\r", which a text pipe reads as "\n".
+    assert polymp("paddle", *generating).splitlines() == f"{answer}\n".splitlines()
 
 
 @pytest.mark.parametrize("flags", ["--lr 0.01", "--lr 0.1 --lora 8 --nproc 2 --zero 3"])
