@@ -15,6 +15,7 @@ from polymp.conformance.samples import (
     normal,
     own_share,
 )
+from polymp.engine.batches import MicroBatches
 from polymp.numerics import keyed
 
 ROWS = 8
@@ -103,6 +104,16 @@ def test_trainer_same_dropout_under_each_layout(engine):
     uneven = {key: rows[:7] for key, rows in batch.items()}
     trainer = trainer_of(scaled(lambda x: ops.dropout(x, 0.25)), engine=engine)
     check_step(trainer, uneven, mask(0.25, (7, 4, 6)))
+
+
+@each_engine
+@pytest.mark.ranks(2)
+def test_trainer_same_dropout_numbers_the_rows_of_a_batch_that_is_cut_already(engine):
+    batch = batch_of(6)
+    own = own_share(batch)
+    cut = MicroBatches({key: rows[at : at + 2] for key, rows in own.items()} for at in (0, 2))
+    loss = trainer_of(scaled(ops.dropout), engine=engine).step(cut).loss
+    assert_close(loss, (batch["x"] * mask(0.5, (ROWS, 6)) * batch["y"]).sum() / ROWS, 1e-5)
 
 
 @each_engine

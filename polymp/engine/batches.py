@@ -89,6 +89,9 @@ class RankBatch:
     """What the other ranks know of one data rank's batch."""
 
     rows: int
+    """The leading dimension of its arrays."""
+    total_rows: int
+    """Of all micro-batches together, which is more than `rows` for `MicroBatches`."""
     counts: list[float]
     """The weight of each micro-batch."""
     layout: int
@@ -113,12 +116,12 @@ class GlobalBatch:
 
     @property
     def rows(self) -> int:
-        return sum(rank.rows for rank in self.ranks if not rank.is_borrowed)
+        return sum(rank.total_rows for rank in self.ranks if not rank.is_borrowed)
 
     def row_numbers(self) -> list[range]:
         """Where in the whole batch each of this rank's micro-batches lies."""
         earlier = self.ranks[: current_mesh().dp_rank]
-        first = sum(rank.rows for rank in earlier if not rank.is_borrowed)
+        first = sum(rank.total_rows for rank in earlier if not rank.is_borrowed)
         bounds = itertools.accumulate((each.rows for each in self.micro_batches), initial=first)
         return list(itertools.starmap(range, itertools.pairwise(bounds)))
 

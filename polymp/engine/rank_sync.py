@@ -94,7 +94,8 @@ class RankSync:
         # A checksum of the buffers travels along, since equal ones need no collective.
         compares = self.buffers_may_differ and mesh.dp_size > 1
         buffers = replicas.checksum(replicas.floating_buffers(job.model)) if compares else None
-        described = [own.rows, counts, replicas.fingerprint(own.layout())]
+        total_rows = sum(each.rows for each in micro_batches)
+        described = [own.rows, total_rows, counts, replicas.fingerprint(own.layout())]
         values = own.checksum() if mesh.dp_size < mesh.world_size else None
         reports = self.announce(action, [mesh.dp_rank, described, values, buffers])
         batch = GlobalBatch(own, micro_batches, counts, _by_data_rank(reports))
@@ -125,7 +126,8 @@ def _lend_rows(batch: GlobalBatch, group: Collectives) -> GlobalBatch:
     if group.rank != lender:
         own = [tensors.full(shape, 0, dtype, group.device) for shape, dtype in forms[lender]]
     lent = [group.broadcast(each, lender) for each in own]
-    filler = RankBatch(lent[0].shape[0], [0.0], batch.ranks[lender].layout, is_borrowed=True)
+    rows = lent[0].shape[0]
+    filler = RankBatch(rows, rows, [0.0], batch.ranks[lender].layout, is_borrowed=True)
     ranks = [rank if rank.rows else filler for rank in batch.ranks]
     if batch.own.rows:
         return dataclasses.replace(batch, ranks=ranks)
