@@ -21,9 +21,12 @@ def whole_copy(model: Module, state: Mapping[str, Tensor], mesh: Mesh) -> Module
     """Return a copy that runs on one rank. It takes over the tensors of `state`."""
     with running_alone() as alone:
         whole = _copy_with_hooks(model, _stand_ins(model) | {id(mesh.tp_group): alone.tp_group})
-    for slot in walking.slots(whole):
+    autograd = backend().autograd
+    for slot, original in zip(walking.slots(whole), walking.slots(model), strict=True):
         if slot.persistent:
             backend().tensors.set_storage_(slot.tensor, state[slot.name])
+        if slot.is_parameter:  # OneFlow's copy of a frozen parameter is not frozen
+            autograd.set_requires_grad(slot.tensor, autograd.requires_grad(original.tensor))
         if split := slot.split:
             vars(slot.owner)["splits"][slot.key] = replace(split, padded_size=split.size)
     for layer in walking.distinct_layers(whole):
