@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -61,6 +62,38 @@ class TorchCompiler(Compiler):
                 raise
             raise NotCompilable(private_compiler.OWN_CHECKPOINT) from error
         return [each if each is None else each.to_dense() for each in found]
+
+    def dependencies(self, output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> set[int]:
+        edges = {
+            _edge(output),
+            *(edge for node in _nodes([output]) for edge in node.next_functions),
+        }
+        return {n for n, each in enumerate(inputs) if each.requires_grad and _edge(each) in edges}
+
+    def skip_unreached(
+        self,
+        outputs: Sequence[torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        dependencies: Sequence[set[int]],
+    ) -> None:
+        edges = [_edge(each) for each in inputs]
+        reached: set[int] = set()
+
+        def note(needed: set[int], gradient: torch.Tensor | None) -> None:
+            reached.update(() if gradient is None else needed)
+
+        def drop(sources: list[int | None], gradients: Any, _: object) -> Any:
+            kept = (n is None or n in reached for n in sources)
+            result = tuple(x if keep else None for x, keep in zip(gradients, kept, strict=True))
+            reached.clear()
+            return result
+
+        for output, needed in zip(outputs, dependencies, strict=True):
+            if output.requires_grad:
+                output.register_hook(functools.partial(note, needed))
+        for node in filter(private_compiler.is_compiled_backward, _nodes(outputs, edges)):
+            sources = [edges.index(e) if e in edges else None for e in node.next_functions]
+            node.register_hook(functools.partial(drop, sources))
 
     def listing_operators(
         self, inputs: Sequence[torch.Tensor]
@@ -133,6 +166,24 @@ class InductorProgram:
             raise NotCompilable(private_compiler.reason_for(error)) from error
         finally:
             self._current.pop()
+
+
+def _edge(tensor: torch.Tensor) -> tuple[Any, int] | None:
+    """Where a tensor's gradient goes, as in a node's `next_functions`."""
+    return (
+        tuple(torch.autograd.graph.get_gradient_edge(tensor)[:2]) if tensor.requires_grad else None
+    )
+
+
+def _nodes(outputs: Sequence[torch.Tensor], ends: Sequence[Any] = ()) -> set[Any]:
+    """The nodes of autograd's graph below `outputs`, as far as the edges in `ends`."""
+    nodes, pending = set(), list(map(_edge, outputs))
+    while pending:
+        edge = pending.pop()
+        if edge and edge[0] and edge[0] not in nodes and edge not in ends:
+            nodes.add(edge[0])
+            pending += edge[0].next_functions
+    return nodes
 
 
 def _captured(step: Callable[[], torch.Tensor], graph: Any, stream: Any) -> torch.Tensor:

@@ -41,6 +41,11 @@ def reason_for(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"
 
 
+def is_compiled_backward(node: Any) -> bool:
+    """Whether a node of autograd's graph is a whole program's, which has no public class."""
+    return bool(node.name() == "CompiledFunctionBackward")
+
+
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     """Trace with a symbol for this size. `dynamic=True` would make every size one."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)

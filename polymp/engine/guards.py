@@ -1,8 +1,8 @@
 """What keeps a trace right: a compiled block, a replayed step, or a framework's graph.
 
 A `Snapshot` tells when the Python behind a trace has changed. Python that itself changes something
-cannot be traced at all. For what a snapshot cannot see, such as a file or the clock, the trace is
-checked against the eager code again at growing intervals.
+cannot be traced at all, and nor can Python that reads a file or the clock. For what a snapshot
+cannot see, such as the state of a C extension, the trace is checked again at growing intervals.
 """
 
 from __future__ import annotations
@@ -20,6 +20,12 @@ _FIRST_AUDIT = 8
 def is_audited(step: int) -> bool:
     """Whether this step is one of 8, 16, 32 and so on."""
     return step >= _FIRST_AUDIT and step.bit_count() == 1
+
+
+def outside_reads(snapshot: Snapshot) -> str | None:
+    """Why the code cannot be traced, if that is because of what it reads."""
+    names = abridged(snapshot.ways_outside(), 3)
+    return f"it uses {names}, and a trace would not notice a change there" if names else None
 
 
 @contextlib.contextmanager

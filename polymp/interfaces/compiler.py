@@ -73,6 +73,16 @@ class Compiler(ABC):
         """The gradient of each input, or None if the outputs do not depend on it."""
 
     @abstractmethod
+    def dependencies(self, output: Tensor, inputs: Sequence[Tensor]) -> set[int]:
+        """The positions of the inputs that a gradient of `output` would reach."""
+
+    @abstractmethod
+    def skip_unreached(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], dependencies: Sequence[set[int]]
+    ) -> None:
+        """Let a program's input get no gradient, and not zeros, if it feeds only unused outputs."""
+
+    @abstractmethod
     def listing_operators(self, inputs: Sequence[Tensor]) -> AbstractContextManager[list[str]]:
         """List the eager operators that run inside, with their arguments, forward and backward.
 

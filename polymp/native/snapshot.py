@@ -13,13 +13,14 @@ import inspect
 import itertools
 import logging
 import operator
+import os
 import pickle
 import random
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,6 +36,7 @@ _LARGE = 10_000
 _MISSING = object()
 # What Python or the framework calls, though no code names it.
 _IMPLIED = ("forward", "__call__", "__getattr__", "__getattribute__", "__getitem__", "__iter__")
+_HOMES_OF_THE_OUTSIDE = ("time", "datetime", "pathlib", "io", "_io", "socket", "subprocess")
 _HOMES_OF_PLAIN_CLASSES = ("builtins", "types", "argparse", "abc", "typing")
 
 _Reader: TypeAlias = Callable[[list[str]], Iterable[Any]]
@@ -76,8 +78,8 @@ class Snapshot:
     """The values that can be reached from some objects, and the host's random generators.
 
     It follows containers and attributes. With `follows_code` it also follows layers, closures, and
-    the globals, attributes and methods that a function names. It does not read the code of Python,
-    NumPy, polymp or the framework. Of a tensor it keeps the identity, and not the values.
+    the globals, attributes, methods and environment variables that a function names. It does not
+    read the code of Python, NumPy, polymp or the framework. Of a tensor it keeps the identity.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class Snapshot:
         self._namespaces: dict[int, tuple[str, Any, set[str]]] = {}
         """The classes, modules and objects that count by name, each with the names still left."""
         self._globals: set[tuple[int, str]] = set()
+        self._outside: list[str] = []
         self._pending = deque(roots.items())
         while self._pending:  # not by recursion, since objects may nest very deeply
             self._inspect(*self._pending.popleft())
@@ -101,6 +104,11 @@ class Snapshot:
         self._by_place = [list(view) for view in self._views]
         self._values = list(itertools.chain.from_iterable(self._by_place))
         self._saved = self._save()
+
+    def ways_outside(self) -> list[str]:
+        """The names by which the code reaches files, clocks and the like, which it cannot watch."""
+        parts = ((name, *name.rpartition(".")) for name in self._outside)
+        return sorted({name for name, owner, _, key in parts if not owner or key in self.names})
 
     def is_current(self, is_input: Callable[[Tensor], bool] = lambda _: False) -> bool:
         """Whether all values are as they were. Any tensor may replace one that `is_input`."""
@@ -189,7 +197,9 @@ class Snapshot:
                 self._visit(f"{name}.{key}", item)
 
     def _visit_code(self, name: str, value: Any) -> None:
-        if isinstance(value, WrappedCall):
+        if _home(value) in _HOMES_OF_THE_OUTSIDE:
+            self._outside.append(name)
+        elif isinstance(value, WrappedCall):
             self._visit(name, value.inner)
         elif isinstance(value, MethodType):
             self._visit(name, (value.__self__, value.__func__))
@@ -242,6 +252,15 @@ class Snapshot:
         new = [key for key in variables if (id(scope), key) not in self._globals]
         self._globals.update((id(scope), key) for key in new)
         self._watch("", new, _reader(scope), functools.partial(_set_item, scope))
+        if {"environ", "getenv"} & {*variables, *attributes}:
+            words = attributes | {x for x in map(scope.get, variables) if isinstance(x, str)}
+            keys, write = (
+                sorted(filter(str.isidentifier, words)),
+                functools.partial(_set_item, os.environ),
+            )
+            self._watch("os.environ", keys, _reader(os.environ), write)
+        else:
+            self._outside += {"open", "os"}.intersection(variables)
 
     def _add_namespace(self, name: str, owner: object, keys: Iterable[str]) -> None:
         self._namespaces.setdefault(id(owner), (name, owner, set(keys)))
@@ -303,6 +322,14 @@ def _names_in(code: CodeType) -> tuple[list[str], set[str]]:
     return sorted(variables), {name for name in attributes if not name.startswith("__")}
 
 
+def _home(value: object) -> str:
+    """The package of a module, a class, a function or an object's class."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0]
+    owner = value if isinstance(value, (type, FunctionType, BuiltinFunctionType)) else type(value)
+    return str(owner.__module__).partition(".")[0]
+
+
 def _is_followed(module: object) -> bool:
     package = str(module).partition(".")[0]
     is_known = package in sys.stdlib_module_names or package in ("numpy", backend().spec.framework)
@@ -351,10 +378,11 @@ def _set_cell(cells: dict[str, CellType], key: str, value: Any) -> None:
     cells[key].cell_contents = value
 
 
-def _set_item(scope: dict[str, Any], key: str, value: Any) -> None:
-    scope[key] = value
+def _set_item(scope: MutableMapping[str, Any], key: str, value: Any) -> None:
     if value is _MISSING:
-        del scope[key]
+        scope.pop(key, None)
+    else:
+        scope[key] = value
 
 
 def _views(table: dict[Any, Any]) -> tuple[Iterable[Any], Iterable[Any]]:

@@ -1,5 +1,6 @@
 """Whatever Python a graph has fixed, a change to it takes effect, as in a plain loop."""
 
+import ctypes
 import importlib
 import os
 import types
@@ -97,6 +98,25 @@ def test_an_installed_package_is_watched_like_any_code(tmp_path, monkeypatch):
     follows_a_plain_loop(lambda: (flow.nn.Linear(3, 3), package.loss_fn, change), "graph")
 
 
+def test_an_environment_variable_is_watched(monkeypatch):
+    def loss_fn(model, x):
+        return squares(model, x) * float(os.environ["BETA"])
+
+    def change(step):
+        monkeypatch.setenv("BETA", str(1 + step // 2))
+
+    follows_a_plain_loop(lambda: (flow.nn.Linear(3, 3), loss_fn, change), "graph")
+
+
+def test_a_file_is_read_in_each_step(tmp_path):
+    def loss_fn(model, x):
+        return squares(model, x) * float(path.read_text())
+
+    path = tmp_path / "beta.txt"
+    parts = loss_fn, lambda step: path.write_text(str(1 + step))
+    follows_a_plain_loop(lambda: (flow.nn.Linear(3, 3), *parts), "eager", warning="it uses path")
+
+
 def test_mixup_draws_a_factor_in_each_step():
     def loss_fn(model, x):
         return squares(model, x * np.random.beta(0.4, 0.4))  # noqa: NPY002
@@ -148,14 +168,16 @@ def test_a_loss_may_follow_the_trainers_steps():
     assert [trainer.step(np.ones(1)).loss for _ in range(2)] == [1, 2]
 
 
-def test_a_change_that_no_snapshot_sees_is_found_by_the_eager_loss(monkeypatch):
+def test_a_change_that_no_snapshot_sees_is_found_by_the_eager_loss():
+    factor = ctypes.c_float(1)
+
     def loss_fn(model, x):
-        return (model.w * x).sum() * float(os.getenv("FACTOR", "1"))
+        return (model.w * x).sum() * factor.value
 
     trainer = polymp.Trainer(module(print, w=[1.0]), loss_fn, optimizer=polymp.SGD(0.0))
     for _ in range(7):
         trainer.step(np.ones(1))
-    monkeypatch.setenv("FACTOR", "3")
+    factor.value = 3
     trainer.step(np.ones(1))
     with pytest.warns(UserWarning, match="loss of 1 for the eager 3"):
         assert trainer.step(np.ones(1)).loss == 3

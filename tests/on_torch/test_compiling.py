@@ -1,9 +1,11 @@
 """Compiled layers against eager ones, when things change between steps or cannot be compiled."""
 
 import copy
+import ctypes
 import dataclasses
 import os
 import random
+import time
 import warnings
 
 import numpy as np
@@ -123,11 +125,45 @@ def test_a_change_between_steps_takes_effect(monkeypatch):
     change(lambda block: monkeypatch.setitem(globals(), "SHIFT", 1.0))
 
 
-def test_a_change_that_no_snapshot_sees_is_found_by_the_eighth_step(monkeypatch):
+def test_an_environment_variable_is_watched(monkeypatch):
     trainers = twins(Net(lambda self, y: y * float(os.getenv("GAIN", "1"))), compile="blocks.2")
+    step_alike(trainers, batch())
+    monkeypatch.setenv("GAIN", "2")
+    step_alike(trainers, batch())
+    assert trainers[0].plan()["compiled"] == ["blocks.2"]
+
+
+def test_a_block_that_reads_the_clock_is_refused():
+    trainer, _ = twins(Net(lambda self, y: y * (time.time() > 0)))
+    with pytest.raises(polymp.SetupError, match="it uses time"):
+        trainer.step(batch())
+
+
+def test_a_weight_that_feeds_only_an_unused_output_does_not_decay():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.pair = nn.Linear(4, 4), Block(lambda block, y: (y, block.side(y)))
+            self.pair.side = nn.Linear(4, 2)
+
+        def forward(self, x, factor):
+            main, side = self.pair(self.stem(x))
+            return main if factor == 1 else side
+
+    trainers = twins(TwoHeads(), compile="pair", optimizer=polymp.AdamW(0.1, weight_decay=0.5))
+    side = trainers[0].model.pair.side.weight
+    for factor in 1, 2, 1:
+        before = side.clone()
+        step_alike(trainers, batch(factor=factor))
+        assert side.equal(before) == (factor == 1)
+
+
+def test_a_change_that_no_snapshot_sees_is_found_by_the_eighth_step():
+    gain = ctypes.c_float(1)
+    trainers = twins(Net(lambda self, y: y * gain.value), compile="blocks.2")
     for _ in range(7):
         step_alike(trainers, batch())
-    monkeypatch.setenv("GAIN", "2")
+    gain.value = 2
     step_alike(trainers, batch())
     before = graphs()
     for _ in range(8):

@@ -13,7 +13,10 @@ import oneflow as flow
 from polymp import tensor
 from polymp.distributed.messages import all_gather_json
 from polymp.engine.graph_contract import MOST_COMPILES, TooManyGraphs
+from polymp.engine.guards import outside_reads
 from polymp.engine.job import Job
+from polymp.interfaces.compiler import NotCompilable
+from polymp.native.snapshot import Snapshot
 from polymp_oneflow import private
 from polymp_oneflow.graph import lifetime
 from polymp_oneflow.graph.audit import Audit
@@ -82,6 +85,9 @@ class CompiledGraphs:
                 "each state of the Python values that a step reads, and never frees their memory. "
                 "Pad batches to a few shapes, and pass numbers that change in the batch."
             )
+        own_reason = outside_reads(Snapshot(model=self._job.model, loss_fn=self._job.loss_fn))
+        for reason in filter(None, all_gather_json(own_reason, self._job.mesh.world_group)):
+            raise NotCompilable(f"A graph cannot hold the step: {reason}.")
         before = self._state.layouts()
         lifetime.destroy_unused(self._job.mesh.world_group)
         with _patient_threads(), lifetime.collector_paused():

@@ -11,7 +11,7 @@ from polymp.engine.compiling.calls import LayerCall, ResultForm
 from polymp.engine.compiling.fp8 import LayerScaling
 from polymp.engine.compiling.notices import Notices
 from polymp.engine.compiling.programs import CheckedProgram, Programs
-from polymp.engine.guards import forbidding_side_effects
+from polymp.engine.guards import forbidding_side_effects, outside_reads
 from polymp.interfaces.compiler import NotCompilable
 from polymp.interfaces.types import Module
 from polymp.native import walking
@@ -111,6 +111,8 @@ class CompiledLayer:
             if key in traces.by_key or not (before or self._may_trace()):
                 return traces.by_key.get(key)
             self._check_hooks()
+            if reason := outside_reads(traces.state):
+                raise NotCompilable(reason)
             weights = call.own_inputs if shared.zero.shards_weights else 0
             # The call guards its forward pass, and this also a tensor's hooks in the backward pass.
             guard = forbidding_side_effects(Snapshot(self=self.layer))

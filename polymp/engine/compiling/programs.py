@@ -31,6 +31,8 @@ class CheckedProgram:
     draws_split: bool | None
     """Which stream it draws from, as for `RandomStreams.select`; None for neither."""
     ends_split: bool
+    dependencies: list[set[int]]
+    """For each output, the inputs that its gradient reaches."""
 
 
 class Programs:
@@ -59,9 +61,16 @@ class Programs:
         compiler, random = self.compiler, self._mesh.random
         start = random.snapshot_of_both() if self._mesh.tp_size > 1 else random.snapshot()
         copies = list(map(compiler.duplicate, inputs))
+        dependencies: list[set[int]] = []
+
+        def eagerly() -> Sequence[Tensor]:
+            outputs = function(*copies)
+            dependencies.extend(compiler.dependencies(each, copies) for each in outputs)
+            return outputs
+
         with random.rewound(start), compiler.listing_operators(copies) as operators:
             with guard or nullcontext():
-                expected = self._run(lambda: function(*copies), copies)
+                expected = self._run(eagerly, copies)
             ends_split, drawn = random.is_split, random.streams_drawn_since(start)
         if len(drawn) > 1:
             raise NotCompilable(
@@ -71,7 +80,7 @@ class Programs:
         draws_split = next(iter(drawn), None)
         key = weights, *map(compiler.describe, inputs, free_dims), *operators
         program = self._by_operators.get(key) or compiler.new_program(weights, free_dims)
-        checked = CheckedProgram(program, draws_split, ends_split)
+        checked = CheckedProgram(program, draws_split, ends_split, dependencies)
         copies = list(map(compiler.duplicate, inputs))
         try:
             with random.rewound(start):
@@ -95,6 +104,8 @@ class Programs:
             random.select(checked.draws_split)
         outputs = checked.program(function, inputs)
         random.select(checked.ends_split)
+        if len({frozenset(each) for each in checked.dependencies if each}) > 1:
+            self.compiler.skip_unreached(outputs, inputs, checked.dependencies)
         return outputs
 
     def _run(
