@@ -122,6 +122,32 @@ def test_trainer_keeps_its_precision_in_the_models_own_checkpointing(precision):
             assert_equal(run(checkpoint, emulate), run(call, emulate))
 
 
+@pytest.mark.parametrize("way", ["hook", "attribute"])
+def test_precision_holds_for_a_loss_of_values_that_the_model_does_not_return(way):
+    def run(checkpoint, emulate):
+        def keep(layer, x):
+            layer.kept = ops.sum(x * x)
+            return x
+
+        taken, last = [], module(keep) if way == "attribute" else nn.Identity()
+        polymp.init(seed=0)
+        block = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), last)
+        model = module(
+            lambda m, x: checkpoint(m.block, m.first(x)), first=nn.Linear(5, 5), block=block
+        )
+        if way == "hook":
+            register = (
+                getattr(last, "register_forward_post_hook", None) or last.register_forward_hook
+            )
+            register(lambda _, __, output: taken.append(ops.sum(output * output)))
+        polymp.PrecisionWrapper(model, "bf16", emulate=emulate)(tensor(normal(4, 5)))
+        (taken[0] if taken else last.kept).backward()
+        return gradients(model)
+
+    for emulate in precision_modes("bf16"):
+        assert_equal(run(checkpoints()[0], emulate), run(call, emulate))
+
+
 def test_precision_gives_each_model_of_one_backward_pass_its_own():
     def run(checkpoint):
         models = [Checkpointing(checkpoint) for _ in "abc"]

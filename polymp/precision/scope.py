@@ -14,6 +14,7 @@ from typing import Any
 from polymp.errors import SetupError
 from polymp.interfaces.types import Tensor
 from polymp.native.patching import Patches
+from polymp.native.snapshot import Snapshot
 from polymp.numerics.policy import (
     checking_products_with,
     is_in_precision_context,
@@ -59,6 +60,7 @@ class CastingScope:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._forget_failed_passes()
+        before = self._kept()
         self._calls.append(None)
         try:
             with self._patches, self._calling(self), precision_context(self.casting.policy):
@@ -66,8 +68,26 @@ class CastingScope:
         finally:
             self._calls.pop()
         if backend().autograd.is_recording() and not backend().runtime.is_tracing():
-            self._await_backward(_computed_tensors((args, kwargs)), _computed_tensors(result))
+            kept = [each for key, each in self._kept().items() if key not in before]
+            inputs, outputs = map(_computed_tensors, ((args, kwargs), (result, kept)))
+            self._await_backward(inputs, outputs)
         return result
+
+    def _kept(self) -> dict[int, Tensor]:
+        """By `id`, the tensors that hooks and attributes hold. A loss may use only those."""
+        if not (self.casting.policy.is_half and backend().autograd.is_recording()):
+            return {}
+        modules, layers = backend().modules, [row.layer for row in self.casting.roles]
+        hooked = list(filter(modules.has_hooks, layers))
+        owners = [*hooked, *(row.layer for row in self.casting.roles if row.author == "user")]
+        tables = (table for each in owners for table in (vars(each), modules.buffers(each)))
+        found: list[Any] = [
+            x for table in tables for x in table.values() if backend().tensors.is_tensor(x)
+        ]
+        if hooked:
+            hooks = Snapshot(True, layers, hooks=list(map(modules.hook_tables, hooked)))
+            found += [each for _, each in hooks.tensors]
+        return {id(each): each for each in found}
 
     def _await_backward(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         call, policy = object(), self.casting.policy
