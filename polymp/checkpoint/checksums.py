@@ -9,7 +9,7 @@ import numpy as np
 from polymp.interfaces.types import Array, Shape
 
 MODULUS = 2**64
-_CHUNK = 2**20
+_CHUNK = 2**17
 
 
 def of_box(offset: Shape, values: Array) -> int:

@@ -69,6 +69,17 @@ def test_checkpoint_leaves_out_frozen_weights_and_checks_them(engine, tmp_path):
     assert other.steps == 0
 
 
+def test_checkpoint_keeps_a_frozen_weight_that_has_changed(tmp_path):
+    trainer = adapted()
+    polymp.backend().tensors.copy_(trainer.model[0][2].bias, polymp.tensor(normal(5, seed=1)))
+    for _ in range(2):  # also after it has come from a checkpoint
+        step(trainer)
+        expected, saved = arrays(trainer.state_dict()), trainer.save(tmp_path, include_frozen=False)
+        assert len(json.loads((saved / "manifest.json").read_text())["frozen"]) == len(BASE) - 1
+        (trainer := adapted(seed=1)).load(tmp_path)
+        assert_equal(arrays(trainer.state_dict()), expected)
+
+
 @pytest.mark.ranks(2)
 def test_checkpoint_checks_frozen_weights_under_any_layout(tmp_path):
     unbroken = adapted()

@@ -72,6 +72,24 @@ def test_parallel_linear_plan_is_refused_if_code_needs_what_another_rank_has():
     assert_refused(model, "changes the input of 0.inner.down", engine="eager")
 
 
+def test_parallel_linear_plan_is_checked_without_a_trainer():
+    polymp.init(tp=2)
+    x, plan = polymp.tensor(BATCH["x"]), {"up": "column", "down": "row"}
+    model = polymp.parallelize(nn.Sequential(between_two_linears(gated, 4)), plan)
+    for called in model, model[0], model:
+        with pytest.raises(polymp.SetupError, match=r"changes the input of (0\.)?down"):
+            called(x)
+    model = module(lambda self, x: ops.mean(self.up(x), -1), up=nn.Linear(4, 8))
+    with pytest.raises(polymp.SetupError, match="changes the output"):
+        polymp.parallelize(model, {"up": "column"})(x)
+
+    calls = []
+    model = between_two_linears(lambda x: (calls.append(None), x)[1])
+    polymp.parallelize(model, plan)(x)
+    assert len(calls) == 1
+    assert "forward" not in vars(model)
+
+
 def test_parallel_linear_check_of_a_plan_leaves_no_trace():
     calls = []
     polymp.init(tp=2)
@@ -90,7 +108,8 @@ def test_parallel_linear_plan_does_not_drop_a_hook():
 
 def routed(keep):
     def forward(self, x):
-        keep(self, ops.mean(self.router(x) ** 2))
+        if self.training:
+            keep(self, ops.mean(self.router(x) ** 2))
         return self.inner(x)
 
     blocks = (module(forward, inner=nn.Linear(4, 4), router=nn.Linear(4, 2)) for _ in "ab")
@@ -113,15 +132,47 @@ def test_trainer_refuses_a_loss_that_bypasses_a_stages_outputs():
     collected = []
     model = routed(lambda _, loss: collected.append(loss))
     assert_refused(model, "keeps collected", from_a_list, engine="eager")
+    model = routed(lambda block, loss: setattr(block, "aux_loss", ops.detach(loss)))
+    assert_refused(model, r"stage 0 keeps 0\..*aux_loss", from_attributes, engine="eager")
     model = routed(lambda block, loss: setattr(block, "logged", ops.detach(loss)))
     first, *_, last = losses(model, engine="eager")
     assert last < first
 
 
+def test_trainer_refuses_a_bypass_that_begins_later():
+    polymp.init(pp=2)
+    late = []
+    model = routed(lambda block, loss: late and setattr(block, "aux_loss", loss))
+    trainer = polymp.Trainer(model, mse, engine="eager")
+    for _ in range(2):
+        trainer.step(BATCH)
+    late.append(True)
+    with pytest.raises(polymp.SetupError, match="stage 0 keeps"):
+        trainer.step(BATCH)
+
+
 def test_trainer_refuses_a_penalty_on_another_stages_weights():
     def penalised(model, batch):
-        return mse(model, batch) + sum(ops.sum(each * each) for each in model.parameters())
+        penalty = sum(ops.sum(each * each) for each in model.parameters())
+        return mse(model, batch) + penalty * float(model.training or is_frozen)
 
     polymp.init(pp=2)
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    assert_refused(model, r"reads 0\.weight, 0\.bias", penalised, engine="eager")
+    for is_frozen, message in (False, r"reads 0\.weight, 0\.bias"), (True, "changes the loss"):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        for each in model[0].parameters():
+            polymp.backend().autograd.set_requires_grad(each, not is_frozen)
+        assert_refused(model, message, penalised, engine="eager")
+
+
+@each_engine
+def test_trainer_refuses_stages_that_do_not_do_what_forward_does(engine):
+    def staged(forward):
+        model = module(forward, first=nn.Linear(4, 4), last=nn.Linear(4, 4))
+        model.pipeline_stages = lambda _: [[model.first], [model.last]]
+        return model
+
+    polymp.init(pp=2)
+    model = staged(lambda self, x: self.last(self.first(x) * 1.01))
+    assert_refused(model, "changes the model's output", engine=engine)
+    first, *_, last = losses(staged(None), engine="eager")  # it has nothing but its stages
+    assert last < first

@@ -105,6 +105,9 @@ class Engine(Protocol):
     def predict(self, function: Callable[[Any, Any], Any], batch: GlobalBatch) -> list[Any]:
         """The function's result for each micro-batch. The model is already in evaluation mode."""
 
+    def reading_weights(self) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
+        """Give a function that finds the value, without ZeRO, of one of this stage's tensors."""
+
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole model's weights and persistent buffers."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from polymp.distributed import traffic
@@ -101,6 +102,9 @@ class EagerEngine:
 
     def predict(self, function: Callable[[Any, Any], Any], batch: GlobalBatch) -> list[Any]:
         return self._passes.predict(function, batch)
+
+    def reading_weights(self) -> AbstractContextManager[Callable[[Tensor], Tensor]]:
+        return nullcontext(self._zero.whole)
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._job.stages.state_dict(self._zero.whole)

@@ -32,28 +32,12 @@ def neutral_boxes(
             yield entry, shard, placement.to_boxes(entry, shape, shard.start, shard.values)
 
 
-class WeightChecksums:
-    """The checksums of whole weights, to which each rank adds the boxes that it holds."""
-
-    def __init__(self, job: Job) -> None:
-        self._group = job.mesh.world_group
-        self._own: Counter[str] = Counter()
-
-    def add(self, name: str, boxes: Iterable[tuple[Shape, Array]]) -> None:
-        self._own[name] += sum(checksums.of_box(offset, values) for offset, values in boxes)
-
-    def totals(self, names: Iterable[str]) -> dict[str, str]:
-        """Each of these weights' checksums, in hexadecimal. It is collective."""
-        sums: Counter[str] = Counter()
-        for theirs in all_gather_json(self._own, self._group):
-            sums.update(theirs)
-        return {name: f"{sums[name] % checksums.MODULUS:016x}" for name in names}
-
-
 def weight_checksums(job: Job, engine: Engine, names: Collection[str]) -> dict[str, str]:
-    """The checksums of the weights of these neutral names, as they are now. It is collective."""
-    found = WeightChecksums(job)
+    """The checksums of the weights of these neutral names, in hexadecimal. It is collective."""
+    own, sums = Counter[str](), Counter[str]()
     for entry, _, boxes in neutral_boxes(job, engine.state_shards(moments=False)):
         if entry.name in names:
-            found.add(entry.name, boxes)
-    return found.totals(names)
+            own[entry.name] += sum(checksums.of_box(offset, values) for offset, values in boxes)
+    for theirs in all_gather_json(own, job.mesh.world_group):
+        sums.update(theirs)
+    return {name: f"{sums[name] % checksums.MODULUS:016x}" for name in names}

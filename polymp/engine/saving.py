@@ -19,12 +19,13 @@ from polymp.distributed.messages import all_gather_json, failing_together
 from polymp.engine import optimizer_record
 from polymp.engine.contract import Engine
 from polymp.engine.job import Job
-from polymp.engine.neutral_state import WeightChecksums, names_by_tensor, neutral_boxes
+from polymp.engine.neutral_state import names_by_tensor, neutral_boxes, weight_checksums
 from polymp.engine.progress import Progress
 from polymp.errors import CheckpointError, SetupError
 from polymp.interfaces.fp8 import ScalingState
 from polymp.interfaces.modules import ModelMethods
 from polymp.interfaces.types import Array
+from polymp.native import walking
 from polymp.optim.schedules import Schedule
 from polymp.registry import backend
 from polymp.support import storage
@@ -48,9 +49,12 @@ def save(
     keep: int | None,
     overwrite: bool,
     extra: Mapping[str, Any],
-    include_frozen: bool,
+    omissible: Mapping[str, str],
 ) -> Path:
-    """Write each rank's files into a hidden folder, and then publish that. It is collective."""
+    """Write each rank's files into a hidden folder, and then publish that. It is collective.
+
+    It leaves out each frozen weight that still has its checksum in `omissible`.
+    """
     group, is_first, draft = job.mesh.world_group, job.mesh.rank == 0, None
     with failing_together(group), _explained(run):
         job.optimization.read()
@@ -59,8 +63,11 @@ def save(
     folder = run / all_gather_json(draft, group)[0]
     try:
         files, names = writer.RankWriter(folder, job.mesh.rank), names_by_tensor(job)
-        left_out = {} if include_frozen else {key: names.pop(key) for key in _frozen(job, names)}
-        frozen = _add_shards(files, job, engine, left_out)
+        now = frozen_checksums(job, engine) if omissible else {}
+        frozen = _leave_out(names, dict(now.items() & omissible.items()))
+        for entry, shard, boxes in neutral_boxes(job, engine.state_shards(moments=True)):
+            if entry.name not in frozen:
+                files.add(f"{shard.role}/{entry.name}", entry.shape, shard.values.dtype.name, boxes)
         for name, values in (_small_tensors(job, scaling, names) | native_state).items():
             files.add_whole(name, values)
         with failing_together(group), _explained(run):
@@ -80,26 +87,23 @@ def save(
     return run / folders.name_for(progress.step)
 
 
-def _frozen(job: Job, names: Mapping[int, list[ModelEntry]]) -> list[int]:
-    """The `id` of each parameter that this trainer has never trained."""
+def frozen_checksums(job: Job, engine: Engine) -> dict[str, str]:
+    """Those of the parameters that this trainer has never trained, by name. It is collective."""
     trained = {id(weight.tensor) for weight in job.weights}
-    return [key for key, each in names.items() if each[0].slot.is_parameter and key not in trained]
+    if not (frozen := {id(s.tensor) for s in walking.parameter_slots(job.model)} - trained):
+        return {}
+    names = [each[0].name for key, each in names_by_tensor(job).items() if key in frozen]
+    return weight_checksums(job, engine, names)
 
 
-def _add_shards(
-    files: writer.RankWriter, job: Job, engine: Engine, left_out: Mapping[int, list[ModelEntry]]
+def _leave_out(
+    names: dict[int, list[ModelEntry]], checksums: Mapping[str, str]
 ) -> dict[str, FrozenWeight]:
-    """Add the weights and their moments, and return a description of those that are left out."""
-    checksums = WeightChecksums(job)
-    for entry, shard, boxes in neutral_boxes(job, engine.state_shards(moments=True)):
-        if id(shard.tensor) in left_out:
-            checksums.add(entry.name, boxes)
-        else:
-            files.add(f"{shard.role}/{entry.name}", entry.shape, shard.values.dtype.name, boxes)
-    totals = checksums.totals(each[0].name for each in left_out.values())
+    """Take the weights that have a checksum out of `names`, and describe them."""
+    left_out = [names.pop(key) for key, each in list(names.items()) if each[0].name in checksums]
     return {
-        first.name: FrozenWeight(list(first.shape), [e.name for e in others], totals[first.name])
-        for first, *others in left_out.values()
+        first.name: FrozenWeight(list(first.shape), [e.name for e in others], checksums[first.name])
+        for first, *others in left_out
     }
 
 

@@ -1,42 +1,26 @@
-"""Proving, before the first step, that a plan of `parallelize` leaves the model's results alone.
-
-A plan is right only if the code between a column layer and the next row layer treats the features
-of each rank by themselves. With every column's output gathered, the same shards compute what the
-whole model would, so that needs no whole weights.
-"""
+"""Proving, before a trainer's first step, that a split model computes what the whole one would."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
 
-import numpy as np
-
-from polymp import nn
 from polymp.distributed.messages import all_gather_json
-from polymp.engine.batches import GlobalBatch
+from polymp.engine.batches import Batch, GlobalBatch
 from polymp.engine.contract import Engine
 from polymp.engine.job import Job
 from polymp.errors import CollectiveError, SetupError
-from polymp.interfaces.types import Array, Module, Tensor
+from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
-from polymp.native.arrays import to_numpy
-from polymp.native.patching import Patches, evaluating
-from polymp.native.saved_buffers import SavedBuffers
-from polymp.native.snapshot import Snapshot
-from polymp.numerics.policy import upcast
-from polymp.parallel.parallelize import is_planned, undivided
-
-_SAMPLE_SIZE = 4096
-_ADVICE = (
-    "Between a column layer and the next row layer each rank has only its own features, so that "
-    'code must not mix them or fix their number. Use "column_halves" or "column_thirds" for a '
-    'packed weight, or else "column_gather" and "row_split".'
-)
-
-_Samples = list[tuple[str, Array]]
+from polymp.native.patching import Patches, substituted
+from polymp.numerics.policy import precision_context
+from polymp.ops._indices import DeferredIndexChecks
+from polymp.parallel.pipeline import MicroBatch, Pipeline
+from polymp.parallel.plan_check import check_plan, is_planned
+from polymp.parallel.trials import Samples, first_difference, sampled, trial
+from polymp.registry import backend
 
 
 class _NotTheLastStage(BaseException):
@@ -44,59 +28,26 @@ class _NotTheLastStage(BaseException):
 
 
 def check_split(job: Job, engine: Engine, batch: GlobalBatch) -> None:
-    """Refuse a model whose row layers get other inputs than they would whole. It is collective."""
-    if not any(map(is_planned, walking.distinct_layers(job.model))):
-        return
-    run = functools.partial(_samples, job, engine, batch)
-    try:
-        with undivided(job.model):
-            expected = run()
-    except Exception as error:
-        if job.mesh.pp_size > 1 or isinstance(error, CollectiveError):  # others are waiting
-            raise
-        return  # the code was written for shards, or the step will report its own fault
-    try:
-        found = run()
-    except CollectiveError:
-        raise
-    except Exception as error:
-        raise SetupError(f"The model runs whole, but not split: {error}\n{_ADVICE}") from error
-    tolerance = 3e-2 if job.casting.policy.is_half else 1e-3
-    differing = all_gather_json(_first_difference(found, expected, tolerance), job.mesh.world_group)
-    if name := next(filter(None, differing), None):
-        is_random = _first_difference(found, run(), tolerance)
-        if not any(all_gather_json(is_random, job.mesh.world_group)):
-            raise SetupError(f"Splitting the model changes {name}. {_ADVICE}")
+    """Refuse a model that tensor or pipeline parallel changes. It is collective."""
+    if any(map(is_planned, walking.distinct_layers(job.model))):
+        run = functools.partial(_sample_losses, job, engine, batch)
+        check_plan(job.model, run, job.mesh.world_group)
+    if job.mesh.pp_size > 1 and job.runs_user_code:
+        with engine.reading_weights() as read, trial(job.model, job.loss_fn):
+            _check_stages(job, functools.partial(_one_pass, job, read, batch.micro_batches[0]))
 
 
-def _samples(job: Job, engine: Engine, batch: GlobalBatch) -> _Samples:
-    """Some of this rank's features of each row layer's input, and the loss."""
-    samples: _Samples = []
-
-    def note(name: str, layer: Any, forward: Callable[..., Any], /, x: Tensor) -> Any:
-        values = to_numpy(upcast(x))
-        if layer.split_input:
-            values = np.array_split(values, layer.group.size, -1)[layer.group.rank]
-        stride = values.size // _SAMPLE_SIZE | 1
-        samples.append((f"the input of {name}", values.ravel()[::stride].copy()))
-        return forward(x)
-
-    def watch(patches: Patches) -> None:
-        for name, layer in walking.walk(job.model):
-            if isinstance(layer, nn.RowParallelLinear):
-                patches.wrap(layer, functools.partial(note, name, layer))
-
+def _sample_losses(job: Job, engine: Engine, batch: GlobalBatch, samples: Samples) -> None:
     def end_early(patches: Patches) -> None:
         if job.mesh.pp_rank < job.mesh.pp_size - 1:
             patches.wrap(job.model, _leave_after)
 
     def compute(model: Module, rows: Any) -> None:
         with contextlib.suppress(_NotTheLastStage), Patches(model, end_early):
-            samples.append(("the loss", to_numpy(job.compute(rows)["loss"])))
+            samples.extend(sampled("the loss", job.compute(rows)["loss"]))
 
-    with _undoing(job), evaluating(job.model), Patches(job.model, watch):
+    with trial(job.model, job.loss_fn):
         engine.predict(compute, batch)
-    return samples
 
 
 def _leave_after(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -104,23 +55,64 @@ def _leave_after(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> N
     raise _NotTheLastStage
 
 
-@contextlib.contextmanager
-def _undoing(job: Job) -> Iterator[None]:
-    """Undo what a pass changes: Python's values, the buffers and the random streams."""
-    snapshot = Snapshot(model=job.model, loss_fn=job.loss_fn)
-    buffers = SavedBuffers(walking.distinct_layers(job.model))
+def _check_stages(job: Job, run: Callable[[bool], Samples]) -> None:
+    world, expected = job.mesh.world_group, None
     try:
-        with job.mesh.random.rewound(job.mesh.random.snapshot()):
-            yield
-    finally:
-        buffers.restore()
-        snapshot.undo_changes()
+        with trial(job.model, job.loss_fn):
+            expected = run(False)
+    except CollectiveError:
+        raise
+    except Exception:  # the model has only stages, or the step will report its own fault
+        pass
+    if any(all_gather_json(expected is None, world)) or expected is None:
+        return
+    with trial(job.model, job.loss_fn):
+        differing = all_gather_json(first_difference(run(True), expected), world)
+    if name := next(filter(None, differing), None):
+        run(False)  # so that a model which draws random numbers draws other ones
+        if not any(all_gather_json(first_difference(run(False), expected), world)):
+            raise SetupError(
+                f"Pipeline parallel changes {name}. In their order, the stages' layers must do all "
+                "that forward does, and only what a stage returns reaches the next one or the "
+                "loss. For a penalty on the weights, use the optimizer's weight_decay."
+            )
 
 
-def _first_difference(found: _Samples, expected: _Samples, tolerance: float) -> str | None:
-    for (name, ours), (_, theirs) in zip(found, expected, strict=False):
-        if ours.shape != theirs.shape or (
-            np.linalg.norm(ours - theirs) > tolerance * np.linalg.norm(theirs)
-        ):
-            return name
-    return None
+def _one_pass(job: Job, read: Callable[[Tensor], Tensor], batch: Batch, staged: bool) -> Samples:
+    """The output and the loss: on the last stage, or else on every stage by the model's `forward`.
+
+    That fetches each weight when it is read, so no rank needs room for the whole model.
+    """
+    stages, samples = job.stages, Samples()
+    pipeline = Pipeline(job.model, stages, job.mesh.pp_group, job.loss_fn)
+
+    def fetch(slot: walking.Slot, _: object = None) -> Tensor:
+        value = backend().tensors.clone(read(slot.tensor))  # `forward` may write to it
+        return value if staged else stages.from_holder(slot, value)
+
+    def fetch_parameters(patches: Patches) -> None:
+        for slot in walking.parameter_slots(job.model):
+            patches.convert_parameters(slot.owner, functools.partial(fetch, slot), True, [slot.key])
+
+    def note_output(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        samples.extend(sampled("the model's output", output))
+        return output
+
+    def compute() -> Tensor:
+        loss = job.compute(batch.with_arrays(batch.tensors()))["loss"]
+        samples.extend(sampled("the loss", loss))
+        return loss
+
+    features = fetch_parameters, *[pipeline.patch] * staged, job.casting.patch
+    with (
+        substituted((s, fetch(s)) for s in walking.slots(job.model) if not s.is_parameter),
+        Patches(job.model, *features, lambda patches: patches.wrap(job.model, note_output)),
+        precision_context(job.casting.policy),
+        DeferredIndexChecks(always=True).collecting(),  # a bad id must not stop one rank alone
+    ):
+        if staged:
+            pipeline.evaluate([MicroBatch(compute, cast(Any, None))])
+        else:
+            compute()
+    return samples

@@ -13,7 +13,7 @@ from polymp.errors import SetupError
 from polymp.interfaces.collectives import Collectives
 from polymp.interfaces.types import Module, Tensor
 from polymp.native import walking
-from polymp.native.snapshot import Snapshot
+from polymp.native.snapshot import PLAIN_TYPES, Snapshot
 from polymp.parallel.stages import Stages
 from polymp.registry import backend
 from polymp.support.listing import abridged
@@ -21,16 +21,14 @@ from polymp.support.listing import abridged
 
 class Bypasses:
     def __init__(self, model: Module, stages: Stages, loss_fn: object) -> None:
-        self._model, self._loss_fn, self._steps = model, loss_fn, 0
+        self._model, self._loss_fn = model, loss_fn
         slots = walking.distinct(slot for slot in stages.slots if slot.is_parameter)
         self._foreign = [slot for slot in slots if not stages.is_own(slot.tensor)]
 
     @contextlib.contextmanager
     def refusing(self, group: Collectives) -> Iterator[None]:
         """Enclose a step's passes, and then raise on every stage if the loss has missed a part."""
-        self._steps += 1
-        # Searching takes long, so it is done in steps 1, 2, 4 and so on.
-        searches = self._steps.bit_count() == 1 and group.rank < group.size - 1
+        searches = group.rank < group.size - 1
         before = {id(each): each for each in self._kept().values()} if searches else None
         yield
         fault = self._use_of_foreign_weights()
@@ -38,12 +36,11 @@ class Bypasses:
             kept := [name for name, each in self._kept().items() if id(each) not in before]
         ):
             fault = (
-                f"Pipeline stage {group.rank} keeps {abridged(kept, 3)} with a gradient history, "
-                "but only what it returns reaches the loss. Return it, or detach it if the loss "
-                "does not use it."
+                f"Pipeline stage {group.rank} keeps {abridged(kept, 3)}, but only what it returns "
+                "reaches the loss. Return it or, if the loss does not use it, detach it and keep "
+                "it out of loss_fn's reach."
             )
         if fault := next(filter(None, all_gather_json(fault, group)), None):
-            self._steps = 0
             raise SetupError(fault)
 
     def _use_of_foreign_weights(self) -> str | None:
@@ -58,18 +55,36 @@ class Bypasses:
         )
 
     def _kept(self) -> dict[str, Tensor]:
-        """The computed tensors that the layers' attributes hold, or that `loss_fn` can reach."""
+        """The tensors that `loss_fn` can reach, and attributes that have a gradient history."""
         layers, autograd = dict(walking.walk(self._model)), backend().autograd
-        attributes = {name or "model": _attributes(layer) for name, layer in layers.items()}
-        found = Snapshot(False, (), **attributes).tensors
-        found += Snapshot(True, layers.values(), loss_fn=self._loss_fn).tensors
-        return {n: x for n, x in found if autograd.requires_grad(x) and not autograd.is_leaf(x)}
+        loss = Snapshot(True, layers.values(), loss_fn=self._loss_fn)
+        held = {
+            f"{name or 'model'}.{key}": value
+            for name, layer in layers.items()
+            for key, value in _attributes(layer).items()
+        }
+        read = {name: x for name, x in held.items() if name.rpartition(".")[2] in loss.names}
+        computed = [
+            (name, each)
+            for name, each in Snapshot(False, (), **held).tensors
+            if autograd.requires_grad(each) and not autograd.is_leaf(each)
+        ]
+        return dict([*computed, *Snapshot(False, (), **read).tensors, *loss.tensors])
 
 
 def _attributes(layer: Module) -> dict[str, object]:
-    """Without a recurrent layer's list of weights, or a weight that `weight_norm` computes."""
-    weights = {
-        "_flat_weights",
-        *(k.rpartition("_")[0] for k in walking.real_parameter_table(layer)),
+    """Without the framework's tables, most of which are empty, and what it makes of weights.
+
+    That is a recurrent layer's list of them, or the one that `weight_norm` computes.
+    """
+    modules = backend().modules
+    weights = (key.rpartition("_")[0] for key in walking.real_parameter_table(layer))
+    skipped = {"_flat_weights", "_parameters", "_buffers", *weights}
+    return {
+        key: value
+        for key, value in {**vars(layer), **modules.buffers(layer)}.items()
+        if not (
+            isinstance(value, PLAIN_TYPES) or key in skipped or value is modules.children(layer)
+        )
+        and not (isinstance(value, (dict, set)) and not value)
     }
-    return {key: value for key, value in vars(layer).items() if key not in weights}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 from polymp import nn, ops
@@ -22,7 +20,7 @@ from polymp.native.patching import Patches, is_wrapped, wrap_for_good
 from polymp.native.placeholders import Placeholder
 from polymp.native.roles import is_conv1d
 from polymp.native.splits import check_divisible, even_split, local_shape, local_shard
-from polymp.ops.parallel import logits_are_whole
+from polymp.parallel import plan_check
 from polymp.registry import backend
 
 Style: TypeAlias = Literal[
@@ -30,14 +28,14 @@ Style: TypeAlias = Literal[
 ]
 _Model = TypeVar("_Model", bound=Module)
 _PACKED_PARTS = {"column_halves": 2, "column_thirds": 3}
-_is_undivided = ContextVar("polymp_undivided", default=False)
 
 
 def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
     """Split a model's linear layers over the mesh's tensor ranks, in place. It is collective.
 
     Parameters keep their names, their layout and their identity, and start from the first tensor
-    rank's values.
+    rank's values. The model's first call, or a trainer's first step, raises `SetupError` if the
+    plan changes its results.
 
     Args:
         model: A native or polymp model. It is also what this returns.
@@ -79,31 +77,8 @@ def parallelize(model: _Model, plan: Mapping[str, Style]) -> _Model:
     for name in blocks if mesh.sequence_parallel else ():
         patches = Patches(named[name], _sum_gradients_over_positions)
         wrap_for_good(named[name], functools.partial(_run_on_positions, patches))
+    plan_check.check_at_first_call(model)
     return model
-
-
-def is_planned(layer: Module) -> bool:
-    """Whether `parallelize` has made this layer."""
-    return vars(layer).get("is_planned") is True
-
-
-@contextlib.contextmanager
-def undivided(model: Module) -> Iterator[None]:
-    """Give the code around the split linears whole activations, as it had before the split."""
-
-    def patch(patches: Patches) -> None:
-        for layer in walking.distinct_layers(model):
-            if isinstance(layer, nn.ColumnParallelLinear):
-                patches.override(layer, "gather_output", True)
-            elif isinstance(layer, nn.RowParallelLinear):
-                patches.override(layer, "split_input", True)
-            if is_planned(layer):
-                patches.override(layer, "sequence_parallel", False)
-
-    with Patches(model, patch), contextlib.ExitStack() as undo:
-        for variable in _is_undivided, logits_are_whole:
-            undo.callback(variable.reset, variable.set(True))
-        yield
 
 
 def _styles(model: Module, plan: Mapping[str, Style]) -> dict[str, Style]:
@@ -199,7 +174,7 @@ def _own_part(whole: Tensor, split: Split | None) -> Tensor:
 def _run_on_positions(
     patches: Patches, forward: Callable[..., Tensor], /, x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if _is_undivided.get():
+    if plan_check.is_undivided.get():
         return forward(x, *args, **kwargs)
     with patches:
         return ops.gather_sequence(forward(ops.split_sequence(x), *args, **kwargs))

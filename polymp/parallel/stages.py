@@ -14,7 +14,7 @@ from polymp.interfaces.modules import ModelMethods
 from polymp.interfaces.types import Module, Shape, Tensor
 from polymp.native import walking
 from polymp.native.arrays import numel
-from polymp.native.splits import gathered, whole_shape
+from polymp.native.splits import gathered
 from polymp.numerics.policy import upcast
 from polymp.parallel.transformers import TransformersPipelineSplit
 from polymp.registry import backend
@@ -96,23 +96,17 @@ class Stages:
 
     def state_dict(self, local: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """Assemble the whole model's state. `local` gives a tensor's value on its own stage."""
-        tensors, state = backend().tensors, {}
-        for slot in self.slots:
-            if not slot.persistent:
-                continue
-            source, value = self.holders_of(slot)[0], local(slot.tensor)
-            if source == self._mesh.pp_rank:
-                value = gathered(value, slot.split)
-            else:
-                dtype = tensors.dtype(slot.tensor)
-                shape = whole_shape(self.shapes[slot.name], slot.split)
-                value = tensors.full(shape, 0, dtype, self._mesh.device)
-            if slot.is_parameter:  # a frozen one may be kept in half precision
-                value = upcast(value)
-            state[slot.name] = (
-                self._mesh.pp_group.broadcast(value, source) if self.count > 1 else value
-            )
-        return state
+        values = ((s, self.from_holder(s, local(s.tensor))) for s in self.slots if s.persistent)
+        return {slot.name: gathered(value, slot.split) for slot, value in values}
+
+    def from_holder(self, slot: walking.Slot, value: Tensor) -> Tensor:
+        """Give every stage the `value` of the first that holds the slot."""
+        tensors, mesh, source = backend().tensors, self._mesh, self.holders_of(slot)[0]
+        if source != mesh.pp_rank:
+            value = tensors.full(self.shapes[slot.name], 0, tensors.dtype(slot.tensor), mesh.device)
+        if slot.is_parameter:  # a frozen one may be kept in half precision
+            value = upcast(value)
+        return mesh.pp_group.broadcast(value, source) if self.count > 1 else value
 
 
 def release(slot: walking.Slot) -> None:

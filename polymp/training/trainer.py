@@ -28,6 +28,7 @@ from polymp.numerics.keyed_dropout import KeyedDropout
 from polymp.numerics.policy import Policy
 from polymp.optim.optimization import Optimization
 from polymp.optim.schedules import Schedule
+from polymp.parallel.plan_check import skip_first_call_check
 from polymp.parallel.stages import Stages
 from polymp.parallel.transformers import split_by_own_plan
 from polymp.precision.loss_scale import LossScaler
@@ -140,6 +141,7 @@ class Trainer:
         policy = Policy.resolve(precision, emulate, device)
         deferring.move_filled_(model, device)
         split_by_own_plan(model, mesh)
+        skip_first_call_check(model)  # the first step makes it, and compares the loss too
         optimization = Optimization(model, optimizer, schedule, mesh, zero)
         required = required or ("eager" if optimization.needs_eager() else None)
         by_layer = LayerSettings(policy, keep_fp32, fp8, cast_inputs, recompute, compile, replay)
@@ -170,6 +172,8 @@ class Trainer:
         mesh.random.seed_stage(mesh.pp_rank)
         self.model, self._changes = model, ModelChangeHandler(job, by_layer, required)
         self._engines, self._stepper = self._changes.engines, Stepper(self._changes)
+        with self._changes.running():
+            self._frozen_at_start = saving.frozen_checksums(job, self._engines.current)
         self._ranks = RankSync(job, count_fn or getattr(loss_fn, "count_fn", None), self._changes)
 
     @property
@@ -283,8 +287,8 @@ class Trainer:
                 the `keep` latest. A checkpoint that was saved without it is never deleted.
             overwrite: Replace a checkpoint of this very step. A later one is always an error.
             extra: Numbers and strings in dicts, lists and tuples, such as a scheduler's state.
-            include_frozen: False leaves out the parameters that have never trained, as under
-                LoRA. `load` then checks that the model already has the same values.
+            include_frozen: False leaves out the parameters that have neither trained nor changed,
+                as under LoRA. `load` then checks that the model already has the same values.
 
         Raises:
             SetupError: The folder holds this step or a later one, or a checkpoint cannot hold
@@ -308,7 +312,8 @@ class Trainer:
             self._ranks.average_buffers()
             job, progress = self._changes.job, self._stepper.progress
             state = job, self._engines.current, self.scaling_state, progress
-            return saving.save(*state, run, keep, overwrite, extra or {}, include_frozen)
+            omissible = {} if include_frozen else self._frozen_at_start
+            return saving.save(*state, run, keep, overwrite, extra or {}, omissible)
 
     def load(self, folder: str | os.PathLike[str]) -> Checkpoint:
         """Go on from a checkpoint. The settings, such as the rate, remain this trainer's own.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -97,6 +98,11 @@ class GraphEngine:
         with self._mirror.whole_model():
             casts = Patches(job.model, job.casting.patch)
             return prediction.predict(job, function, batch.micro_batches, casts)
+
+    @contextlib.contextmanager
+    def reading_weights(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        with self._mirror.whole_model():
+            yield lambda tensor: tensor
 
     def state_dict(self) -> dict[str, Tensor]:
         self._mirror.read_model()
