@@ -2,15 +2,22 @@ import contextlib
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
+from forking.sitecustomize import address
 
+from polymp import registry
 from polymp.conformance.pool import Pool, RankFailure
 
 TIME_LIMIT, SLOW_TIME_LIMIT = 600, 2400
+FORKING = Path(__file__).with_name("forking")
+AT_START = dict(os.environ)
 
 if os.environ.get("POLYMP_BACKEND") == "oneflow":
     collect_ignore = ["common/test_sparse_and_complex.py"]
@@ -25,11 +32,11 @@ def pytest_configure():
 
 
 @pytest.fixture(scope="session")
-def run(request):
+def run_fresh(request):
     """Runs Python in a process of its own, and checks the exit code."""
     is_slow = any(test.get_closest_marker("slow") for test in request.session.items)
 
-    def run(*arguments, python=sys.executable, code=0, **environment):
+    def run_fresh(*arguments, python=sys.executable, code=0, **environment):
         done = subprocess.run(
             [python, *map(str, arguments)],
             env={**os.environ, **environment},
@@ -39,6 +46,42 @@ def run(request):
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done
+
+    return run_fresh
+
+
+@pytest.fixture(scope="session")
+def forking():
+    """The variables that make each Python a fork of a server, which has done the slow imports."""
+    own = {os.environ.get("POLYMP_BACKEND"): sys.executable}
+    others = {name: os.environ.get(f"POLYMP_PYTHON_{name.upper()}") for name in registry.specs()}
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        for backend, python in (others | own if None in own else own).items():
+            if python:
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(address(folder, python, backend))
+                listener.listen()
+                environment = AT_START | ({"POLYMP_BACKEND": backend} if backend else {})
+                command = python, FORKING / "server.py", str(listener.fileno())
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                options = {**pipes, "pass_fds": [listener.fileno()]}
+                stack.enter_context(subprocess.Popen(command, env=environment, **options))
+                listener.close()  # so that nobody waits for a server that has died
+        paths = filter(None, [str(FORKING), os.environ.get("PYTHONPATH")])
+        yield {"FORK_SERVERS": folder, "PYTHONPATH": os.pathsep.join(paths)}
+
+
+@pytest.fixture(scope="session")
+def run(run_fresh, forking):
+    """Like `run_fresh`, but seconds faster. Use that where a process's start or its id matters.
+
+    Imports read variables, so a call that sets any but the backend's starts afresh too.
+    """
+
+    def run(*arguments, **options):
+        is_plain = options.keys() <= {"python", "code", "POLYMP_BACKEND"}
+        return run_fresh(*arguments, **options, **(forking if is_plain else {}))
 
     return run
 

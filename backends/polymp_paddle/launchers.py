@@ -39,6 +39,13 @@ def describe_run() -> None:
     os.environ["PADDLE_MASTER"] = f"{host}:{port}"
 
 
+def wait_for_rank_zero() -> None:
+    """Paddle sleeps for 3 s if it finds no server."""
+    if environment.rank():
+        host, _, port = os.environ["PADDLE_MASTER"].rpartition(":")
+        network.wait_for_rank_zero(host, int(port))
+
+
 def _translate_variables() -> None:
     for name in ("RANK", "MASTER_ADDR"):
         environment.required(name)

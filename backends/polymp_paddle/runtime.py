@@ -197,6 +197,7 @@ class PaddleRuntime(Runtime):
         launchers.describe_run()
         if dist.get_world_size() > 1 and not dist.is_initialized():
             _end_quietly_on_sigterm()
+            launchers.wait_for_rank_zero()
             os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo" if device == "cpu" else "nccl")
             os.environ[launchers.SELECTED_CARDS] = str(self._card)  # Paddle moves to that card
             with (

@@ -81,7 +81,7 @@ def test_a_script_that_joins_by_itself_is_confined_unless_told(run, script, list
 
 
 @pytest.mark.once
-def test_a_launched_script_runs_as_it_would_alone(run, script, tmp_path):
+def test_a_launched_script_runs_as_it_would_alone(run_fresh, script, tmp_path):
     (tmp_path / "neighbour.py").write_text("NAME = 'found'")
     source = """
         import multiprocessing, pickle, sys, neighbour
@@ -92,7 +92,7 @@ def test_a_launched_script_runs_as_it_would_alone(run, script, tmp_path):
                 print(pool.apply(work), pickle.loads(pickle.dumps(Own)) is Own, __file__, sys.argv)
     """
     path = script(source)
-    assert run(*LAUNCH[:3], path, "-x").stdout == run(path, "-x").stdout != ""
+    assert run_fresh(*LAUNCH[:3], path, "-x").stdout == run_fresh(path, "-x").stdout != ""
 
 
 @pytest.mark.once

@@ -54,7 +54,9 @@ assert "polymp" not in sys.modules
 
 
 @pytest.mark.slow
-def test_the_recognizer_goes_to_pytorch_and_back_as_written(run_on, tmp_path, monkeypatch):
+def test_the_recognizer_goes_to_pytorch_and_back_as_written(
+    run_on, run_fresh, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     models = f"import sys; sys.path.append({str(ROOT / 'tests' / 'porting')!r})"
@@ -68,7 +70,7 @@ def test_the_recognizer_goes_to_pytorch_and_back_as_written(run_on, tmp_path, mo
     losses = [float(each) for each in re.findall(r"loss ([\d.]+)", printed)]
     assert sum(losses[-2:]) < 0.8 * sum(losses[:2])
     run_on("torch", "-c", RUN_PORTS)
-    run_on("paddle", "-c", RUN_DEPLOYED)
+    run_fresh("-c", RUN_DEPLOYED, python=os.environ["POLYMP_PYTHON_PADDLE"])
     exported, ported, tuned, deployed = (
         np.load(f"{x}.npy") for x in ("exported", "recognizer", "tuned", "deployed")
     )
