@@ -52,36 +52,45 @@ def run_fresh(request):
 
 @pytest.fixture(scope="session")
 def forking():
-    """The variables that make each Python a fork of a server, which has done the slow imports."""
-    own = {os.environ.get("POLYMP_BACKEND"): sys.executable}
-    others = {name: os.environ.get(f"POLYMP_PYTHON_{name.upper()}") for name in registry.specs()}
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        for backend, python in (others | own if None in own else own).items():
-            if python:
-                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-                listener.bind(address(folder, python, backend))
+    """Gives the variables that make each Python a fork of a server, which has done the imports."""
+    pythons = {sys.executable: os.environ.get("POLYMP_BACKEND", "")}
+    if not pythons[sys.executable]:  # the tests that compare backends
+        named = ((os.environ.get(f"POLYMP_PYTHON_{x.upper()}"), x) for x in registry.specs())
+        pythons |= {python: name for python, name in named if python}
+
+    def variables(python_path=None):
+        # Last, so that a test's own sitecustomize gets a fresh process.
+        paths = filter(None, [python_path or os.environ.get("PYTHONPATH"), str(FORKING)])
+        return {"FORK_SERVERS": folder, "PYTHONPATH": os.pathsep.join(paths)}
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
+        for python, backend in pythons.items():
+            with socket.socket(socket.AF_UNIX) as listener:
+                listener.bind(address(folder, python))
                 listener.listen()
-                environment = AT_START | ({"POLYMP_BACKEND": backend} if backend else {})
-                command = python, FORKING / "server.py", str(listener.fileno())
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                options = {**pipes, "pass_fds": [listener.fileno()]}
-                stack.enter_context(subprocess.Popen(command, env=environment, **options))
-                listener.close()  # so that nobody waits for a server that has died
-        paths = filter(None, [str(FORKING), os.environ.get("PYTHONPATH")])
-        yield {"FORK_SERVERS": folder, "PYTHONPATH": os.pathsep.join(paths)}
+                server = subprocess.Popen(
+                    [python, FORKING / "server.py", str(listener.fileno())],
+                    env=AT_START | {"POLYMP_BACKEND": backend},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    pass_fds=[listener.fileno()],
+                )
+            servers.enter_context(server)
+        yield variables
 
 
 @pytest.fixture(scope="session")
 def run(run_fresh, forking):
     """Like `run_fresh`, but seconds faster. Use that where a process's start or its id matters.
 
-    Imports read variables, so a call that sets any but the backend's starts afresh too.
+    Libraries read variables at their import, so a call that sets any of theirs starts afresh too.
     """
 
     def run(*arguments, **options):
-        is_plain = options.keys() <= {"python", "code", "POLYMP_BACKEND"}
-        return run_fresh(*arguments, **options, **(forking if is_plain else {}))
+        variables = {name for name in options if name.isupper()} - {"PYTHONPATH"}
+        if all(name.startswith("POLYMP_") for name in variables):
+            options |= forking(options.get("PYTHONPATH"))
+        return run_fresh(*arguments, **options)
 
     return run
 
@@ -108,7 +117,7 @@ def device():
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(pytestconfig, device):
+def on_two_ranks(pytestconfig, device, forking):
     """Calls a function of a module in `pythonpath` on two ranks, which stay up between tests."""
     folders = [*map(str, pytestconfig.getini("pythonpath")), os.environ.get("PYTHONPATH", "")]
     pools = []
@@ -116,7 +125,8 @@ def on_two_ranks(pytestconfig, device):
     def on_two_ranks(module, function, **arguments):
         if not pools:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, folders)))
+                for name, value in forking(os.pathsep.join(filter(None, folders))).items():
+                    patch.setenv(name, value)
                 pools.append(Pool(2, device))
         try:
             assert pools[0].run(module, function, arguments) is None

@@ -184,12 +184,12 @@ def test_a_state_without_the_hosts_generator_still_loads():
     assert torch.equal(torch.rand(3, device="cuda"), expected)
 
 
-def test_the_command_fine_tunes_on_chats_as_it_does_on_a_cpu(run_fresh, tmp_path):
+def test_the_command_fine_tunes_on_chats_as_it_does_on_a_cpu(run, tmp_path):
     model, data = write_chat_model(tmp_path / "model"), write_lines(tmp_path / "c.jsonl", CHATS)
     flags = "--model", model, "--data", data, "--val-data", data, "--steps", 6, "--batch", 3
     losses, plans = [], []
     for name, own in ("card", ["--precision", "bf16"]), ("host", ["--device", "cpu"]):
-        run_fresh(
+        run(
             "-m",
             "polymp",
             "train",

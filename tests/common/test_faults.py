@@ -52,15 +52,15 @@ def is_running(pid):
         ),
     ],
 )
-def test_the_rank_at_fault_comes_first(run, script, transport, fault, first, last):
+def test_the_rank_at_fault_comes_first(run_fresh, script, transport, fault, first, last):
     source = when_rank_one(fault, timeout=6 if last == "stalled" else 60)
-    errors = run(*LAUNCH, script(source), code=1, POLYMP_TRANSPORT=transport).stderr
+    errors = run_fresh(*LAUNCH, script(source), code=1, POLYMP_TRANSPORT=transport).stderr
     assert first in errors.partition("CollectiveError")[0]
     assert errors.endswith(f"polymp: rank 1 {last}, so the run has ended.\n")
 
 
 @pytest.mark.once
-def test_waiting_code_is_known_by_its_declaration_wherever_it_lies(run, tmp_path):
+def test_waiting_code_is_known_by_its_declaration_wherever_it_lies(run_fresh, tmp_path):
     """Rank 1 gives up, rank 2 still waits, and rank 0 hangs in a function of the same name."""
     source = """
         import os, pathlib, time
@@ -90,7 +90,7 @@ def test_waiting_code_is_known_by_its_declaration_wherever_it_lies(run, tmp_path
     """
     path = tmp_path / "étape.py"  # faulthandler escapes the accent
     path.write_text(textwrap.dedent(source))
-    errors = run(*LAUNCH[:-1], 3, path, code=1).stderr
+    errors = run_fresh(*LAUNCH[:-1], 3, path, code=1).stderr
     assert re.findall(r"rank (\d) has stalled", errors) == ["0"]
     assert 'File "<string>", line 1 in wait' in errors
     assert "waits in" not in errors

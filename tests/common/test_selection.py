@@ -58,6 +58,7 @@ def test_a_missing_framework_gets_its_install_line(run_fresh):
     assert ("Python 3.10" in done.stderr) == (missing.name == "oneflow")
 
 
+@pytest.mark.once
 def test_a_broken_framework_is_named(run_fresh, tmp_path):
     (tmp_path / f"{OTHER}.py").write_text("raise ImportError('libfoo.so is missing')")
     done = run_fresh(

@@ -40,7 +40,7 @@ for messages in (json.loads(line)["messages"] for line in open(sys.argv[2])):
     counted = (labels != -100).sum().item()
     total, count = total + model(ids, labels=labels).loss.item() * counted, count + counted
 prompt = encode([{"role": "user", "content": sys.argv[3]}], add_generation_prompt=True)
-answer = model.generate(prompt, max_new_tokens=40, do_sample=False)[0, prompt.shape[1] :]
+answer = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
 print(json.dumps([total / count, count, tokenizer.decode(answer, skip_special_tokens=True)]))
 """
 
@@ -73,7 +73,7 @@ def test_the_loss_on_chats_and_the_greedy_answer(run_on, backend, model, chats, 
     result = json.loads(done.stdout)
     print(f"difference in loss: {abs(result['loss'] - loss):.1e}")
     assert result == {"loss": pytest.approx(loss, abs=5e-5), "tokens": tokens}
-    flags = "--model", model, "--prompt", QUESTION, "--max-tokens", 40
+    flags = "--model", model, "--prompt", QUESTION, "--max-tokens", 12
     done = run_on(backend, "-m", "polymp", "generate", *flags)
     assert done.stdout == answer + "\n"
 

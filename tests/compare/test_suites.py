@@ -11,19 +11,20 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def conformance(run):
-    def conformance(backend, selection, **environment):
+def run_on(run_fresh):
+    """These runs start servers of their own, and some of their tests need a fresh process."""
+
+    def run_on(backend, *arguments, **environment):
         python = os.environ[f"POLYMP_PYTHON_{backend.upper()}"]
-        flags = "-k", selection
-        run(
-            "-m",
-            "polymp",
-            "conformance",
-            *flags,
-            python=python,
-            POLYMP_BACKEND=backend,
-            **environment,
-        )
+        return run_fresh(*arguments, python=python, POLYMP_BACKEND=backend, **environment)
+
+    return run_on
+
+
+@pytest.fixture
+def conformance(run_on):
+    def conformance(backend, selection, **environment):
+        run_on(backend, "-m", "polymp", "conformance", "-k", selection, **environment)
 
     return conformance
 
@@ -34,8 +35,9 @@ def conformance(run):
     [
         ("torch", "slow_graph"),
         ("paddle", "slow_graph"),
-        ("oneflow", "slow_graph and not 4ranks"),
-        ("oneflow", "3ranks or 4ranks"),
+        ("oneflow", "slow_graph and not 3ranks and not 4ranks"),
+        # A third rank changes nothing of OneFlow's in the eager engine or in shared memory.
+        ("oneflow", "(3ranks or 4ranks) and not (eager or shared or layout_of_a_small_model)"),
     ],
 )
 def test_the_conformance_tests_that_the_default_run_leaves_out(conformance, backend, selection):

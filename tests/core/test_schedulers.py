@@ -144,7 +144,7 @@ def test_a_wrong_card_in_paddles_flag_is_refused(under):
         launchers.selected_card()
 
 
-def test_windows_is_told_what_is_supported(run):
+def test_windows_is_told_what_is_supported(run_fresh):
     source = "import signal, sys; sys.platform = 'win32'; del signal.SIGURG; import polymp"
-    last = run("-c", source, code=1).stderr.splitlines()[-1]
+    last = run_fresh("-c", source, code=1).stderr.splitlines()[-1]
     assert last.startswith("ImportError: polymp supports Linux")

@@ -1,8 +1,8 @@
 """Lets a fork of `server.py` do this Python's work, since a framework takes seconds to import.
 
-Python runs this file at its start. If there is a server for this executable and backend, the fork
-gets this process's arguments, environment and files. This process only passes signals on, and then
-exits as the fork did.
+Python runs this file at its start. If there is a server for this executable, the fork gets this
+process's arguments, environment and files. This process only passes signals on, and then exits as
+the fork did.
 """
 
 import json
@@ -13,8 +13,8 @@ import sys
 import zlib
 
 
-def address(folder, python, backend):
-    return os.path.join(folder, str(zlib.crc32(f"{python} {backend}".encode())))
+def address(folder, python):
+    return os.path.join(folder, str(zlib.crc32(os.fsencode(python))))
 
 
 def hand_over(path):
@@ -37,7 +37,6 @@ def hand_over(path):
 
 
 if __name__ == "sitecustomize" and sys.orig_argv[1:]:
-    first, backend = sys.orig_argv[1], os.environ.get("POLYMP_BACKEND")
-    path = address(os.environ["FORK_SERVERS"], sys.executable, backend)
+    first, path = sys.orig_argv[1], address(os.environ["FORK_SERVERS"], sys.executable)
     if (first in ("-m", "-c") or not first.startswith("-")) and os.path.exists(path):
         hand_over(path)

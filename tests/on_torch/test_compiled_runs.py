@@ -78,6 +78,7 @@ def stock_loss(model, ids):
 IDS = torch.tensor(np.random.default_rng(0).integers(0, 37, (6, 2, 8)))
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_stock_transformers_model_follows_its_plain_loop():
     model, plain = stock_llama(), stock_llama()
     optimizer = torch.optim.AdamW(plain.parameters(), 1e-2)
@@ -100,6 +101,7 @@ def test_a_stock_transformers_model_follows_its_plain_loop():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.usefixtures("without_kernels")
 def test_transformers_own_checkpointing_still_recomputes(reentrant):
     model = stock_llama()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})

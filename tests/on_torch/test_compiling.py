@@ -95,12 +95,14 @@ def test_equal_blocks_compile_once_and_skip_their_python():
     assert not any("forward" in vars(each) for each in trainers[0].model.modules())
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_blocks_that_differ_in_a_number_that_they_read_do_not_share():
     before = graphs()
     step_alike(twins(Net(lambda self, y: y * (1 + 1e-4 * (self.number == 2)))), batch())
     assert graphs() - before == 3
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_change_between_steps_takes_effect(monkeypatch):
     trainers = twins(Net(lambda self, y: y * 2 if self.training else y))
 
@@ -125,6 +127,7 @@ def test_a_change_between_steps_takes_effect(monkeypatch):
     change(lambda block: monkeypatch.setitem(globals(), "SHIFT", 1.0))
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_an_environment_variable_is_watched(monkeypatch):
     trainers = twins(Net(lambda self, y: y * float(os.getenv("GAIN", "1"))), compile="blocks.2")
     step_alike(trainers, batch())
@@ -158,6 +161,7 @@ def test_a_weight_that_feeds_only_an_unused_output_does_not_decay():
         assert side.equal(before) == (factor == 1)
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_change_that_no_snapshot_sees_is_found_by_the_eighth_step():
     gain = ctypes.c_float(1)
     trainers = twins(Net(lambda self, y: y * gain.value), compile="blocks.2")

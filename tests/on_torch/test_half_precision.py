@@ -261,6 +261,7 @@ def test_a_wrapper_gives_each_samples_gradient_under_vmap(emulate):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.usefixtures("without_kernels")
 def test_a_compiled_layer_converts_its_frozen_bf16_weights(precision):
     block = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).bfloat16().requires_grad_(False)
     plain, x = nn.Sequential(nn.Linear(4, 4), block), torch.randn(3, 4)

@@ -40,6 +40,7 @@ def new_trainer(config=CONFIG, layout=None, **options):
     return polymp.Trainer(models.Llama(config), models.next_token_loss, **options)
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_new_lengths_need_no_new_compile():
     windows = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
     config = models.LlamaConfig.from_dict(CONFIG.to_dict({}) | windows | {"layer_types": None})
