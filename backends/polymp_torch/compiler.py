@@ -6,6 +6,7 @@ import contextlib
 import functools
 import types
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -64,11 +65,12 @@ class TorchCompiler(Compiler):
         return [each if each is None else each.to_dense() for each in found]
 
     def dependencies(self, output: torch.Tensor, inputs: Sequence[torch.Tensor]) -> set[int]:
-        edges = {
-            _edge(output),
-            *(edge for node in _nodes([output]) for edge in node.next_functions),
-        }
-        return {n for n, each in enumerate(inputs) if each.requires_grad and _edge(each) in edges}
+        edges, pending = set(), [_edge(output)]
+        while pending:
+            if (edge := pending.pop()) and edge[0] and edge not in edges:
+                edges.add(edge)
+                pending += edge[0].next_functions
+        return {n for n, each in enumerate(inputs) if _edge(each) in edges}
 
     def skip_unreached(
         self,
@@ -77,23 +79,13 @@ class TorchCompiler(Compiler):
         dependencies: Sequence[set[int]],
     ) -> None:
         edges = [_edge(each) for each in inputs]
-        reached: set[int] = set()
-
-        def note(needed: set[int], gradient: torch.Tensor | None) -> None:
-            reached.update(() if gradient is None else needed)
-
-        def drop(sources: list[int | None], gradients: Any, _: object) -> Any:
-            kept = (n is None or n in reached for n in sources)
-            result = tuple(x if keep else None for x, keep in zip(gradients, kept, strict=True))
-            reached.clear()
-            return result
-
-        for output, needed in zip(outputs, dependencies, strict=True):
-            if output.requires_grad:
-                output.register_hook(functools.partial(note, needed))
-        for node in filter(private_compiler.is_compiled_backward, _nodes(outputs, edges)):
-            sources = [edges.index(e) if e in edges else None for e in node.next_functions]
-            node.register_hook(functools.partial(drop, sources))
+        by_node: dict[Any, dict[int, set[int]]] = defaultdict(dict)
+        for edge, needed in zip(map(_edge, outputs), dependencies, strict=True):
+            if edge and edge not in edges and private_compiler.is_compiled_backward(edge[0]):
+                by_node[edge[0]][edge[1]] = needed
+        for node, by_output in by_node.items():
+            sources = [edges.index(each) if each in edges else None for each in node.next_functions]
+            node.register_hook(functools.partial(_drop_unreached, sources, by_output))
 
     def listing_operators(
         self, inputs: Sequence[torch.Tensor]
@@ -170,20 +162,17 @@ class InductorProgram:
 
 def _edge(tensor: torch.Tensor) -> tuple[Any, int] | None:
     """Where a tensor's gradient goes, as in a node's `next_functions`."""
-    return (
-        tuple(torch.autograd.graph.get_gradient_edge(tensor)[:2]) if tensor.requires_grad else None
-    )
+    return torch.autograd.graph.get_gradient_edge(tensor)[:2] if tensor.requires_grad else None
 
 
-def _nodes(outputs: Sequence[torch.Tensor], ends: Sequence[Any] = ()) -> set[Any]:
-    """The nodes of autograd's graph below `outputs`, as far as the edges in `ends`."""
-    nodes, pending = set(), list(map(_edge, outputs))
-    while pending:
-        edge = pending.pop()
-        if edge and edge[0] and edge[0] not in nodes and edge not in ends:
-            nodes.add(edge[0])
-            pending += edge[0].next_functions
-    return nodes
+def _drop_unreached(
+    sources: list[int | None], needed: dict[int, set[int]], gradients: Any, of_outputs: Any
+) -> Any:
+    used = [number for number, each in enumerate(of_outputs) if each is not None]
+    if not needed.keys() >= set(used):  # a changed input, or the base of views, may need anything
+        return None
+    reached = {None}.union(*(needed[number] for number in used))
+    return tuple(x if n in reached else None for n, x in zip(sources, gradients, strict=True))
 
 
 def _captured(step: Callable[[], torch.Tensor], graph: Any, stream: Any) -> torch.Tensor:

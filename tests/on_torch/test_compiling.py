@@ -162,6 +162,28 @@ def test_a_weight_that_feeds_only_an_unused_output_does_not_decay():
 
 
 @pytest.mark.usefixtures("without_kernels")
+def test_a_weight_that_feeds_only_a_changed_input_gets_its_gradient():
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.hidden = (nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x, total):
+            total += self.hidden(x)
+            return self.first(x), self.second(x)
+
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.pair = nn.Linear(4, 4), Pair()
+
+        def forward(self, x, factor):
+            return self.pair(x, total := self.stem(x))[0] + total
+
+    step_alike(twins(Summing(), compile="pair"), batch())
+
+
+@pytest.mark.usefixtures("without_kernels")
 def test_a_change_that_no_snapshot_sees_is_found_by_the_eighth_step():
     gain = ctypes.c_float(1)
     trainers = twins(Net(lambda self, y: y * gain.value), compile="blocks.2")
