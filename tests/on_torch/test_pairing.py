@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -487,6 +488,17 @@ def test_a_loop_under_autocast_gets_its_tolerances_and_the_right_pairs(trace):
         assert {"block", "unit"} in [set(pair.modules) for pair in result.pairs]
         assert "b ran in bf16, which has wide tolerances." in result.notes
     assert compare(original, trace(nested(-1), "b", **half)).first_difference.phase == "forward"
+
+
+@pytest.mark.parametrize(("gap", "differs"), [(1e-8, False), (1e-5, True)])
+def test_a_loss_near_zero_may_keep_the_rounding_of_its_terms(trace, gap, differs):
+    def with_loss(name, loss):
+        found = trace(mlp(), name, steps=12)
+        return replace(found, records=[replace(each, loss=loss) for each in found.records])
+
+    assert (
+        bool(compare(with_loss("a", 1e-6), with_loss("b", 1e-6 + gap)).first_difference) == differs
+    )
 
 
 def test_the_models_own_result_is_compared_even_if_the_loss_ignores_it(check):

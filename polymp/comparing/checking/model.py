@@ -50,7 +50,7 @@ class ModelChecker:
         self.pairing = pairing
         self._override = override  # the user's one tolerance, if given
         self._worst = {"forward": 0.0, "backward": 0.0, "optimizer": 0.0}
-        self._worst_evaluation = 0.0
+        self._worst_evaluation = self._output_size = 0.0
         self._drift = 0.0
         """How far the elements of weights that follow mere rounding have moved apart."""
         self.histories: dict[WeightPair, History] = {}
@@ -85,7 +85,7 @@ class ModelChecker:
             yield from self._outputs_before_dropout()
             return
         different_settings = list(self._different_settings())
-        loss = Sketch.scalar(expected.loss).error(Sketch.scalar(actual.loss))
+        loss = self._loss_error()
         if expected.items and actual.items:
             yield from self._outputs()
             yield self._following("forward", None, "loss", loss)
@@ -113,8 +113,7 @@ class ModelChecker:
         has_layers = any(match and match.expected.module for match, _, _ in found)
         jump = tolerances.JUMP if has_layers else tolerances.SUMMED_JUMP
         if expected.evaluation == actual.evaluation == "loss":
-            loss = Sketch.scalar(expected.loss).error(Sketch.scalar(actual.loss))
-            found.append((None, "loss", loss))
+            found.append((None, "loss", self._loss_error()))
         upstream = max(self._worst["forward"], self._worst["optimizer"])
         if not has_layers:
             upstream = max(upstream, self._worst_evaluation, *biases.values())
@@ -131,6 +130,13 @@ class ModelChecker:
         if self.flip:
             self._limits = replace(self._limits, ceiling=flips.CEILING)
         self._has_changed_sign = False
+
+    def _loss_error(self) -> float:
+        """A loss near zero may be a sum of large terms, and keeps the rounding errors of those."""
+        own = [x.sketch.rms for x in self._records[0].items if x.kind == "output" and not x.module]
+        self._output_size = min(own, default=self._output_size)
+        expected, actual = (Sketch.scalar(each.loss) for each in self._records)
+        return expected.error(actual, self._output_size / tolerances.JUMP)
 
     def _drifted_ceiling(self, *others: float) -> float:
         """Weights that have passed each step's check may still lie far apart in the end."""
