@@ -7,12 +7,14 @@ import os
 
 from polymp_oneflow.blas import choosing_fast_blas
 from polymp_oneflow.launchers import describe_run
+from polymp_oneflow.scheduling import wake_without_preempting
 
 # OneFlow reads this at import. At a lower level it logs, for one, a missing GPU as an error.
 os.environ.setdefault("GLOG_minloglevel", "3")
 # Otherwise a card rounds the operands of an fp32 product to TF32.
 os.environ.setdefault("ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION", "0")
 describe_run()
+wake_without_preempting()
 
 with choosing_fast_blas():
     import oneflow as flow

@@ -63,3 +63,17 @@ def test_ranks_whose_servers_are_open_already_are_refused(run, script):
 def test_a_card_would_not_round_products_to_tf32():
     polymp.backend()
     assert os.environ["ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION"] == "0"
+
+
+@pytest.mark.parametrize("policy", [os.SCHED_OTHER, os.SCHED_IDLE])
+def test_threads_wake_without_preempting_unless_the_user_has_a_policy(run_fresh, policy):
+    source = f"""if True:
+        import os, polymp
+        os.sched_setscheduler(0, {policy}, os.sched_param(0))
+        earlier = os.listdir("/proc/self/task")
+        polymp.to_numpy(polymp.tensor([1.0]) + 1)
+        later = set(os.listdir("/proc/self/task")) - set(earlier)
+        print(*{{os.sched_getscheduler(int(thread)) for thread in later}})
+    """
+    expected = os.SCHED_BATCH if policy == os.SCHED_OTHER else policy
+    assert run_fresh("-c", source).stdout == f"{expected}\n"

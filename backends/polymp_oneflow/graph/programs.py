@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import oneflow as flow
@@ -31,6 +30,7 @@ from polymp_oneflow.graph.optimizers import STEP_NUMBERS, Updates
 from polymp_oneflow.graph.state import TrainingState
 from polymp_oneflow.graph.step import StepGraph
 from polymp_oneflow.graph.variables import Variables
+from polymp_oneflow.scheduling import wake_without_preempting
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ class CompiledGraphs:
             raise NotCompilable(f"A graph cannot hold the step: {reason}.")
         before = self._state.layouts()
         lifetime.destroy_unused(self._job.mesh.world_group)
-        with _patient_threads(), lifetime.collector_paused():
+        wake_without_preempting()  # this may not be the thread that imported the backend
+        with lifetime.collector_paused():
             program = self._compile(feed, inputs, trains)
         if self._job.mesh.world_size > 1:
             lifetime.hold(program.graph)
@@ -131,18 +132,3 @@ class CompiledGraphs:
             updates,
             private.generated_state(graph).get(STEP_NUMBERS),
         )
-
-
-@contextlib.contextmanager
-def _patient_threads() -> Iterator[None]:
-    """Threads started meanwhile do not push a running thread aside when they wake.
-
-    OneFlow starts a graph's run and only then queues it. If the graph's threads take the core and
-    finish a short step in between, they pop an empty queue and the process dies.
-    """
-    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            stack.callback(os.sched_setscheduler, 0, policy, priority)
-        yield
