@@ -155,10 +155,10 @@ def on_their_ranks_and_each_engine(cases, names=""):
     return pytest.mark.parametrize(("ranks", "setting", *names.split(), "engine"), cases)
 
 
-def config_for(setting, engine, **changes):
+def config_for(setting, engine, config=CONFIG, **changes):
     """A second block doubles a graph's compile time, and only a pipeline learns from it."""
-    layers = setting.pp if engine == "graph" else CONFIG.num_hidden_layers
-    return dataclasses.replace(CONFIG, num_hidden_layers=layers, **changes)
+    layers = setting.pp if engine == "graph" else config.num_hidden_layers
+    return dataclasses.replace(config, num_hidden_layers=layers, **changes)
 
 
 @on_their_ranks_and_each_engine(zip(ALONE + every_pair()))

@@ -7,6 +7,7 @@ import polymp
 from polymp import models, ops, tensor
 from polymp.conformance import reference as ref
 from polymp.conformance.samples import assert_close, each_engine, grad, module, normal
+from polymp.conformance.test_layouts import Setting, config_for
 from polymp.data.batches import Batching, PackedChats
 
 # In any order, with repeats, without the 0, and with a sequence of one token.
@@ -112,14 +113,15 @@ def chats_and_padded():
     }
 
 
-def llama_trainer(layout, **options):
+def llama_trainer(layout, config=CONFIG, **options):
     polymp.init(seed=0, **layout)
     options |= {"optimizer": polymp.SGD(0.1), "count_fn": models.count_tokens}
-    return polymp.Trainer(models.Llama(CONFIG), models.next_token_loss, **options)
+    return polymp.Trainer(models.Llama(config), models.next_token_loss, **options)
 
 
 def check_packed_equals_padded(engine, layout, micro_batch=None, tolerance=1e-5, **options):
     chats, padded = chats_and_padded()
+    options["config"] = config_for(Setting(pp=layout.get("pp", 1)), engine, CONFIG)
     trainer, mesh = llama_trainer(layout, engine=engine, **options), polymp.current_mesh()
     batching = Batching(chats.count, mesh.dp_rank, mesh.dp_size, micro_batch, engine == "graph")
     packed = chats.batch(range(chats.count), batching)

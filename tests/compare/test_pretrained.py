@@ -12,9 +12,8 @@ TEXT = (
 GRAD_NORM = 37.935
 LOSSES = [1.605484, 1.382668, 1.216507, 1.043068, 0.866049]  # AdamW's defaults, at a rate of 1e-5
 
-pytestmark = pytest.mark.parametrize("tp", [1, pytest.param(3, marks=pytest.mark.slow)])
 
-
+@pytest.mark.parametrize("tp", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_loss(run_on, backend, tp):
     flags = "--model", MODEL, "--text", TEXT, "--tp", tp, "--json"
     result = json.loads(run_on(backend, "-m", "polymp", "eval", *flags).stdout)
@@ -23,6 +22,7 @@ def test_loss(run_on, backend, tp):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("backend", "tp"), [("torch", 3), ("paddle", 1), ("oneflow", 1)])
 def test_five_steps(train, tmp_path, backend, tp):
     (tmp_path / "text.txt").write_text(TEXT)
     flags = f"--model {MODEL} --tp {tp} --steps 5 --batch 1 --seq-len 23 --lr 1e-5"

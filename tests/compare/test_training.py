@@ -80,15 +80,17 @@ def test_half_precision_stays_near_fp32(train, expected, backend, layout, precis
 
 @pytest.mark.slow
 def test_fp8_trains_as_well_as_bf16(train, backend):
+    # The core packs the gradients, and the conformance suite checks their sums on every backend.
+    packs = backend == "torch"
+
     def final_loss(flags):
-        steps, plan = train(backend, f"--steps 150 --seq-len 32 --nproc 2 {flags}")
+        steps, plan = train(backend, f"--steps 150 --seq-len 32 --nproc {1 + packs} {flags}")
         assert plan["fp8_layers"] == (14 if "fp8" in flags else 0)
         assert not any(step["skipped"] for step in steps)
         return sum(step["loss"] for step in steps[-20:]) / 20
 
     expected = final_loss("--precision bf16")
-    # The core packs the gradients, and the conformance suite checks their sums on every backend.
-    for flags in ["--precision fp8", *["--precision fp8 --fp8-reduce"] * (backend == "torch")]:
+    for flags in ["--precision fp8", *["--precision fp8 --fp8-reduce"] * packs]:
         ratio = final_loss(flags) / expected
         print(f"{flags}: {ratio - 1:+.2%} of bf16's {expected:.4f}")
         assert 0 < abs(ratio - 1) < 0.025
