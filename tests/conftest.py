@@ -31,6 +31,13 @@ def pytest_configure():
         signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    backend = parameters.get("backend", os.environ.get("POLYMP_BACKEND"))
+    if any(backend in each.args for each in item.iter_markers("slow_on")):
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def run_fresh(request):
     """Runs Python in a process of its own, and checks the exit code."""

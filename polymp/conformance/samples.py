@@ -48,6 +48,11 @@ def engines():
 each_engine = pytest.mark.parametrize("engine", engines())
 
 
+def each_engine_with_a_slow_graph(test):
+    cases = [pytest.param(x, marks=[pytest.mark.slow_graph] * (x == "graph")) for x in engines()]
+    return pytest.mark.parametrize("engine", cases)(test)
+
+
 def module(compute, **members):
     """A module whose forward is `compute(self, ...)`. Arrays become its parameters."""
 

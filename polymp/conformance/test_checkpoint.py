@@ -17,6 +17,7 @@ from polymp.conformance.samples import (
     assert_close,
     assert_equal,
     each_engine,
+    each_engine_with_a_slow_graph,
     has_graph,
     mlp,
     mlp_batch,
@@ -121,7 +122,7 @@ RELAYS = {
 
 
 @pytest.mark.ranks(2, 4)
-@each_engine
+@each_engine_with_a_slow_graph
 def test_checkpoint_relays_through_layouts(engine, tmp_path):
     legs = RELAYS[polymp.current_mesh().world_size]
     plain = split_trainer(engine="eager")

@@ -6,7 +6,14 @@ import pytest
 import polymp
 from polymp import models, ops, tensor
 from polymp.conformance import reference as ref
-from polymp.conformance.samples import assert_close, each_engine, grad, module, normal
+from polymp.conformance.samples import (
+    assert_close,
+    each_engine,
+    each_engine_with_a_slow_graph,
+    grad,
+    module,
+    normal,
+)
 from polymp.conformance.test_layouts import Setting, config_for
 from polymp.data.batches import Batching, PackedChats
 
@@ -151,7 +158,7 @@ def test_trainer_packed_chats_in_half_precision(precision, tolerance):
 
 
 @pytest.mark.ranks(2)
-@each_engine
+@each_engine_with_a_slow_graph
 @pytest.mark.parametrize(
     ("layout", "options"),
     [

@@ -14,6 +14,7 @@ from polymp.conformance.samples import (
     assert_close,
     assert_equal,
     each_engine,
+    each_engine_with_a_slow_graph,
     mlp_batch,
     mse,
     native_layer,
@@ -48,7 +49,7 @@ def recorded(path, layout=None, build=network, evaluates=False, **options):
     return read(path) if path else None, arrays(trainer.state_dict())
 
 
-@each_engine
+@each_engine_with_a_slow_graph
 @pytest.mark.ranks(2)
 def test_recording_agrees_between_layouts(engine, tmp_path):
     plain, _ = recorded(tmp_path / "plain", engine="eager", evaluates=True)

@@ -15,6 +15,7 @@ from polymp.conformance.samples import (
     assert_close,
     assert_equal,
     each_engine,
+    each_engine_with_a_slow_graph,
     grad,
     has_graph,
     mlp,
@@ -293,7 +294,7 @@ def train(engine, steps=4, between=lambda trainer: None, **options):
     return trainer.scaling_state.state_dict(), arrays(trainer.state_dict())
 
 
-@each_engine
+@each_engine_with_a_slow_graph
 def test_scaling_is_the_same_with_recompute_evaluation_or_a_skipped_step(engine):
     def disturb(trainer):
         trainer.evaluate({key: rows * 1e4 for key, rows in mlp_batch(9).items()})

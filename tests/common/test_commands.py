@@ -13,6 +13,7 @@ import polymp
 from polymp import registry
 
 
+@pytest.mark.slow_on("torch", "oneflow")
 def test_train_learns_on_two_ranks_and_logs(run, tmp_path):
     log, board = tmp_path / "log.jsonl", ("--tensorboard", tmp_path / "board")
     flags = "--nproc 2 --precision fp16 --steps 15 --seq-len 16 --schedule cosine --warmup 2"

@@ -45,7 +45,12 @@ def is_running(pid):
     [
         ("raise KeyError('my own fault')", "KeyError: 'my own fault'", "exited with code 1"),
         ("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 was killed", "was killed by SIGKILL"),
-        ("time.sleep(600)", "in my_own_function", "stalled"),
+        pytest.param(
+            "time.sleep(600)",
+            "in my_own_function",
+            "stalled",
+            marks=pytest.mark.slow_on("torch", "oneflow"),
+        ),
         pytest.param("sys.exit(3)", "rank 1", "exited with code 3", marks=pytest.mark.slow),
         pytest.param(
             "os.kill(os.getpid(), signal.SIGSTOP)", "not answer", "stalled", marks=pytest.mark.slow

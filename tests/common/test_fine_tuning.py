@@ -48,6 +48,7 @@ def test_a_model_learns_chats_and_then_answers(run, tmp_path):
     assert (done.stdout, done.stderr) == (CHATS[3]["completion"] + "\n", "")
 
 
+@pytest.mark.slow_on("torch", "oneflow")
 def test_packed_chats_give_the_losses_of_a_recorded_run_whose_traces_compare(run, tmp_path):
     model, data = write_chat_model(tmp_path / "model"), write_lines(tmp_path / "c.jsonl", CHATS)
     train = "-m", "polymp", "train", "--model", model, "--data", data, "--steps", 4, "--batch", 3

@@ -153,6 +153,7 @@ def test_tasks_that_cannot_meet_are_refused(start):
     assert "SetupError: srun has started 2 tasks, but MASTER_ADDR is not set" in errors
 
 
+@pytest.mark.slow_on("torch", "oneflow")
 def test_two_runs_at_once_do_not_collide_and_stay_on_loopback(start, script, tmp_path, listening):
     folders = [tmp_path / "a", tmp_path / "b"]
     for process in [
@@ -209,6 +210,7 @@ def test_examples_learn(run, example):
     assert losses[-1] < losses[0] / 5
 
 
+@pytest.mark.slow_on("oneflow")
 def test_the_manuals_python_runs_and_prints_what_it_shows(run, tmp_path):
     done = run(*LAUNCH, Path(__file__).with_name("manual.py"), EXAMPLES.parent, tmp_path)
     assert done.stdout.count("ran") >= 2 * 6

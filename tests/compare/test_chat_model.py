@@ -67,6 +67,7 @@ def expected(run_on, model, chats):
     return json.loads(run_on("torch", "-c", IN_TRANSFORMERS, model, chats, QUESTION).stdout)
 
 
+@pytest.mark.slow_on("oneflow")
 def test_the_loss_on_chats_and_the_greedy_answer(run_on, backend, model, chats, expected):
     loss, tokens, answer = expected
     done = run_on(backend, "-m", "polymp", "eval", "--model", model, "--data", chats, "--json")

@@ -94,6 +94,7 @@ def test_many_architectures_follow_plain_pytorch(run_on, ported, names):
         pytest.param(list(FEATURES)[2:], id="precisions and resuming", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow_on("oneflow")
 def test_a_port_trains_under_the_trainers_features(run_on, ported, backend, features):
     folder, launch = ported(QUICK), ("-m", "polymp", "launch", "--nproc", 2)
     printed = run_on(backend, *launch, SCRIPTS / "features.py", folder, "llama", *features).stdout

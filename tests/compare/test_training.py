@@ -71,6 +71,7 @@ def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
 
 
 @pytest.mark.parametrize(("layout", "precision"), [("--nproc 2", "bf16"), slow("--tp 2", "fp16")])
+@pytest.mark.slow_on("oneflow")
 def test_half_precision_stays_near_fp32(train, expected, backend, layout, precision):
     steps, plan = train(backend, f"{RUN} {layout} --precision {precision}")
     assert plan["precision"] == precision

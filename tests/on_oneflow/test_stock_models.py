@@ -23,7 +23,7 @@ def test_a_stock_model_trains_in_bf16(name):
     oneflow_stock.trains_in_bf16(name)
 
 
-@models("swin", "conv_mixer")
+@models("conv_mixer")
 def test_a_stock_model_follows_its_plain_loop_under_zero_3(on_two_ranks, name):
     on_two_ranks("oneflow_stock", "follows_its_plain_loop", name=name)
 

@@ -222,6 +222,7 @@ def test_a_mask_that_the_original_makes_from_the_ids_is_made_by_the_port(tmp_pat
         assert_close(port(padded).pooler_output, model(padded).pooler_output)
 
 
+@pytest.mark.slow
 def test_t5_takes_labels_alone_and_its_source_reads_well(tmp_path):
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 2}
     model = small(transformers.T5ForConditionalGeneration, decoder_start_token_id=0, **sizes)

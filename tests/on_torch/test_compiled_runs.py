@@ -151,15 +151,18 @@ def saved_bytes(node):
 def repeated(*layers):
     return lambda: nn.Sequential(*(nn.Sequential(*(make() for make in layers)) for _ in "ab"))
 
-# ZeRO 3 with ranks whose batches differ. No cast of a whole weight outlives the forward pass.
 kept, rank = [], polymp.init().rank
+"""
+# The ranks' batches differ. No cast of a whole weight outlives the forward pass.
+ZERO_3 = """
 dense = repeated(lambda: nn.Linear(64, 64), nn.Tanh, lambda: nn.Linear(64, 64))
 options = {"zero": 3, "precision": "bf16", "emulate": True}
 compiled = losses(dense, 2 + rank, {}, compile=True, **options)
 assert 0 < max(kept) < 64 * 64 * 2, kept
 np.testing.assert_allclose(compiled, losses(dense, 2 + rank, {}, **options), rtol=1e-3)
-
+"""
 # Dropout on split activations draws from each tensor rank's own stream, as it does eagerly.
+DROPOUT = """
 column, row = (lambda: nn.ColumnParallelLinear(64, 8)), (lambda: nn.RowParallelLinear(8, 64))
 split = repeated(column, nn.Dropout, row)
 compiled = losses(split, 4, {"tp": 2}, compile=True)
@@ -171,8 +174,13 @@ except polymp.SetupError as error:
 """
 
 
-def test_zero_3_frees_compiled_weights_and_tensor_ranks_keep_their_streams(run, script):
-    done = run("-m", "polymp", "launch", "--nproc", 2, script(ON_TWO_RANKS))
+@pytest.mark.slow
+def test_zero_3_frees_compiled_weights(run, script):
+    run("-m", "polymp", "launch", "--nproc", 2, script(ON_TWO_RANKS + ZERO_3))
+
+
+def test_compiled_tensor_ranks_keep_their_streams(run, script):
+    done = run("-m", "polymp", "launch", "--nproc", 2, script(ON_TWO_RANKS + DROPOUT))
     assert done.stdout.count("0 cannot be compiled: it has dropout both") == 2
 
 
