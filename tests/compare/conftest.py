@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import re
 
 import pytest
 
@@ -43,3 +44,16 @@ def train(run_on, text, tmp_path_factory):
         return [first, *rest], plan["plan"]
 
     return train
+
+
+@pytest.fixture
+def operators(ported):
+    """The operators and stock layers that the ports of these architectures use."""
+
+    def operators(names):
+        programs = ((ported(names) / name / "program.json").read_text() for name in names)
+        found = set(re.findall(r'"(?:function|kind)": ?"([^"]+)"', "".join(programs)))
+        assert found
+        return found
+
+    return operators

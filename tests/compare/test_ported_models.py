@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,11 @@ OF_TRANSFORMERS = (
     "gpt_neox", "bloom", "gemma2", "phi3", "mixtral", "albert", "deberta_v2", "clip", "wav2vec2",
     "falcon", "gptj", "gemma3", "mamba", "mpnet", "modernbert", "pegasus", "dinov2", "beit",
     "swinv2", "regnet", "wavlm",
+)  # fmt: skip
+# With QUICK, these use every operator and stock layer that any of the above does.
+COVERING = (
+    "gpt2", "lstm", "convnext", "opt", "deberta_v2", "clip", "gptj", "mamba", "beit", "swinv2",
+    "wavlm",
 )  # fmt: skip
 OF_OTHER_LIBRARIES = ("timm_vit", "timm_swin", "timm_efficientnet", "unet")
 # Each feature's largest gap to PyTorch's float32 losses.
@@ -67,24 +71,19 @@ def test_five_steps_and_an_evaluation_follow_plain_pytorch(run_on, ported, backe
     check_five_steps(run_on, backend, ported(QUICK), QUICK)
 
 
-def with_every_operator(folder, names):
-    """Yield few of the ports, which together use each operator and stock layer that any does."""
-    programs = {name: (folder / name / "program.json").read_text() for name in names}
-    pattern = r'"(?:function|kind)": ?"([^"]+)"'
-    unseen = {name: set(re.findall(pattern, text)) for name, text in programs.items()}
-    assert all(unseen.values())
-    while any(unseen.values()):
-        yield (best := max(unseen, key=lambda name: len(unseen[name])))
-        unseen = {name: operators - unseen[best] for name, operators in unseen.items()}
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [COVERING, OF_OTHER_LIBRARIES], ids=["hub", "others"])
+def test_architectures_with_every_operator_follow_plain_pytorch(run_on, ported, names):
+    for backend in "paddle", "oneflow":
+        check_five_steps(run_on, backend, ported(names), names)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [OF_TRANSFORMERS, OF_OTHER_LIBRARIES], ids=["hub", "others"])
-def test_many_architectures_follow_plain_pytorch(run_on, ported, names):
-    """OneFlow takes long to compile each, so it gets those that bring another operator."""
-    folder = ported(names)
-    check_five_steps(run_on, "paddle", folder, names)
-    check_five_steps(run_on, "oneflow", folder, [*with_every_operator(folder, names)])
+@pytest.mark.zoo
+def test_the_rest_follow_too_and_bring_no_other_operator(run_on, ported, operators):
+    rest = tuple(name for name in OF_TRANSFORMERS if name not in COVERING)
+    check_five_steps(run_on, "paddle", ported(rest), rest)
+    assert operators(rest) <= operators(QUICK) | operators(COVERING)
 
 
 @pytest.mark.parametrize(

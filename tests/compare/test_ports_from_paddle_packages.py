@@ -21,6 +21,8 @@ MORE = (
     "ghostnet", "resnest", "mobilevit", "convnext", "pvt_v2", "levit", "bisenet", "fast_scnn",
     "topformer", "ocr_tiny", "roformer", "albert",
 )  # fmt: skip
+# With QUICK, these use every operator and stock layer that any of the above does.
+COVERING = ("ernie+", "rt_detr", "roformer", "segformer", "convnext", "ocr_tiny", "ocr_detector")
 TRAINING = """
 import sys, numpy as np, torch, polymp
 torch.manual_seed(0)
@@ -72,15 +74,21 @@ def check(run_on, backend, folder, names):
 
 
 @pytest.mark.parametrize(
-    "names",
-    [
-        QUICK,
-        *(pytest.param(each, marks=pytest.mark.slow) for each in (OF_PADDLE, OF_PACKAGES, MORE)),
-    ],
-    ids=["quick", "paddle", "packages", "more"],
+    "names", [QUICK, pytest.param(COVERING, marks=pytest.mark.slow)], ids=["quick", "covering"]
 )
 def test_ports_match_paddle_on_pytorch(run_on, ported, names):
     check(run_on, "torch", ported(names), names)
+
+
+@pytest.mark.slow
+@pytest.mark.zoo
+@pytest.mark.parametrize(
+    "names", [OF_PADDLE, OF_PACKAGES, MORE], ids=["paddle", "packages", "more"]
+)
+def test_the_rest_match_too_and_bring_no_other_operator(run_on, ported, operators, names):
+    rest = tuple(name for name in names if name not in COVERING)
+    check(run_on, "torch", ported(rest), rest)
+    assert operators(rest) <= operators(QUICK) | operators(COVERING)
 
 
 @pytest.mark.slow
