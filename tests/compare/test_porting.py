@@ -101,8 +101,8 @@ def test_smollm2_tuned_on_paddle_has_the_same_loss_in_transformers(run_on, train
     (tmp_path / "text.txt").write_text(TEXT)
     flags = "--model HuggingFaceTB/SmolLM2-135M-Instruct --steps 3 --batch 1 --seq-len 20"
     train("paddle", f"{flags} --out {tmp_path}/run", tmp_path / "text.txt")
-    steps, _ = train("paddle", f"--resume {tmp_path}/run --steps 4", tmp_path / "text.txt")
     run_on("paddle", "-m", "polymp", "convert", tmp_path / "run", tmp_path / "hf", "--to", "hf")
+    steps, _ = train("paddle", f"--resume {tmp_path}/run --steps 4", tmp_path / "text.txt")
     theirs = float(run_on("torch", "-c", LOSS_IN_TRANSFORMERS, tmp_path / "hf", TEXT).stdout)
     print(f"difference in loss: {abs(theirs - steps[0]['loss']):.1e}")
     assert theirs == pytest.approx(steps[0]["loss"], abs=4e-5)
