@@ -1,7 +1,7 @@
 """Describes polymp's public surface as JSON, and finds what a later version has broken.
 
 `python surface.py REFERENCE` prints the description of the installed polymp, for the names that the
-page REFERENCE lists. It finds each name as a user would, so it works on every release.
+page REFERENCE lists. It finds each name as a user would.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ import typer
 
 import polymp.cli
 import polymp.models
+import polymp.testing
 
 REQUIRED = "required"
 VARIADIC = ("var_positional", "var_keyword")
