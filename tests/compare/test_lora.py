@@ -10,7 +10,12 @@ import pytest
 
 SCRIPT = Path(__file__).with_name("lora_in_peft.py")
 FLAGS = "--steps 5 --batch 2 --seq-len 16 --lr 0.02"
-LAYOUTS = ["", *(pytest.param(x, marks=pytest.mark.slow) for x in ("--nproc 2 --zero 3", "--tp 2"))]
+# The conformance suite has LoRA in every layout on every backend.
+LAYOUTS = [
+    *((backend, "") for backend in ("torch", "paddle", "oneflow")),
+    pytest.param("torch", "--tp 2", marks=pytest.mark.slow),
+    pytest.param("paddle", "--nproc 2 --zero 3", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +32,7 @@ def start(in_peft, tmp_path_factory):
     return folder, in_peft("start", folder)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("backend", "layout"), LAYOUTS)
 def test_five_steps_follow_peft(train, start, backend, layout):
     folder, expected = start
     steps, _ = train(backend, f"--model {folder}/adapter {FLAGS} {layout}", folder / "ids.npy")

@@ -13,7 +13,15 @@ GRAD_NORM = 37.935
 LOSSES = [1.605484, 1.382668, 1.216507, 1.043068, 0.866049]  # AdamW's defaults, at a rate of 1e-5
 
 
-@pytest.mark.parametrize("tp", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("backend", "tp"),
+    [
+        ("torch", 1),
+        ("paddle", 1),
+        ("oneflow", 1),
+        pytest.param("paddle", 3, marks=pytest.mark.slow),
+    ],
+)
 def test_loss(run_on, backend, tp):
     flags = "--model", MODEL, "--text", TEXT, "--tp", tp, "--json"
     result = json.loads(run_on(backend, "-m", "polymp", "eval", *flags).stdout)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+BACKENDS = ["torch", "paddle", "oneflow"]
 RUN = "--steps 20 --seq-len 32"
 SAVE_START = """
 import sys, pathlib, polymp.models, torch
@@ -34,7 +35,7 @@ def expected(run_on, text, tmp_path_factory):
 @pytest.mark.slow
 def test_same_dropout_gives_the_same_losses_on_every_backend_and_layout(run_on, tmp_path):
     script = Path(__file__).with_name("same_dropout.py")
-    for backend, ranks in itertools.product(["torch", "paddle", "oneflow"], [1, 2]):
+    for backend, ranks in itertools.product(BACKENDS, [1, 2]):
         run_on(backend, "-m", "polymp", "launch", "--nproc", ranks, script, tmp_path)
     runs = {path.stem: json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))}
     assert len(runs) == 6
@@ -54,14 +55,14 @@ def largest_difference(steps, expected, key="loss"):
     return difference
 
 
-# The conformance suite has every layout. These show that the command's flags reach them.
+# The conformance suite has every layout on every backend. These show that the flags reach them.
 @pytest.mark.parametrize(
-    "layout",
+    ("backend", "layout"),
     [
-        "--nproc 1",
-        slow("--tp 2 --sp"),
-        slow("--nproc 3 --micro-batch 2"),
-        slow("--nproc 4 --pp 2 --zero 2 --recompute --micro-batch 3"),
+        *((backend, "--nproc 1") for backend in BACKENDS),
+        slow("oneflow", "--tp 2 --sp"),
+        slow("paddle", "--nproc 3 --micro-batch 2"),
+        slow("torch", "--nproc 4 --pp 2 --zero 2 --recompute --micro-batch 3"),
     ],
 )
 def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
@@ -70,7 +71,10 @@ def test_fp32_matches_plain_pytorch(train, expected, backend, layout):
     assert largest_difference(steps, expected, "grad_norm") < 2e-4
 
 
-@pytest.mark.parametrize(("layout", "precision"), [("--nproc 2", "bf16"), slow("--tp 2", "fp16")])
+@pytest.mark.parametrize(
+    ("backend", "layout", "precision"),
+    [*((backend, "--nproc 2", "bf16") for backend in BACKENDS), slow("paddle", "--tp 2", "fp16")],
+)
 @pytest.mark.slow_on("oneflow")
 def test_half_precision_stays_near_fp32(train, expected, backend, layout, precision):
     steps, plan = train(backend, f"{RUN} {layout} --precision {precision}")
